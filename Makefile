@@ -1,0 +1,46 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+BACKENDS := tensorflow jax torch
+export KERAS_BACKEND ?= jax
+
+.PHONY: demo test lint docs bench test-gpu bench-gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The pin comes first so that no later requirement brings in another build of torch.
+.venv/has-torch: | $(BIN)/python
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+.venv/demo-%: pyproject.toml $(if $(filter torch,$(KERAS_BACKEND)),.venv/has-torch) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*,examples]'
+	touch $@
+
+.venv/dev: pyproject.toml .venv/has-torch
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ $(BACKENDS:%=.venv/demo-%)
+
+demo: .venv/demo-$(KERAS_BACKEND)
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/python -m tests
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict --quiet
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks
+
+test-gpu: .venv/dev
+	$(BIN)/python -m tests.gpu
+
+bench-gpu: .venv/dev
+	$(BIN)/python -m benchmarks.gpu

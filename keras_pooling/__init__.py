@@ -1,0 +1,29 @@
+"""Fast pooling for Keras 3, with one answer on TensorFlow, JAX and torch.
+
+The public API is what `__all__` lists here, in `ops`, in `layers` and in the `compat` modules.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_pooling import _registration, ops
+from keras_pooling.ops.engines import use_engine
+from keras_pooling.ops.pooling import explain
+
+if TYPE_CHECKING:
+    from keras_pooling import compat, layers
+    from keras_pooling.layers.averaging import predict_averaged
+
+__version__ = "0.1.0"
+__all__ = ["compat", "explain", "layers", "ops", "predict_averaged", "use_engine"]
+
+_registration.register_layers_with_keras()
+
+
+def __getattr__(name: str) -> Any:
+    # Importing Keras fixes its backend and takes seconds, so it waits until it is needed.
+    if name in ("compat", "layers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "predict_averaged":
+        return importlib.import_module(f"{__name__}.layers.averaging").predict_averaged
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

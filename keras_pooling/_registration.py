@@ -1,0 +1,41 @@
+"""Makes the layers known to `keras.saving` whichever of the two packages is imported first."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_LAYERS = "keras_pooling.layers"
+
+
+class _AfterKeras:
+    """An import finder that loads the layers as soon as Keras has loaded."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "keras" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and spec.loader is not None:
+            load_keras = spec.loader.exec_module
+
+            def load_both(module: ModuleType) -> None:
+                load_keras(module)
+                importlib.import_module(_LAYERS)
+
+            spec.loader.exec_module = load_both  # type: ignore[method-assign]
+        return spec
+
+
+def register_layers_with_keras() -> None:
+    if sys.modules.get("keras") is not None:
+        importlib.import_module(_LAYERS)
+    else:
+        sys.meta_path.insert(0, _AfterKeras())

@@ -1,0 +1,87 @@
+"""The pooling ops as Keras layers, which differentiate, save and export on every backend."""
+
+try:
+    import keras  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"`keras_pooling.layers` needs a Keras backend, and Keras could not import {error.name!r}. "
+        "Install one of the extras keras-pooling[tensorflow], keras-pooling[jax] and "
+        "keras-pooling[torch], and set KERAS_BACKEND to its name."
+    ) from error
+
+from keras_pooling.layers.adaptive import (
+    AdaptiveAveragePooling1D,
+    AdaptiveAveragePooling2D,
+    AdaptiveAveragePooling3D,
+    AdaptiveMaxPooling1D,
+    AdaptiveMaxPooling2D,
+    AdaptiveMaxPooling3D,
+)
+from keras_pooling.layers.channel import ChannelAveragePooling, ChannelMaxPooling
+from keras_pooling.layers.fractional import (
+    FractionalAveragePooling1D,
+    FractionalAveragePooling2D,
+    FractionalAveragePooling3D,
+    FractionalMaxPooling1D,
+    FractionalMaxPooling2D,
+    FractionalMaxPooling3D,
+)
+from keras_pooling.layers.pyramid import (
+    SpatialPyramidPooling1D,
+    SpatialPyramidPooling2D,
+    SpatialPyramidPooling3D,
+)
+from keras_pooling.layers.regular import (
+    AveragePooling1D,
+    AveragePooling2D,
+    AveragePooling3D,
+    LpPooling1D,
+    LpPooling2D,
+    LpPooling3D,
+    MaxPooling1D,
+    MaxPooling2D,
+    MaxPooling3D,
+)
+from keras_pooling.layers.unpool import MaxUnpooling1D, MaxUnpooling2D, MaxUnpooling3D
+
+# Keras's short names, so that a change of import is all that a model needs.
+AvgPool1D, AvgPool2D, AvgPool3D = AveragePooling1D, AveragePooling2D, AveragePooling3D
+MaxPool1D, MaxPool2D, MaxPool3D = MaxPooling1D, MaxPooling2D, MaxPooling3D
+
+__all__ = [
+    "AdaptiveAveragePooling1D",
+    "AdaptiveAveragePooling2D",
+    "AdaptiveAveragePooling3D",
+    "AdaptiveMaxPooling1D",
+    "AdaptiveMaxPooling2D",
+    "AdaptiveMaxPooling3D",
+    "AveragePooling1D",
+    "AveragePooling2D",
+    "AveragePooling3D",
+    "AvgPool1D",
+    "AvgPool2D",
+    "AvgPool3D",
+    "ChannelAveragePooling",
+    "ChannelMaxPooling",
+    "FractionalAveragePooling1D",
+    "FractionalAveragePooling2D",
+    "FractionalAveragePooling3D",
+    "FractionalMaxPooling1D",
+    "FractionalMaxPooling2D",
+    "FractionalMaxPooling3D",
+    "LpPooling1D",
+    "LpPooling2D",
+    "LpPooling3D",
+    "MaxPool1D",
+    "MaxPool2D",
+    "MaxPool3D",
+    "MaxPooling1D",
+    "MaxPooling2D",
+    "MaxPooling3D",
+    "MaxUnpooling1D",
+    "MaxUnpooling2D",
+    "MaxUnpooling3D",
+    "SpatialPyramidPooling1D",
+    "SpatialPyramidPooling2D",
+    "SpatialPyramidPooling3D",
+]

@@ -1,0 +1,63 @@
+"""Layers that pool across channels."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+
+from keras_pooling import ops
+from keras_pooling.layers.base import Pooling, Shape, saveable, step
+from keras_pooling.ops import arguments
+from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.geometry import sliding
+
+
+class ChannelPooling(Pooling):
+    """Pools groups of neighbouring channels, in an input with 0 to 3 spatial axes.
+
+    Args:
+        pool_size: Channels in a group.
+        strides: Distance between groups. `None` means `pool_size`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+    """
+
+    _op: ClassVar[Any]
+    _keywords = ("pool_size", "strides")
+
+    def __init__(
+        self,
+        pool_size: int,
+        strides: int | None = None,
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        self.pool_size = arguments.size("pool_size", pool_size)
+        self.strides = self.pool_size if strides is None else arguments.size("strides", strides)
+        self.input_spec = keras.layers.InputSpec(min_ndim=2, max_ndim=5)
+        self.supports_masking = True
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Shape:
+        shape, axis = list(input_shape), -1 if self.data_format == "channels_last" else 1
+        rules = sliding.rules(1, self.pool_size, self.strides)
+        shape[axis] = shape[axis] and sliding.static_axis(rules, 0, shape[axis]).length
+        return tuple(shape)
+
+    def call(self, inputs: Array, training: Any = None) -> Array:
+        with step(training):
+            return self._op(inputs, **self._arguments())
+
+
+@saveable
+class ChannelMaxPooling(ChannelPooling):
+    """The maximum of each group of channels: maxout."""
+
+    _op = staticmethod(ops.channel_max_pool)
+    _selects = True
+
+
+@saveable
+class ChannelAveragePooling(ChannelPooling):
+    """The mean of each group of channels."""
+
+    _op = staticmethod(ops.channel_average_pool)

@@ -1,0 +1,175 @@
+"""Fractional pooling layers, and the state that gives each training step its own regions."""
+
+import contextvars
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+
+from keras_pooling import ops
+from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.ops import arguments, seeds
+from keras_pooling.ops.arguments import Sizes, refusal
+from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.geometry import fractional
+
+inference_draw = contextvars.ContextVar("inference_draw", default=0)
+"""The draw that layers use outside training. Only `predict_averaged` sets another."""
+
+
+class FractionalPooling(WindowPooling):
+    """Pooling over regions that are drawn anew at each training step.
+
+    Inference uses draw 0 of the layer's seed, so predictions and exports repeat. Give exactly one
+    of `pooling_ratio`, `output_size` and `boundaries`.
+
+    Args:
+        pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
+        output_size: The number of regions instead.
+        boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its length.
+        pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
+        overlapping: Neighbouring regions share the cell on their edge.
+        seed: An int in `[0, 2**31)`. With `None` the layer picks one, and saves it.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        deterministic: Uses draw 0 in training too.
+        per_sample: In training, each sample of a batch gets regions of its own.
+
+    Example:
+        >>> import keras
+        >>> from keras_pooling.layers import FractionalMaxPooling2D
+        >>> FractionalMaxPooling2D(2**0.5, overlapping=True)(keras.Input((25, 25, 8))).shape
+        (None, 17, 17, 8)
+    """
+
+    _op: ClassVar[Any]
+    _keywords: ClassVar[tuple[str, ...]] = (
+        "pooling_ratio",
+        "output_size",
+        "boundaries",
+        "pseudo_random",
+        "overlapping",
+        "seed",
+        "per_sample",
+    )
+
+    def __init__(
+        self,
+        pooling_ratio: float | Sequence[float] | None = None,
+        *,
+        output_size: Sizes | None = None,
+        boundaries: Sequence[Any] | None = None,
+        pseudo_random: bool = False,
+        overlapping: bool = False,
+        seed: int | None = None,
+        data_format: str | None = None,
+        deterministic: bool = False,
+        per_sample: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        goal = fractional.target(self.rank, pooling_ratio, output_size, boundaries)
+        self.pooling_ratio, self.output_size = goal.pooling_ratio, goal.output_size
+        self.boundaries = goal.boundaries and tuple(tuple(row.tolist()) for row in goal.boundaries)
+        self.pseudo_random = arguments.flag("pseudo_random", pseudo_random)
+        self.overlapping = arguments.flag("overlapping", overlapping)
+        self.deterministic = arguments.flag("deterministic", deterministic)
+        self.per_sample = arguments.flag("per_sample", per_sample)
+        if self.per_sample and self.boundaries:
+            raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+        self.seed = seeds.fresh() if seed is None else seeds.number(seed)
+        self._varies = not (self.deterministic or self.boundaries)
+        if self._varies:
+            self.seed_generator = keras.random.SeedGenerator(self.seed)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "deterministic": self.deterministic}
+
+    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+        goal = fractional.target(self.rank, self.pooling_ratio, self.output_size, self.boundaries)
+        fixed = self.output_size or [len(row) - 1 for row in self.boundaries or ()]
+        return [
+            fractional.length(HOST, goal, a, n) if n else fixed[a] if fixed else None
+            for a, n in enumerate(sizes)
+        ]
+
+    def _bound(self, training: Any) -> Pool:
+        options = self._arguments()
+        if training and self._varies:
+            options["seed"] = self.seed_generator.next()
+        else:
+            draw = inference_draw.get() if self._varies else 0
+            options.update(seed=(self.seed, draw), per_sample=False)
+        return functools.partial(self._op, **options)
+
+
+class FractionalMaxPooling(FractionalPooling):
+    """The maxima of the regions.
+
+    Args:
+        return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+        **kwargs: The arguments of `FractionalPooling`.
+    """
+
+    _op = staticmethod(ops.fractional_max_pool)
+    _keywords = (*FractionalPooling._keywords, "return_indices")
+    _selects = True
+
+    def __init__(
+        self,
+        pooling_ratio: float | Sequence[float] | None = None,
+        *,
+        return_indices: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(pooling_ratio, **kwargs)
+        self.return_indices = arguments.flag("return_indices", return_indices)
+
+
+class FractionalAveragePooling(FractionalPooling):
+    """The means of the regions."""
+
+    _op = staticmethod(ops.fractional_average_pool)
+
+
+@saveable
+class FractionalMaxPooling1D(FractionalMaxPooling):
+    """Fractional max pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class FractionalMaxPooling2D(FractionalMaxPooling):
+    """Fractional max pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class FractionalMaxPooling3D(FractionalMaxPooling):
+    """Fractional max pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class FractionalAveragePooling1D(FractionalAveragePooling):
+    """Fractional average pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class FractionalAveragePooling2D(FractionalAveragePooling):
+    """Fractional average pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class FractionalAveragePooling3D(FractionalAveragePooling):
+    """Fractional average pooling in 3-D."""
+
+    rank = 3

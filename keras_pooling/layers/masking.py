@@ -1,0 +1,107 @@
+"""Keras masks in the 1-D layers: a masked step counts for nothing."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_pooling.layers.base import SpatialPooling, step
+from keras_pooling.ops import dtypes
+from keras_pooling.ops.arrays import Array
+
+Pool: TypeAlias = Callable[..., Any]
+"""An op with its windows bound."""
+
+# Keras asks for a layer's mask after the call, by when a fractional layer's draw is spent. So the
+# call leaves its pooled mask here.
+_handed_on = contextvars.ContextVar[tuple[Any, Any]]("mask", default=(None, None))
+
+
+def steps(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
+    """The mask as booleans with a channel axis."""
+    wanted = (inputs.shape[0], *tuple(inputs.shape)[layer._spatial])
+    fits = len(mask.shape) == 2 and all(
+        a == b for a, b in zip(mask.shape, wanted) if isinstance(a, int) and isinstance(b, int)
+    )
+    if not fits:
+        raise ValueError(
+            f"`mask` must have the shape (batch, steps), here {wanted}. "
+            f"Received: mask.shape={tuple(mask.shape)}"
+        )
+    return keras.ops.expand_dims(keras.ops.cast(mask, "bool"), _channel_axis(layer))
+
+
+def _channel_axis(layer: SpatialPooling) -> int:
+    return 2 if layer.data_format == "channels_last" else 1
+
+
+def filled(x: Array, kept: Array, value: float = 0) -> Array:
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    return keras.ops.where(kept, x, keras.ops.convert_to_tensor(value, dtype))
+
+
+def masked_max(pool: Pool, x: Array, kept: Array, indexed: bool = False) -> tuple[Any, Array]:
+    """The result, and which windows hold a kept step."""
+    lowest = dtypes.lowest(keras.backend.standardize_dtype(x.dtype))
+    if not indexed:
+        reached = pool(keras.ops.cast(kept, "float32")) > 0
+        return filled(pool(filled(x, kept, lowest)), reached), reached
+    flags, first_kept = pool(keras.ops.cast(kept, "float32"))
+    y, indices = pool(filled(x, kept, lowest))
+    # Where the kept steps are all as low as the filling, a masked one may have come first.
+    indices = keras.ops.where(y == lowest, first_kept, indices)
+    return (filled(y, flags > 0), indices), flags > 0
+
+
+def masked_mean(
+    pool: Pool, x: Array, kept: Array, counts_padding: bool = False
+) -> tuple[Any, Array]:
+    """The result, and which windows hold a kept step."""
+    dtype = dtypes.averaged(keras.backend.standardize_dtype(x.dtype))
+    weights = keras.ops.cast(kept, dtypes.widened(dtype))
+    share = pool(weights)
+    reached = share > 0
+    if counts_padding:
+        share = share + (1 - pool(keras.ops.ones_like(weights)))
+    y = pool(filled(keras.ops.cast(x, dtypes.widened(dtype)), kept)) / filled(share, reached, 1)
+    return keras.ops.cast(y, dtype), reached
+
+
+class WindowPooling(SpatialPooling):
+    """A layer that gives one value per window. In 1-D it takes a mask and passes one on."""
+
+    def __init__(self, data_format: str | None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.supports_masking = self.rank == 1
+
+    def _bound(self, training: Any) -> Pool:
+        """The op of this call."""
+        raise NotImplementedError
+
+    def _masked(self, pool: Pool, x: Array, kept: Array) -> tuple[Any, Array]:
+        if self._selects:
+            return masked_max(pool, x, kept, self.return_indices)
+        return masked_mean(pool, x, kept)
+
+    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
+        pool = self._bound(training)
+        with step(training):
+            if mask is None or self.rank > 1:
+                return pool(inputs)
+            outputs, reached = self._masked(pool, inputs, steps(self, inputs, mask))
+        _handed_on.set((self, keras.ops.squeeze(reached, _channel_axis(self))))
+        return outputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        if mask is None or self.rank > 1:
+            return None
+        if isinstance(inputs, keras.KerasTensor):  # real masks travel with the real tensors
+            (length,) = self._lengths(tuple(inputs.shape)[self._spatial])
+            pooled = keras.KerasTensor((inputs.shape[0], length), "bool")
+        else:
+            if _handed_on.get()[0] is not self:  # asked outside a call
+                self.call(keras.ops.convert_to_tensor(inputs), False, mask)
+            _, pooled = _handed_on.get()
+            _handed_on.set((None, None))
+        return (pooled, None) if self.return_indices else pooled

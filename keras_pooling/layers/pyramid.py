@@ -1,0 +1,96 @@
+"""Spatial pyramid pooling."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_pooling import ops
+from keras_pooling.layers import masking
+from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.ops import arguments
+from keras_pooling.ops.arguments import Sizes, refusal
+from keras_pooling.ops.arrays import Array
+
+
+class SpatialPyramidPooling(SpatialPooling):
+    """Adaptive pooling at several sizes, joined into one vector of a fixed length.
+
+    The output is `(batch, cells * channels)`: level by level, cells row-major, channels last.
+
+    Args:
+        levels: For each level, its number of cells along all axes or along each.
+        mode: `"max"` or `"average"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+
+    Example:
+        >>> import keras
+        >>> from keras_pooling.layers import SpatialPyramidPooling2D
+        >>> SpatialPyramidPooling2D((1, 2, 4))(keras.Input((None, None, 10))).shape
+        (None, 210)
+    """
+
+    _keywords = ("levels", "mode")
+
+    def __init__(
+        self,
+        levels: Sequence[Sizes] = (1, 2, 4),
+        mode: str = "max",
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        entries = arguments.items(levels)
+        if not entries:
+            raise refusal("levels", "must be a sequence with at least one size", levels)
+        self.levels = tuple(arguments.sizes("levels", level, self.rank) for level in entries)
+        mode = arguments.option("mode", mode, ("max", "average", "avg", "mean"))
+        self.mode = "max" if mode == "max" else "average"
+        self._selects = self.mode == "max"
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Shape:
+        channels = input_shape[-1 if self.data_format == "channels_last" else 1]
+        return input_shape[0], channels and channels * sum(map(math.prod, self.levels))
+
+    def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
+        return None
+
+    def _level(self, x: Array, level: tuple[int, ...], mask: Array | None) -> Array:
+        op = ops.adaptive_max_pool if self._selects else ops.adaptive_average_pool
+        pool = functools.partial(op, output_size=level, data_format=self.data_format)
+        if mask is None or self.rank > 1:
+            y = pool(x)
+        else:
+            masked = masking.masked_max if self._selects else masking.masked_mean
+            y, _ = masked(pool, x, masking.steps(self, x, mask))
+        if self.data_format == "channels_first":
+            y = keras.ops.transpose(y, (0, *range(2, self.rank + 2), 1))
+        shape = keras.ops.shape(y)
+        return keras.ops.reshape(y, (shape[0], math.prod(level) * shape[-1]))
+
+    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
+        with step(training):
+            return keras.ops.concatenate([self._level(inputs, n, mask) for n in self.levels], 1)
+
+
+@saveable
+class SpatialPyramidPooling1D(SpatialPyramidPooling):
+    """Spatial pyramid pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class SpatialPyramidPooling2D(SpatialPyramidPooling):
+    """Spatial pyramid pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class SpatialPyramidPooling3D(SpatialPyramidPooling):
+    """Spatial pyramid pooling in 3-D."""
+
+    rank = 3

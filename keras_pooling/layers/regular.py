@@ -1,0 +1,240 @@
+"""Layers with regular windows: max, average and Lp pooling."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+
+from keras_pooling import ops
+from keras_pooling.layers import masking
+from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.ops import arguments
+from keras_pooling.ops.arguments import Padding, Sizes
+from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.geometry import sliding
+
+_WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")
+
+
+class RegularPooling(WindowPooling):
+    _op: ClassVar[Any]
+
+    def __init__(
+        self,
+        pool_size: Sizes,
+        strides: Sizes | None,
+        padding: Padding,
+        data_format: str | None,
+        dilation_rate: Sizes,
+        ceil_mode: bool,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        self.pool_size = arguments.sizes("pool_size", pool_size, self.rank)
+        strides = self.pool_size if strides is None else strides
+        self.strides = arguments.sizes("strides", strides, self.rank)
+        self.padding = arguments.padding(padding, self.rank)
+        self.dilation_rate = arguments.sizes("dilation_rate", dilation_rate, self.rank)
+        self.ceil_mode = arguments.flag("ceil_mode", ceil_mode)
+        self._rules()  # refuses padding that the window cannot reach across
+
+    def _rules(self) -> tuple[sliding.Sliding, ...]:
+        return sliding.rules(self.rank, *(getattr(self, name) for name in _WINDOWS))
+
+    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+        rules = self._rules()
+        return [n and sliding.static_axis(rules, a, n).length for a, n in enumerate(sizes)]
+
+    def _bound(self, training: Any) -> Pool:
+        return functools.partial(self._op, **self._arguments())
+
+    def _sums(self, x: Array) -> Array:
+        windows = {name: getattr(self, name) for name in (*_WINDOWS, "data_format")}
+        return ops.average_pool(x, divisor_override=1, **windows)
+
+    def _masked_by_zeros(self, pool: Pool, x: Array, kept: Array) -> tuple[Array, Array]:
+        return pool(masking.filled(x, kept)), self._sums(keras.ops.cast(kept, "float32")) > 0
+
+
+class MaxPooling(RegularPooling):
+    """Max pooling. Takes the arguments of Keras's layer, then the keywords of `ops.max_pool`.
+
+    Args:
+        pool_size: Cells in a window.
+        strides: Distance between windows. `None` means `pool_size`.
+        padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts as in `ZeroPadding` layers.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        name: The layer's name.
+        dilation_rate: Distance between the cells of a window.
+        ceil_mode: Keeps a last, partial window.
+        propagate_nans: With `False`, NaN is skipped instead of winning.
+        return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+
+    Example:
+        >>> import keras
+        >>> from keras_pooling.layers import MaxPooling3D
+        >>> MaxPooling3D(3, 2, padding=1)(keras.Input((16, 16, None, 4))).shape
+        (None, 8, 8, None, 4)
+    """
+
+    _op = staticmethod(ops.max_pool)
+    _keywords = (*_WINDOWS, "propagate_nans", "return_indices")
+    _selects = True
+
+    def __init__(
+        self,
+        pool_size: Sizes = 2,
+        strides: Sizes | None = None,
+        padding: Padding = "valid",
+        data_format: str | None = None,
+        name: str | None = None,
+        *,
+        dilation_rate: Sizes = 1,
+        ceil_mode: bool = False,
+        propagate_nans: bool = True,
+        return_indices: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
+        )
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
+        self.return_indices = arguments.flag("return_indices", return_indices)
+
+
+class AveragePooling(RegularPooling):
+    """Average pooling. Windows are placed as in the max pooling layers.
+
+    Args:
+        count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
+        divisor_override: Divides every sum by this instead; 1 gives sum pooling.
+    """
+
+    _op = staticmethod(ops.average_pool)
+    _keywords = (*_WINDOWS, "count_include_pad", "divisor_override")
+
+    def __init__(
+        self,
+        pool_size: Sizes,
+        strides: Sizes | None = None,
+        padding: Padding = "valid",
+        data_format: str | None = None,
+        name: str | None = None,
+        *,
+        dilation_rate: Sizes = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = False,
+        divisor_override: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
+        )
+        self.count_include_pad = arguments.flag("count_include_pad", count_include_pad)
+        if divisor_override is not None:
+            divisor_override = arguments.size("divisor_override", divisor_override)
+        self.divisor_override = divisor_override
+
+    def _masked(self, pool: Pool, x: Array, kept: Array) -> tuple[Array, Array]:
+        if self.divisor_override is not None:
+            return self._masked_by_zeros(pool, x, kept)
+        return masking.masked_mean(pool, x, kept, self.count_include_pad)
+
+
+class LpPooling(RegularPooling):
+    """The `p`-norm of each window. Windows are placed as in the max pooling layers.
+
+    Args:
+        p: Any number above 0, or infinity for the largest magnitude.
+    """
+
+    _op = staticmethod(ops.lp_pool)
+    _keywords = (*_WINDOWS, "p")
+    _masked = RegularPooling._masked_by_zeros
+
+    def __init__(
+        self,
+        pool_size: Sizes,
+        strides: Sizes | None = None,
+        padding: Padding = "valid",
+        data_format: str | None = None,
+        name: str | None = None,
+        *,
+        p: float = 2,
+        dilation_rate: Sizes = 1,
+        ceil_mode: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
+        )
+        self.p = arguments.exponent(p)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}  # for JSON
+
+
+@saveable
+class MaxPooling1D(MaxPooling):
+    """Max pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class MaxPooling2D(MaxPooling):
+    """Max pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class MaxPooling3D(MaxPooling):
+    """Max pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class AveragePooling1D(AveragePooling):
+    """Average pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class AveragePooling2D(AveragePooling):
+    """Average pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class AveragePooling3D(AveragePooling):
+    """Average pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class LpPooling1D(LpPooling):
+    """Lp pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class LpPooling2D(LpPooling):
+    """Lp pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class LpPooling3D(LpPooling):
+    """Lp pooling in 3-D."""
+
+    rank = 3

@@ -1,0 +1,95 @@
+"""Max unpooling layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_pooling import ops
+from keras_pooling.layers import masking
+from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.ops import dtypes
+from keras_pooling.ops.arguments import refusal
+from keras_pooling.ops.arrays import Array
+
+
+class MaxUnpooling(SpatialPooling):
+    """Puts pooled values back where they came from. Call it on `[values, indices, like]`.
+
+    `indices` come from any max pooling layer with `return_indices=True`. `like` is the tensor that
+    was pooled; it gives the output its spatial size and, in 1-D, its mask.
+
+    Args:
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+
+    Example:
+        >>> import keras
+        >>> from keras_pooling.layers import MaxPooling2D, MaxUnpooling2D
+        >>> x = keras.Input((7, None, 3))
+        >>> values, indices = MaxPooling2D(2, return_indices=True)(x)
+        >>> MaxUnpooling2D()([values, indices, x]).shape
+        (None, 7, None, 3)
+    """
+
+    _selects = True
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.input_spec = None
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        shapes: Any = input_shape
+        if len(shapes) != 3 or any(
+            not hasattr(s, "__len__") or len(s) != self.rank + 2 for s in shapes
+        ):
+            rule = f"must be that of [values, indices, like], each with {self.rank + 2} axes"
+            raise refusal("input_shape", rule, input_shape)
+        values, indices, like = map(tuple, shapes)
+        if any(a != b for a, b in zip(values, indices) if type(a) is int and type(b) is int):
+            raise refusal("input_shape", "must be the same for values and indices", input_shape)
+        return self._resized(values, like[self._spatial])
+
+    def _shape(self, inputs: Any) -> Shape:
+        listed = isinstance(inputs, list | tuple)
+        return self.compute_output_shape([x.shape for x in inputs] if listed else inputs.shape)
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        shape = self._shape(inputs)
+        if inputs[1].dtype not in dtypes.INTEGERS:
+            raise TypeError(
+                f"`indices` must hold integers. Received: indices.dtype={inputs[1].dtype}"
+            )
+        return keras.KerasTensor(shape, self._dtype(inputs[0]))
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return mask[2] if mask is not None and self.rank == 1 else None
+
+    def call(self, inputs: Sequence[Array], training: Any = None, mask: Any = None) -> Array:
+        self._shape(inputs)
+        values, indices, like = inputs
+        if self.rank == 1 and mask is not None and mask[0] is not None:
+            values = masking.filled(values, masking.steps(self, values, mask[0]))
+        with step(training):
+            size = tuple(keras.ops.shape(like))[self._spatial]
+            return ops.max_unpool(values, indices, size, self.data_format)
+
+
+@saveable
+class MaxUnpooling1D(MaxUnpooling):
+    """Max unpooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class MaxUnpooling2D(MaxUnpooling):
+    """Max unpooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class MaxUnpooling3D(MaxUnpooling):
+    """Max unpooling in 3-D."""
+
+    rank = 3

@@ -1,0 +1,131 @@
+"""Reads arguments as people write them, and refuses the rest. Ops and layers share these rules."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+Pads: TypeAlias = tuple[tuple[int, int], ...]
+
+SIZE_LIMIT = 2**24
+AXIS_LIMIT = 2**31
+
+
+def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError) -> Exception:
+    shown = repr(value)
+    shown = shown if len(shown) <= 200 else shown[:200] + "..."
+    return kind(f"`{name}` {rule}. Received: {name}={shown}")
+
+
+def plain(value: Any) -> Any:
+    """The Python numbers in a NumPy value or an eager tensor; anything else as it is."""
+    if hasattr(value, "dtype"):
+        try:
+            return (value if hasattr(value, "tolist") else value.numpy()).tolist()
+        except (AttributeError, TypeError, RuntimeError):  # traced: it has no value yet
+            return value
+    return value
+
+
+def items(value: Any) -> tuple[Any, ...] | None:
+    """The entries of a sequence, or None for a single value."""
+    value = plain(value)
+    if isinstance(value, tuple | list):
+        return tuple(value)
+    if isinstance(value, str | bytes | Mapping | Set) or not hasattr(value, "__len__"):
+        return None
+    if hasattr(value, "dtype"):
+        length = value.shape[0] if len(value.shape) else None
+        return None if length is None else tuple(value[i] for i in range(length))
+    return tuple(value)
+
+
+def real(value: Any) -> float | None:
+    value = plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    return float(min(max(value, -1e308), 1e308)) if isinstance(value, int) else float(value)
+
+
+def whole(value: Any, least: int = 1, most: int = SIZE_LIMIT) -> int | None:
+    """`value` as an int, or None unless it is a whole number from `least` to `most`."""
+    if type(value) is not int:
+        number = real(value)
+        if number is None or not number.is_integer():
+            return None
+        value = int(number)
+    return value if least <= value <= most else None
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    entries = items(value)
+    if entries is None:
+        return (value,) * rank
+    if len(entries) != rank:
+        raise refusal(name, f"must be one value, or one for each of {rank} pooled axes", value)
+    return entries
+
+
+def size(name: str, value: Any) -> int:
+    return sizes(name, value, 1)[0]
+
+
+def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    if type(value) is int and 1 <= value <= SIZE_LIMIT:
+        return (value,) * rank
+    read: tuple[Any, ...] = tuple(map(whole, per_axis(name, value, rank)))
+    if None in read:
+        raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
+    return read
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise refusal(name, "must be True or False", value)
+
+
+def option(name: str, value: Any, options: Sequence[str]) -> str:
+    if isinstance(value, str) and (read := value.strip().lower()) in options:
+        return read
+    raise refusal(name, f"must be one of {', '.join(map(repr, options))}", value)
+
+
+def data_format(value: Any) -> str:
+    return option("data_format", value, ("channels_last", "channels_first"))
+
+
+def padding(value: Any, rank: int) -> str | Pads:
+    """A padding's name, or its `(before, after)` amounts for each axis."""
+    if isinstance(value, str):
+        return option("padding", value, ("valid", "same", "causal")[: 3 if rank == 1 else 2])
+    bare_pair = rank == 1 and len(items(value) or ()) == 2
+    pads: list[Any] = []
+    for entry in (value,) if bare_pair else per_axis("padding", value, rank):
+        pair = items(entry)
+        amounts = tuple(whole(amount, 0) for amount in ((entry, entry) if pair is None else pair))
+        if len(amounts) != 2 or None in amounts:
+            rule = "must be a name, or for each axis a whole number from 0 to 2**24 or two of them"
+            raise refusal("padding", rule, value)
+        pads.append(amounts)
+    return tuple(pads)
+
+
+def ratios(value: Any, rank: int) -> tuple[float, ...]:
+    read: tuple[Any, ...] = tuple(map(real, per_axis("pooling_ratio", value, rank)))
+    if not all(ratio is not None and 1 <= ratio < AXIS_LIMIT for ratio in read):
+        raise refusal("pooling_ratio", "must hold numbers from 1 to the axis's length", value)
+    return read
+
+
+def exponent(value: Any) -> float:
+    p = math.inf if isinstance(value, str) and value.strip().lower() == "inf" else real(value)
+    if p is None or not p > 0:
+        raise refusal("p", "must be a number above 0, or infinity", value)
+    return p

@@ -1,0 +1,88 @@
+"""The namespace for JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from keras_pooling.ops import dtypes
+from keras_pooling.ops.arguments import refusal
+from keras_pooling.ops.arrays.numpy import Array, Arrays, Size
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.windows import Windows
+
+
+def _available(dtype: str) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(dtypes.numpy_dtype(dtype))
+
+
+class JaxArrays(Arrays):
+    word = "uint32"
+
+    def tracing(self) -> bool:
+        # Under `grad` and `vmap` alone, an op on constants is evaluated; under `jit` it is staged.
+        return isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer)
+
+    def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
+        if isinstance(x, jax.core.Tracer):
+            return None
+        return np.asarray(x) if wait or all(d.platform == "cpu" for d in x.devices()) else None
+
+    def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
+        # A JAX program cannot raise. Callers keep what they could not check within bounds.
+        return size if isinstance(holds, jax.core.Tracer) else super().require(holds, size, error)
+
+    def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
+        return size if jax.export.is_symbolic_dim(size) else super().require_size(size, error)
+
+    def fixed(self, size: Size) -> Size:
+        if jax.export.is_symbolic_dim(size):
+            raise refusal("inputs", "needs fixed spatial sizes for this pooling on JAX", size)
+        return size
+
+    def open_size(self, value: Any) -> Size | None:
+        return value if jax.export.is_symbolic_dim(value) else None
+
+    def asarray(self, x: Any, dtype: str | None = None) -> Array:
+        return jnp.asarray(x, dtype and _available(dtype))
+
+    def arange(self, stop: Size) -> Array:
+        return jnp.arange(stop)
+
+    def constant(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def sum(self, x: Array, axis: int) -> Array:
+        return x.sum(axis)
+
+    def take(self, x: Array, cells: Array, axis: int) -> Array:
+        if cells.ndim == 2:
+            return jax.vmap(lambda x, cells: self.take(x, cells, axis - 1))(x, self.asarray(cells))
+        if isinstance(cells, np.ndarray):
+            strides = np.unique(np.diff(cells))
+            if len(strides) == 1 and strides[0] > 0:  # XLA fuses and transposes slices far better
+                return jax.lax.slice_in_dim(x, cells[0], cells[-1] + 1, strides[0], axis)
+        return jnp.take(x, cells, axis, mode="clip")
+
+    def scatter(self, x: Array, cells: Array, size: Size) -> Array:
+        # Mapped axes become the scatter's batch dimensions, which XLA can shard.
+        def line(values: Array, cells: Array) -> Array:
+            return jnp.zeros(size, x.dtype).at[cells].add(values)
+
+        return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
+
+    def stock_average(self, x: Array, windows: Windows) -> Array | None:
+        stencils = sliding.stencils(windows)
+        if stencils is None:
+            return None
+        before, after = windows.first, x.ndim - windows.stop
+        size = (1,) * before + tuple(s.size for s in stencils) + (1,) * after
+        strides = (1,) * before + tuple(s.stride for s in stencils) + (1,) * after
+        pads = ((0, 0),) * before + tuple((s.before, s.after) for s in stencils) + ((0, 0),) * after
+        total = jax.lax.reduce_window(x, 0.0, jax.lax.add, size, strides, pads)
+        return windows.divide(self, total, windows.tables(self, ()))
+
+
+JAX = JaxArrays(jnp)

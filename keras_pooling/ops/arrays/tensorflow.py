@@ -1,0 +1,141 @@
+"""The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_pooling.ops import dtypes
+from keras_pooling.ops.arrays.numpy import Array, Arrays, Size
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.windows import Windows
+
+
+def under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def device_type(x: tf.Tensor) -> str:
+    return tf.DeviceSpec.from_string(x.backing_device).device_type
+
+
+def _dimensions(shape: Sequence[Size]) -> list[Size]:
+    return [size if isinstance(size, int) else tf.cast(size, tf.int32) for size in shape]
+
+
+def _known(shape: Sequence[Size]) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in shape]
+
+
+class TensorFlowArrays(Arrays):
+    open_sizes = True
+
+    def shape(self, x: Array) -> tuple[Size, ...]:
+        return tuple(
+            tf.cast(tf.shape(x)[axis], tf.int64) if size is None else size
+            for axis, size in enumerate(x.shape)
+        )
+
+    def with_shape(self, x: Array, shape: Sequence[Size]) -> Array:
+        """Tells the graph those sizes of `x` that are known."""
+        x.set_shape(_known(shape))
+        return x
+
+    def dtype(self, x: Array) -> str:
+        return x.dtype.name
+
+    def tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
+        if tf.is_symbolic_tensor(x) or not (wait or device_type(x) == "CPU"):
+            return None
+        return np.asarray(memoryview(x)) if x.dtype.is_integer and x.shape.rank else x.numpy()
+
+    def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
+        if not tf.is_symbolic_tensor(holds):
+            return super().require(holds, size, error)
+        if under_xla():  # XLA drops assertions, but refuses to compile a negative size
+            return tf.where(holds, self.asarray(size, "int64"), -1)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[str(error())])]):
+            return tf.identity(self.asarray(size, "int64"))
+
+    def open_size(self, value: Any) -> Size | None:
+        scalar = tf.is_symbolic_tensor(value) and value.dtype.is_integer and value.shape.rank == 0
+        return tf.cast(value, tf.int64) if scalar else None
+
+    def asarray(self, x: Any, dtype: str | None = None) -> Array:
+        if not tf.is_tensor(x):
+            return tf.constant(np.asarray(x, dtype and dtypes.numpy_dtype(dtype)))
+        return x if dtype is None else tf.cast(x, dtype)
+
+    def ordered(self, x: Array) -> Array:
+        return tf.cast(x, tf.uint8) if x.dtype == tf.bool else super().ordered(x)
+
+    def arange(self, stop: Size) -> Array:
+        return self.with_shape(tf.cast(tf.range(*_dimensions([stop])), tf.int64), [stop])
+
+    def constant(self, x: Array) -> Array:
+        return tf.stop_gradient(x)
+
+    def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
+        return self.with_shape(tf.reshape(x, _dimensions(shape)), shape)
+
+    def broadcast(self, x: Array, shape: Sequence[Size]) -> Array:
+        return self.with_shape(tf.broadcast_to(x, _dimensions(shape)), shape)
+
+    def where(self, condition: Array, x: Any, y: Any) -> Array:
+        dtype = (x if tf.is_tensor(x) else y).dtype.name
+        return tf.where(condition, self.asarray(x, dtype), self.asarray(y, dtype))
+
+    def isnan(self, x: Array) -> Array:
+        return tf.not_equal(x, x)  # LiteRT has no `IsNan`
+
+    def sum(self, x: Array, axis: int) -> Array:
+        return tf.reduce_sum(x, axis)
+
+    def max(self, x: Array, axis: int) -> Array:
+        return tf.reduce_max(x, axis)
+
+    def min(self, x: Array, axis: int) -> Array:
+        return tf.reduce_min(x, axis)
+
+    def take(self, x: Array, cells: Array, axis: int) -> Array:
+        cells = self.asarray(cells, "int32")
+        return tf.gather(x, cells, axis=axis, batch_dims=cells.shape.rank - 1)
+
+    def _flat(self, cells: Array, size: Size) -> Array:
+        outer, _, inner = self.shape(cells)
+        rows = tf.reshape(self.arange(outer), [-1, 1, 1]) * size + tf.cast(cells, tf.int64)
+        return rows * inner + self.arange(inner)
+
+    def gather(self, x: Array, cells: Array) -> Array:
+        return tf.gather(tf.reshape(x, [-1]), self._flat(cells, self.shape(x)[1]))
+
+    def scatter(self, x: Array, cells: Array, size: Size) -> Array:
+        outer, _, inner = self.shape(x)
+        flat = tf.reshape(self._flat(cells, size), [-1])
+        total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
+        return self.reshape(total, (outer, size, inner))
+
+    def stock_average(self, x: Array, windows: Windows) -> Array | None:
+        plain = windows.divisor is None and not sliding.counts_padding(windows)
+        if plain and self.has_stock_op(x, windows):
+            return self.stock_pool(tf.nn.avg_pool, x, windows)
+        return None
+
+    def has_stock_op(self, x: Array, windows: Windows) -> bool:
+        fits = x.dtype == tf.float32 and x.shape.rank == windows.rank + 2 and 0 not in x.shape
+        return fits and sliding.named_padding(windows) is not None
+
+    def stock_pool(self, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
+        rank, padding = windows.rank, str(sliding.named_padding(windows))
+        rules: list[Any] = [axis.rule for axis in windows.axes]
+        if windows.first == 2:  # the CPU kernels are channels-last only
+            x = tf.transpose(x, [0, *range(2, rank + 2), 1])
+        y = pool(x, [r.size for r in rules], [r.stride for r in rules], padding.upper())
+        return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if windows.first == 2 else y
+
+
+TENSORFLOW = TensorFlowArrays(tf)

@@ -1,0 +1,39 @@
+"""Element types, by the names that NumPy gives them."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+SUPPORTED = frozenset((*FLOATS, *INTEGERS, "bool"))
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@functools.lru_cache(maxsize=64)
+def name_of(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy takes microseconds to build."""
+    return dtype.name
+
+
+def averaged(name: str) -> str:
+    """The type of an average."""
+    return name if name in FLOATS else "float32"
+
+
+def widened(name: str) -> str:
+    """The type that arithmetic on `name` is done in."""
+    return "float32" if name in HALVES else name
+
+
+def lowest(name: str) -> float | int:
+    """The value that beats no other."""
+    if name in FLOATS:
+        return -np.inf
+    return False if name == "bool" else int(np.iinfo(name).min)

@@ -1,0 +1,90 @@
+"""Chooses the engine that runs the primitives."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from keras_pooling.ops import arguments
+
+NAMES = ("auto", "numpy", "numba", "cuda", "portable")
+_VARIABLE = "KERAS_POOLING_ENGINE"
+_named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
+
+
+class Site(NamedTuple):
+    """Where an input lives, as far as the choice of engine goes."""
+
+    device: str
+    """"cpu", "cuda", or the framework's name for any other."""
+    what: str
+    barred: str | None = None
+    """Why no kernel of ours can run here."""
+    unwise: str | None = None
+    """Why kernels run here only on request."""
+
+
+def use_engine(name: str) -> contextlib.AbstractContextManager[None]:
+    """A context manager that makes this thread's ops run on the named engine.
+
+    The variable `KERAS_POOLING_ENGINE` sets the default. A compiled function keeps the engine that
+    it was traced with, and a gradient runs on the engine of its forward pass.
+
+    Args:
+        name: `"auto"`, `"numpy"`, `"numba"`, `"cuda"` or `"portable"`. A named engine that cannot
+            serve an input raises a `RuntimeError` with the reason.
+
+    Example:
+        >>> import numpy as np, keras_pooling
+        >>> with keras_pooling.use_engine("numpy"):
+        ...     keras_pooling.explain(np.zeros((1, 4, 1))).split(":")[0]
+        'numpy'
+    """
+    return _using(arguments.option("name", name, NAMES))
+
+
+@contextlib.contextmanager
+def _using(name: str) -> Iterator[None]:
+    token = _named.set(name)
+    try:
+        yield
+    finally:
+        _named.reset(token)
+
+
+def requested() -> str:
+    return _named.get() or arguments.option(_VARIABLE, os.environ.get(_VARIABLE) or "auto", NAMES)
+
+
+@functools.cache
+def load(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _obstacle(name: str, site: Site, dtype: str) -> str | None:
+    """Why the engine cannot serve, or None if it can."""
+    if name == "portable":
+        return None
+    if site.barred:
+        return site.barred
+    if site.device != ("cuda" if name == "cuda" else "cpu"):
+        return f"it needs {'an NVIDIA GPU' if name == 'cuda' else 'the CPU'}"
+    return load(name).obstacle(dtype)
+
+
+def choose(site: Site, dtype: str, name: str) -> tuple[str, str]:
+    """The engine to use when `name` is asked for, and the reason."""
+    if name != "auto":
+        if obstacle := _obstacle(name, site, dtype):
+            raise RuntimeError(f"The {name!r} engine cannot serve {site.what}: {obstacle}.")
+        return name, "it was asked for by name"
+    if reason := site.barred or site.unwise:
+        return "portable", reason
+    if site.device not in ("cpu", "cuda"):
+        return "portable", f"there are no kernels for {site.device}"
+    best, second = ("numba", "numpy") if site.device == "cpu" else ("cuda", "portable")
+    obstacle = _obstacle(best, site, dtype)
+    return (second, obstacle) if obstacle else (best, "it is the fastest on this device")

@@ -1,0 +1,144 @@
+"""Fractional pooling (B. Graham, "Fractional Max-Pooling", arXiv 1412.6071)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras_pooling.ops import arguments, frameworks, pooling, seeds
+from keras_pooling.ops.arguments import Sizes, refusal
+from keras_pooling.ops.arrays import HOST, Array
+from keras_pooling.ops.geometry import fractional
+from keras_pooling.ops.geometry.windows import Axis
+
+
+def _windows(
+    source: pooling.Input,
+    target: tuple[Any, Any, Any],
+    pseudo_random: Any,
+    overlapping: Any,
+    seed: Any,
+    per_sample: Any,
+) -> tuple[tuple[Axis, ...], tuple[Array, ...]]:
+    goal = fractional.target(source.rank, *target)
+    pseudo_random = arguments.flag("pseudo_random", pseudo_random)
+    overlapping = arguments.flag("overlapping", overlapping)
+    samples = source.shape[0] if arguments.flag("per_sample", per_sample) else None
+    if goal.boundaries is not None and samples is not None:
+        raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+    if goal.boundaries is not None and seed is None:
+        seed = 0
+    pair = seeds.pair(source.xp, seeds.advanced(seed))
+    return fractional.windows(
+        source.xp, goal, source.sizes, pair, pseudo_random, overlapping, samples
+    )
+
+
+@pooling.op
+def fractional_max_pool(
+    inputs: Array,
+    pooling_ratio: float | Sequence[float] | None = None,
+    *,
+    output_size: Sizes | None = None,
+    boundaries: Sequence[Any] | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: Any = None,
+    data_format: str = "channels_last",
+    return_indices: bool = False,
+    per_sample: bool = False,
+) -> Any:
+    """The maxima of randomly placed regions, which shrink the input by any factor.
+
+    Give exactly one of `pooling_ratio`, `output_size` and `boundaries`.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        pooling_ratio: The factor, at least 1, for all axes or for each. An axis of `n` cells gets
+            `floor(float32(n) / float32(ratio))` regions.
+        output_size: The number of regions instead.
+        boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its length.
+        pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
+        overlapping: Neighbouring regions share the cell on their edge.
+        seed: An int in `[0, 2**31)`, a `(seed, draw)` pair or tensor, or a
+            `keras.random.SeedGenerator`, which each call advances. An int means draw 0. `None`
+            draws afresh, and is refused in a traced function.
+        data_format: `"channels_last"` or `"channels_first"`.
+        return_indices: Also returns each winner's flat row-major position in the spatial axes.
+        per_sample: Each sample of the batch gets regions of its own.
+
+    Returns:
+        The maxima, or `(maxima, indices)`.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> ops.fractional_max_pool(np.zeros((8, 25, 25, 3)), 2**0.5, seed=0).shape
+        (8, 17, 17, 3)
+    """
+    source = pooling.spatial(inputs, data_format, "FractionalMaxPooling")
+    target = pooling_ratio, output_size, boundaries
+    axes, listings = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
+    return source.maximum(axes, listings, return_indices=return_indices)
+
+
+@pooling.op
+def fractional_average_pool(
+    inputs: Array,
+    pooling_ratio: float | Sequence[float] | None = None,
+    *,
+    output_size: Sizes | None = None,
+    boundaries: Sequence[Any] | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: Any = None,
+    data_format: str = "channels_last",
+    per_sample: bool = False,
+) -> Array:
+    """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
+    source = pooling.spatial(inputs, data_format, "FractionalAveragePooling")
+    target = pooling_ratio, output_size, boundaries
+    return source.average(*_windows(source, target, pseudo_random, overlapping, seed, per_sample))
+
+
+@pooling.op
+def fractional_boundaries(
+    input_size: Sizes, output_size: Sizes, *, pseudo_random: bool = False, seed: Any = None
+) -> tuple[Array, ...]:
+    """The edges that the fractional ops use for a seed.
+
+    Args:
+        input_size: The length of each spatial axis.
+        output_size: The number of regions, for all axes or for each.
+        pseudo_random: As in `fractional_max_pool`.
+        seed: As in `fractional_max_pool`.
+
+    Returns:
+        For each axis, `output_size + 1` int32 edges from 0 to its length. They are tensors if the
+        seed or a size is one, and NumPy arrays otherwise.
+
+    Example:
+        >>> from keras_pooling import ops
+        >>> [edges.tolist() for edges in ops.fractional_boundaries((10,), (7,), seed=0)]
+        [[0, 1, 2, 4, 6, 7, 9, 10]]
+    """
+    rank = len(arguments.items(input_size) or (input_size,))
+    if not 1 <= rank <= 3:
+        raise refusal("input_size", "must have 1 to 3 entries", input_size)
+    seed = seeds.advanced(seed)
+    given = [
+        *arguments.per_axis("input_size", input_size, rank),
+        *arguments.per_axis("output_size", output_size, rank),
+    ]
+    xp = HOST
+    for value in (*given, *(seed if isinstance(seed, tuple | list) else [seed])):
+        if hasattr(value, "dtype") and xp is HOST:
+            framework, value = frameworks.adopt(value)
+            xp = framework.arrays(value)
+    if seed is None:
+        xp = frameworks.tracer() or xp
+    sizes = pooling.open_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
+    wanted = pooling.open_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
+    goal = fractional.Target(None, wanted, None)
+    lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
+    pseudo_random = arguments.flag("pseudo_random", pseudo_random)
+    edges = fractional.draw(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
+    return tuple(xp.asarray(row + 0) for row in edges)  # copies: known draws are cached

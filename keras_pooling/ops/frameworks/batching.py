@@ -1,0 +1,40 @@
+"""The `vmap` rule of every primitive: the mapped axis joins the batch axis."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from keras_pooling.ops.arrays import Array, Arrays, Size
+
+
+class Merged(NamedTuple):
+    arrays: list[Array]
+    split: Callable[[Array], Array]
+    """Takes a result's mapped axis out again, to the front."""
+
+
+def merge(
+    xp: Arrays,
+    arrays: Sequence[Array],
+    dims: Sequence[int | None],
+    operands: int,
+    size: Size,
+) -> Merged:
+    """`arrays` are the operands and then the listings; `dims` says where each is mapped."""
+
+    def in_front(x: Array, dim: int | None) -> Array:
+        if dim is None:
+            return xp.broadcast(xp.asarray(x), (size, *x.shape))
+        return xp.transpose(x, [dim, *(d for d in range(x.ndim) if d != dim)])
+
+    merged = [in_front(x, dim) for x, dim in zip(arrays[:operands], dims)]
+    batch = merged[0].shape[1]
+    listings = list(arrays[operands:])
+    if any(dim is not None or t.ndim == 3 for t, dim in zip(listings, dims[operands:])):
+        for t, dim in zip(listings, dims[operands:]):
+            t = in_front(t, dim)
+            merged.append(
+                xp.broadcast(t if t.ndim == 4 else t[:, None], (size, batch, *t.shape[-2:]))
+            )
+        listings = []
+    joined = [xp.reshape(x, (size * batch, *x.shape[2:])) for x in merged]
+    return Merged(joined + listings, lambda y: xp.reshape(y, (size, batch, *y.shape[1:])))

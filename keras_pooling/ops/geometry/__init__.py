@@ -1,0 +1,1 @@
+"""Where the windows lie. Pure functions of sizes and seeds, which never see the pooled values."""

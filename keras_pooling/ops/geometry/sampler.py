@@ -1,0 +1,79 @@
+"""Draws the edges of fractional windows (B. Graham, "Fractional Max-Pooling", arXiv 1412.6071).
+
+Saved models depend on every number drawn here, so none of it may ever change.
+
+The generator is counter-based and works on 31-bit words with `+`, `*`, `//` and `%` alone. That is
+what every graph format has, and it needs neither 64-bit types on JAX nor unsigned ones on torch.
+"""
+
+import numpy as np
+
+from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+
+# The first 31 bits of the fractions of the square roots of 2, 3, 5 and 7.
+_ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
+
+
+def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
+    """A permutation of the 31-bit words, chosen by `key`."""
+    modulus = xp.asarray(2**31, xp.word)
+    for constant in _ROUNDS:
+        x = (x + key + constant) % modulus
+        x = x * (2 * x + 1) % modulus  # one to one, and not linear
+        x = x % 2**16 * 2**15 + x // 2**16  # the well-mixed high bits move to the bottom
+    return x
+
+
+def _stream(xp: Arrays, seed: Array, draw: Array, samples: Size | None) -> Array:
+    """The key of one draw, shaped `(1,)`; or of that draw for each sample, `(samples, 1)`."""
+    modulus = xp.asarray(2**31, xp.word)
+    seed, draw = (xp.reshape(xp.asarray(part, xp.word), (1,)) % modulus for part in (seed, draw))
+    key = _scramble(xp, draw, _scramble(xp, seed, 0))
+    if samples is None:
+        return key
+    return _scramble(xp, xp.reshape(xp.cast(xp.arange(samples), xp.word), (samples, 1)) + 3, key)
+
+
+def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: bool) -> Array:
+    """The `m + 1` edges of `m` windows over `n` cells, for each key."""
+    key = _scramble(xp, xp.asarray(np.array([axis]), xp.word), key)
+    step, longer = n // m, n % m
+    ip = HOST if type(m) is int and type(n) is int else xp
+    i = ip.arange(m + 1)
+
+    def word(x: Array) -> Array:
+        return xp.asarray(x, xp.word)
+
+    if pseudo_random:
+        # With a = n / m, ceil(a * (i + u)) - 1 is (n * i + w) // m for w = ceil(n * u) - 1, and
+        # u's range makes w uniform on the integers below `choices`.
+        choices = ip.minimum(ip.asarray(2 * m - longer, ip.index), m + longer)
+        w = _scramble(xp, key, key) % word(choices)
+        inner = word(step * i + longer * i // m) + (word(longer * i % m) + w) // word(m)
+        drawn = xp.minimum(inner * word(ip.minimum(i, 1)), word(n))
+    else:
+        # The steps with the lowest ranks are the long ones. A permutation gives no equal ranks.
+        ranks = _scramble(xp, word(i[:-1]), key)
+        bar = xp.take(
+            xp.sort(ranks), ip.reshape(ip.asarray(longer, ip.index), (1,)), len(ranks.shape) - 1
+        )
+        long_steps = xp.cumsum(xp.cast(ranks < bar, "int32"))
+        before = xp.take(long_steps, ip.maximum(i - 1, 0), len(ranks.shape) - 1)
+        drawn = word(step * i) + word(before) * word(ip.minimum(i, 1))
+    return xp.cast(drawn, "int32")
+
+
+def draw(
+    xp: Arrays,
+    seed: tuple[Array, Array],
+    sizes: tuple[Size, ...],
+    lengths: tuple[Size, ...],
+    pseudo_random: bool,
+    samples: Size | None,
+) -> tuple[Array, ...]:
+    """Each axis's edges, for a `(seed, draw)` pair. With `samples`, a row for each sample."""
+    key = _stream(xp, *seed, samples)
+    return tuple(
+        _edges(xp, key, axis, n, m, pseudo_random)
+        for axis, (n, m) in enumerate(zip(sizes, lengths))
+    )

@@ -1,0 +1,199 @@
+"""Regular windows: size, stride, dilation and padding."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from keras_pooling.ops import arguments
+from keras_pooling.ops.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.arrays import HOST, Arrays, Size
+from keras_pooling.ops.geometry.windows import Axis, Table, Windows, host_table
+
+
+class Sliding(NamedTuple):
+    """The rule for one axis."""
+
+    size: int
+    stride: int
+    dilation: int = 1
+    pads: tuple[int, int] | None = (0, 0)
+    """None for "same", whose amounts depend on the input."""
+    ceil_mode: bool = False
+    count_include_pad: bool = False
+
+    @property
+    def extent(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def length(self, n: Size) -> Size:
+        # No numerator here is negative in a valid case: ONNX rounds integer division to zero.
+        stride = self.stride
+        if self.pads is None:
+            return (n + (stride - 1)) // stride
+        before, after = self.pads
+        room = before + after - self.extent
+        if self.ceil_mode:  # round up, but start no window past the input
+            room = min(room + stride - 1, before - 1)
+        return (n + (room + stride)) // stride
+
+    def padding(self, xp: Arrays, n: Size, length: Size) -> tuple[Size, Size]:
+        if self.pads is not None:
+            return self.pads
+        total = (length - 1) * self.stride + self.extent - n
+        total = max(total, 0) if type(total) is int else xp.maximum(xp.asarray(total), 0)
+        return total // 2, total - total // 2
+
+    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
+        before, after = self.padding(xp, size, length)
+        origin = xp.arange(length) * self.stride - before
+
+        def taps_before(limit: Size) -> Any:
+            reach = xp.maximum(-origin + limit, 0) + (self.dilation - 1)
+            return xp.minimum(reach // self.dilation, self.size)
+
+        skipped = taps_before(0)
+        count = taps_before(size) - skipped
+        divisor = taps_before(size + after) if self.count_include_pad else count
+        return Table(origin + skipped * self.dilation, count, divisor)
+
+
+def rules(
+    rank: int,
+    pool_size: Any,
+    strides: Any = None,
+    padding: Any = "valid",
+    dilation_rate: Any = 1,
+    ceil_mode: Any = False,
+    count_include_pad: Any = False,
+) -> tuple[Sliding, ...]:
+    """One rule per axis, from an op's arguments."""
+    sizes = arguments.sizes("pool_size", pool_size, rank)
+    return _rules(
+        sizes,
+        sizes if strides is None else arguments.sizes("strides", strides, rank),
+        arguments.padding(padding, rank),
+        arguments.sizes("dilation_rate", dilation_rate, rank),
+        arguments.flag("ceil_mode", ceil_mode),
+        arguments.flag("count_include_pad", count_include_pad),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _rules(
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    padding: str | arguments.Pads,
+    dilations: tuple[int, ...],
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> tuple[Sliding, ...]:
+    made = []
+    for a, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations)):
+        reach = (size - 1) * dilation
+        named = {"valid": (0, 0), "same": None, "causal": (reach, 0)}
+        pads = named[padding] if isinstance(padding, str) else padding[a]
+        if pads is not None and max(pads) > reach:
+            rule = f"must be less than the window's extent, here {reach + 1}"
+            raise refusal("padding", rule, padding)
+        dilation = dilation if size > 1 else 1
+        made.append(Sliding(size, stride, dilation, pads, ceil_mode, count_include_pad))
+    return tuple(made)
+
+
+def axes(xp: Arrays, made: tuple[Sliding, ...], sizes: tuple[Size, ...]) -> tuple[Axis, ...]:
+    """Lays the rules over an input, and refuses those that do not fit it."""
+    return tuple(
+        static_axis(made, a, n) if type(n) is int else _axis(xp, made, a, n)
+        for a, n in enumerate(sizes)
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def static_axis(made: tuple[Sliding, ...], a: int, n: int) -> Axis:
+    return _axis(HOST, made, a, n)
+
+
+def _axis(xp: Arrays, made: tuple[Sliding, ...], a: int, n: Size) -> Axis:
+    rule, static = made[a], type(n) is int
+    cells = f"the {n} cells of pooled axis {a}" if static else f"pooled axis {a}"
+
+    def too_large() -> Exception:
+        text = f"leaves no output: a window that spans {rule.extent} does not fit {cells}"
+        return refusal("pool_size", text, tuple(r.size for r in made))
+
+    def too_sparse() -> Exception:
+        text = f"makes a window that holds no cell: it steps over {cells}"
+        return refusal("dilation_rate", text, tuple(r.dilation for r in made))
+
+    length = rule.length(n)
+    if static and length >= AXIS_LIMIT:
+        raise refusal("padding", "must leave an output axis shorter than 2**31", rule.pads)
+    length = xp.require_size(length, too_large)
+    step = rule.dilation
+    span = min(rule.size, -(-n // step)) if static else rule.size
+    axis = Axis(rule, n, length, span, step, step // math.gcd(step, rule.stride))
+    if step > 1 and rule.pads != (0, 0) and not (static and step <= n):
+        table = host_table(axis) if static else rule.table(xp, n, length)
+        axis = axis._replace(length=xp.require(xp.min(table.count, 0) > 0, length, too_sparse))
+    return axis
+
+
+class Stencil(NamedTuple):
+    """One axis as a framework's own pooling op takes it."""
+
+    size: int
+    stride: int
+    before: int
+    after: int
+
+
+def _ordinary(windows: Windows) -> list[Sliding] | None:
+    """The rules, if undilated and of a size that a cell-by-cell op handles in good time."""
+    found = []
+    for axis in windows.axes:
+        rule = axis.rule
+        if not isinstance(rule, Sliding) or rule.dilation > 1:
+            return None
+        if max(rule.size, rule.stride) > (2 * axis.size + 1 if axis.static else 256):
+            return None
+        found.append(rule)
+    return found if math.prod(rule.size for rule in found) <= 4096 else None
+
+
+def stencils(windows: Windows) -> list[Stencil] | None:
+    """The windows with explicit padding, the ceil-mode overhang included."""
+    found = _ordinary(windows)
+    if found is None or not all(axis.static for axis in windows.axes):
+        return None
+    made = []
+    for rule, axis in zip(found, windows.axes):
+        before, _ = rule.padding(HOST, axis.size, axis.length)
+        after = (axis.length - 1) * rule.stride + rule.size - before - axis.size
+        made.append(Stencil(rule.size, rule.stride, before, max(after, 0)))
+    return made
+
+
+def named_padding(windows: Windows) -> str | None:
+    """Which of "valid" and "same" gives these windows, if either does."""
+    found = _ordinary(windows)
+    if found is None:
+        return None
+
+    def matches(rule: Sliding, axis: Axis, pads: tuple[int, int] | None) -> bool:
+        if not axis.static:
+            return rule.pads == pads and (pads is None or not rule.ceil_mode)
+        named, n, m = Sliding(rule.size, rule.stride, pads=pads), axis.size, axis.length
+        return named.length(n) == m and named.padding(HOST, n, m)[0] == rule.padding(HOST, n, m)[0]
+
+    for name, pads in (("valid", (0, 0)), ("same", None)):
+        if all(matches(rule, axis, pads) for rule, axis in zip(found, windows.axes)):
+            return name
+    return None
+
+
+def counts_padding(windows: Windows) -> bool:
+    """Whether padding adds to any divisor."""
+    return any(
+        isinstance(axis.rule, Sliding) and axis.rule.count_include_pad and axis.rule.pads != (0, 0)
+        for axis in windows.axes
+    )

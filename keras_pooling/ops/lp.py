@@ -1,0 +1,94 @@
+"""Lp pooling."""
+
+import math
+
+import numpy as np
+
+from keras_pooling.ops import arguments, dtypes, pooling
+from keras_pooling.ops.arguments import Padding, Sizes
+from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.engines.folding import unfold
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.windows import Windows
+
+
+@pooling.op
+def lp_pool(
+    inputs: Array,
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str = "channels_last",
+    *,
+    p: float = 2,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """The norm `sum(abs(x) ** p) ** (1 / p)` of each window, with no overflow on the way.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        pool_size: Cells in a window.
+        strides: Distance between windows. `None` means `pool_size`.
+        padding: As in `max_pool`.
+        data_format: `"channels_last"` or `"channels_first"`.
+        p: Any number above 0, or infinity for the largest magnitude.
+        dilation_rate: Distance between the cells of a window.
+        ceil_mode: As in `max_pool`.
+
+    Returns:
+        The norms, in the input's type if that is a float and otherwise in float32. The gradient
+        of a window of zeros is 0.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> ops.lp_pool(np.array([3.0, -4.0]).reshape(1, 2, 1), 2).item()
+        5.0
+    """
+    source = pooling.spatial(inputs, data_format, "LpPooling")
+    xp, p = source.xp, arguments.exponent(p)
+    rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
+    axes = sliding.axes(xp, rules, source.sizes)
+    dtype = dtypes.averaged(xp.dtype(source.x))
+    x = xp.cast(source.x, dtypes.widened(dtype))
+    magnitudes = source._replace(x=xp.where(x == 0, 0, abs(x)))  # JAX's slope of `abs` at 0 is 1
+    with np.errstate(all="ignore"):
+        if p == 1:
+            y = magnitudes.average(axes, divisor=1)
+        elif p > 2**60:  # no window has enough cells for this to differ from the maximum
+            y = magnitudes.maximum(axes)
+        else:
+            y = _norm(
+                magnitudes._replace(x=xp.constant(magnitudes.x)), x, Windows(source.first, axes), p
+            )
+        return xp.cast(y, dtype)
+
+
+def _usable(scale: Array) -> Array:
+    return (scale > 0) & (scale < math.inf)
+
+
+def _norm(magnitudes: pooling.Input, x: Array, windows: Windows, p: float) -> Array:
+    """Axis by axis, keeps each window's largest magnitude and its sum of powers in that unit."""
+    xp, total = magnitudes.xp, None
+    scale, unit = magnitudes.x, x
+    for a, table in reversed(list(enumerate(windows.tables(xp, ())))):
+        axis, dim = windows.axes[a], windows.first + a
+        scale = magnitudes._replace(x=scale, first=dim).maximum((axis,))
+        old, real = unfold(xp, unit, dim, axis, table)
+        unit = xp.where(_usable(scale), scale, 1)
+        ratio = old / unit[(slice(None),) * (dim + 1) + (None,)]
+        if total is not None:
+            # Only a run of zeros, whose unit is 1, can have a ratio above 1.
+            powers = (
+                xp.minimum(ratio, 2 ** min(60 / p, 100)) ** p
+                * unfold(xp, total, dim, axis, table)[0]
+            )
+        elif p == 2:
+            powers = ratio * ratio
+        else:
+            powers = xp.where(ratio == 0, 0, abs(xp.where(ratio == 0, 1, ratio)) ** p)
+        total = xp.sum(xp.where(real, powers, 0), dim + 1)
+    usable = _usable(scale)
+    return xp.where(usable, unit * xp.where(usable, total, 1) ** (1 / p), scale)

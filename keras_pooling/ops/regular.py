@@ -1,0 +1,97 @@
+"""Max and average pooling over regular windows."""
+
+from typing import Any
+
+from keras_pooling.ops import arguments, pooling
+from keras_pooling.ops.arguments import Padding, Sizes
+from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.geometry import sliding
+
+
+@pooling.op
+def max_pool(
+    inputs: Array,
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window. The first maximum wins and alone gets the gradient.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        pool_size: Cells in a window.
+        strides: Distance between windows. `None` means `pool_size`.
+        padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts: one int, one int per axis, or a
+            `(before, after)` pair per axis. In 1-D a bare pair is `(before, after)`. Padding only
+            places windows; it is never a value.
+        data_format: `"channels_last"` or `"channels_first"`.
+        dilation_rate: Distance between the cells of a window.
+        ceil_mode: Keeps a last, partial window, provided that it starts before the input ends.
+        propagate_nans: With `False`, NaN is skipped instead of winning.
+        return_indices: Also returns each winner's flat row-major position in the spatial axes.
+
+    Returns:
+        The maxima in the input's type, or `(maxima, indices)`.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> x = np.array([1, 5, 3, 2, 4]).reshape(1, 5, 1)
+        >>> ops.max_pool(x, 2, ceil_mode=True).ravel().tolist()
+        [5, 3, 4]
+    """
+    source = pooling.spatial(inputs, data_format, "MaxPooling")
+    rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
+    axes = sliding.axes(source.xp, rules, source.sizes)
+    return source.maximum(axes, (), propagate_nans, return_indices)
+
+
+@pooling.op
+def average_pool(
+    inputs: Array,
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    divisor_override: int | None = None,
+) -> Array:
+    """The mean of each window's real cells. Windows are placed as in `max_pool`.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        pool_size: Cells in a window.
+        strides: Distance between windows. `None` means `pool_size`.
+        padding: As in `max_pool`.
+        data_format: `"channels_last"` or `"channels_first"`.
+        dilation_rate: Distance between the cells of a window.
+        ceil_mode: As in `max_pool`.
+        count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
+        divisor_override: Divides every sum by this instead; 1 gives sum pooling.
+
+    Returns:
+        The means, in the input's type if that is a float and otherwise in float32.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> x = np.array([1.0, 2.0]).reshape(1, 2, 1)
+        >>> ops.average_pool(x, 2, 1, "same").ravel().tolist()
+        [1.5, 2.0]
+    """
+    source = pooling.spatial(inputs, data_format, "AveragePooling")
+    rules = sliding.rules(
+        source.rank, pool_size, strides, padding, dilation_rate, ceil_mode, count_include_pad
+    )
+    if divisor_override is not None:
+        divisor_override = arguments.size("divisor_override", divisor_override)
+    return source.average(sliding.axes(source.xp, rules, source.sizes), (), divisor_override)

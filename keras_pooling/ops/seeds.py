@@ -1,0 +1,68 @@
+"""Reads the `seed` argument as a `(seed, draw)` pair."""
+
+import random
+from typing import Any
+
+from keras_pooling.ops import arguments, dtypes, frameworks
+from keras_pooling.ops.arguments import refusal
+from keras_pooling.ops.arrays import Array, Arrays
+
+LIMIT = 2**31
+_RULE = "must be an int in [0, 2**31), a (seed, draw) pair of them, or a `SeedGenerator`"
+
+
+def fresh() -> int:
+    """A seed from Python's generator, which `keras.utils.set_random_seed` governs."""
+    return random.getrandbits(31)
+
+
+def number(seed: Any) -> int:
+    """A seed that has to be a plain int."""
+    read = arguments.whole(seed, 0, LIMIT - 1)
+    if read is None:
+        raise refusal("seed", "must be an int in [0, 2**31)", seed)
+    return read
+
+
+def advanced(seed: Any) -> Any:
+    """The next state of a Keras `SeedGenerator`; any other seed as it is."""
+    return seed.next() if hasattr(seed, "next") and hasattr(seed, "state") else seed
+
+
+def pair(xp: Arrays, seed: Any) -> tuple[Array, Array]:
+    """Ints where they are known without waiting for a device, and scalars of `xp` elsewhere."""
+    if seed is None:
+        if xp.tracing():
+            rule = "is needed in a traced function, which would otherwise repeat one draw for good"
+            raise refusal("seed", rule, seed)
+        return fresh(), 0
+    parts = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
+    if hasattr(parts, "dtype") and tuple(parts.shape) == (2,):
+        parts = parts[0], parts[1]
+    elif not isinstance(parts, tuple | list):
+        parts = parts, 0
+    if len(parts) != 2:
+        raise refusal("seed", _RULE, seed)
+    read = []
+    for part in parts:
+        part = _known(xp, part, seed)
+        if not hasattr(part, "dtype"):
+            part = arguments.whole(part, 0, LIMIT - 1)
+        if part is None or tuple(getattr(part, "shape", ())) != ():
+            raise refusal("seed", _RULE, seed)
+        read.append(part)
+    return read[0], read[1]
+
+
+def _known(xp: Arrays, value: Any, seed: Any) -> Any:
+    if not hasattr(value, "dtype"):
+        return value
+    framework, value = frameworks.adopt(value)
+    own = framework.arrays(value)
+    if own.dtype(value) not in dtypes.INTEGERS:
+        raise refusal("seed", _RULE, seed)
+    foreign = own.module is not xp.module
+    known = own.host(value, wait=foreign)
+    if known is None and foreign:
+        raise refusal("seed", "must be of the input's framework when it is traced", seed, TypeError)
+    return value if known is None else known.tolist()

@@ -1,0 +1,86 @@
+"""Max unpooling: the `place` primitive, with the caller's indices as winners."""
+
+import math
+from dataclasses import dataclass
+
+from keras_pooling.ops import dtypes, pooling
+from keras_pooling.ops.arguments import Sizes, refusal
+from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+from keras_pooling.ops.geometry.windows import Axis, Table, Windows
+from keras_pooling.ops.primitives import Primitive
+
+
+@dataclass(frozen=True)
+class Anywhere:
+    """Every window is the whole axis."""
+
+    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
+        start = xp.arange(length) * 0
+        return Table(start, start + size, start + size)
+
+
+def _indices(source: pooling.Input, indices: Array, cells: Size) -> Array:
+    xp = source.xp
+    _, own, indices = pooling.read(indices, "a `MaxUnpooling` layer", "indices")
+    dtype, shape = own.dtype(indices), own.shape(indices)
+    if dtype not in dtypes.INTEGERS:
+        raise TypeError(f"`indices` must hold integers. Received: indices.dtype={dtype}")
+
+    def misshapen() -> Exception:
+        return ValueError(
+            f"`indices` must have the shape of `inputs`, {tuple(source.x.shape)}. "
+            f"Received: indices.shape={tuple(indices.shape)}"
+        )
+
+    if len(shape) != len(source.shape):
+        raise misshapen()
+    shape = tuple(xp.require(a == b, a, misshapen) for a, b in zip(source.shape, shape))
+    foreign = own.module is not xp.module
+    known = own.host(indices, wait=foreign)
+    if known is not None and known.size and type(cells) is int:
+        for index in (int(known.min()), int(known.max())):
+            if not 0 <= index < cells:
+                raise refusal("indices", f"must lie in [0, {cells}), the output's cells", index)
+    if foreign and known is None:
+        raise refusal("indices", "must be of the input's framework when traced", indices, TypeError)
+    wide = "int64" if dtype in ("uint32", "int64", "uint64") else "int32"
+    indices = xp.asarray(HOST.cast(known, wide) if foreign else indices, wide)
+    # Reading the indices through the checked sizes keeps the checks in a graph.
+    return indices if all(type(size) is int for size in shape) else xp.reshape(indices, shape)
+
+
+@pooling.op
+def max_unpool(
+    inputs: Array, indices: Array, output_size: Sizes, data_format: str = "channels_last"
+) -> Array:
+    """Writes each value at its index, into zeros. Values that share an index add up.
+
+    Args:
+        inputs: Pooled values, with a batch axis, 1 to 3 spatial axes and a channel axis.
+        indices: Their flat positions, as any max pooling gives them with `return_indices=True`.
+            One that is out of range is refused if it is known on the host, and dropped otherwise.
+        output_size: The spatial size of the tensor that was pooled.
+        data_format: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+        An array of the input's type, with `output_size` as its spatial size.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> x = np.array([1, 5, 3, 2]).reshape(1, 4, 1)
+        >>> ops.max_unpool(*ops.max_pool(x, 2, return_indices=True), 4).ravel().tolist()
+        [0, 5, 3, 0]
+    """
+    source = pooling.spatial(inputs, data_format, "MaxUnpooling")
+    xp, x, dtype = source.xp, source.x, source.xp.dtype(source.x)
+    sizes = pooling.open_sizes(xp, "output_size", output_size, source.rank)
+    axes = tuple(Axis(Anywhere(), n, m, None) for n, m in zip(sizes, source.sizes))
+    operands = (
+        xp.cast(x, "int32") if dtype == "bool" else x,
+        _indices(source, indices, math.prod(sizes)),
+    )
+    (y,) = source.framework.run(
+        Primitive.PLACE, Windows(source.first, axes, indexed=True), operands, ()
+    )
+    return xp.cast(y, dtype)
