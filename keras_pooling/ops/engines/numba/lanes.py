@@ -1,0 +1,257 @@
+"""What the kernels are written in: `read`, `merge` and `write` on many channels at once.
+
+A `View` is memory. `Lanes` is a partial result in registers: values and, for a maximum, the labels
+of the cells that they came from. Both carry a `Format` in their Numba type, and it decides what
+the three verbs compile to. So one loop serves every primitive and element type.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from keras_pooling.ops import dtypes
+from keras_pooling.ops.engines.numba import vectors
+from keras_pooling.ops.engines.numba.vectors import Builder, Value
+
+_INDEX = ir.IntType(64)
+
+
+class Format(NamedTuple):
+    op: str
+    """"max", "nanmax" (which skips NaN), "sum", "spread", "place" or "copy"."""
+    lanes: int
+    values: str
+    labels: str
+    """The types in registers. Without labels, this is empty."""
+    stored_values: str = ""
+    stored_labels: str = ""
+    """The types in memory."""
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+    def stored(self, values: str, labels: str = "") -> str:
+        """The argument of `view` for memory with these types."""
+        return str(self._replace(stored_values=values, stored_labels=labels))
+
+    @property
+    def selects(self) -> bool:
+        return self.op in ("max", "nanmax")
+
+
+class View(types.Type):
+    def __init__(self, form: Format) -> None:
+        self.form = form
+        super().__init__(f"View({form})")
+
+
+class Lanes(types.Type):
+    def __init__(self, form: Format) -> None:
+        self.form = Format(*form[:4])
+        super().__init__(f"Lanes({self.form})")
+
+
+@register_model(View)
+class _ViewModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: View) -> None:
+        buffer = ir.LiteralStructType([cgutils.voidptr_t, _INDEX])  # address and bytes
+        super().__init__(manager, kind, ir.ArrayType(buffer, 2))
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        form = kind.form
+        parts = [
+            vectors.vector(dtype, form.lanes) for dtype in (form.values, form.labels or "int8")
+        ]
+        super().__init__(manager, kind, ir.LiteralStructType(parts))
+
+
+class _Memory(NamedTuple):
+    """The values or the labels of a view, while code is being generated."""
+
+    context: Any
+    b: Builder
+    buffer: Value
+    stored: str
+    dtype: str
+    exact: bool
+
+    def _base(self, index: Value, lanes: int) -> Value:
+        if config.BOUNDSCHECK:
+            itemsize = _INDEX(dtypes.numpy_dtype(self.stored).itemsize)
+            size = self.b.sdiv(self.b.extract_value(self.buffer, 1), itemsize)
+            for end in (index, self.b.add(index, _INDEX(lanes - 1))):
+                cgutils.do_boundscheck(self.context, self.b, end, size)
+        return self.b.extract_value(self.buffer, 0)
+
+    def load(self, index: Value, lanes: int) -> Value:
+        return vectors.load(self.b, self._base(index, lanes), index, self.stored, self.dtype, lanes)
+
+    def store(self, index: Value, x: Value) -> None:
+        base = self._base(index, x.type.count)
+        vectors.store(self.b, base, index, self.stored, self.dtype, x, self.exact)
+
+
+def memories(context: Any, b: Builder, kind: View, view: Value) -> Iterator[_Memory]:
+    """The view's values and, if it has any, its labels."""
+    form = kind.form
+    yield _Memory(
+        context, b, b.extract_value(view, 0), form.stored_values, form.values, form.selects
+    )
+    if form.stored_labels:
+        yield _Memory(context, b, b.extract_value(view, 1), form.stored_labels, form.labels, True)
+
+
+def _pack(context: Any, b: Builder, form: Format, values: Value, labels: Value | None) -> Value:
+    packed = b.insert_value(context.get_constant_null(Lanes(form)), values, 0)
+    return packed if labels is None else b.insert_value(packed, labels, 1)
+
+
+def _label(b: Builder, form: Format, label: Value) -> Value | None:
+    return vectors.splat(b, label, "int64", form.labels, form.lanes) if form.labels else None
+
+
+@intrinsic(prefer_literal=True)
+def view(_: Any, values: Any, labels: Any, spelled: Any) -> Any:
+    """Two byte arrays as a `View`, in the format that `Format.stored` has spelled."""
+    op, lanes, *names = spelled.literal_value.split(",")
+    kind = View(Format(op, int(lanes), *names))
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
+        packed = context.get_constant_null(kind)
+        for part in (0, 1):
+            array = context.make_array(signature.args[part])(context, b, args[part])
+            packed = b.insert_value(packed, array.data, (part, 0))
+            packed = b.insert_value(packed, array.nitems, (part, 1))
+        return packed
+
+    return kind(values, labels, spelled), build
+
+
+@intrinsic
+def nothing(_: Any, source: View, label: Any) -> Any:
+    """The result for no cells. A maximum keeps `label` until a cell beats the lowest value."""
+    form = source.form
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
+        start = dtypes.lowest(form.values) if form.selects else 0
+        values = vectors.constant(form.values, form.lanes, start)
+        return _pack(context, b, form, values, _label(b, form, args[1]))
+
+    return Lanes(form)(source, types.int64), build
+
+
+@intrinsic
+def read(_: Any, source: View, index: Any, label: Any, weight: Any) -> Any:
+    """One cell. A maximum adds `label` to the stored labels, "place" keeps the values whose stored
+    label it is, and "spread" multiplies by `weight`."""
+    form = source.form
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
+        x, *stored = (m.load(args[1], form.lanes) for m in memories(context, b, source, args[0]))
+        labels = _label(b, form, args[2])
+        if form.op == "nanmax":
+            lowest = vectors.constant(form.values, form.lanes, dtypes.lowest(form.values))
+            x = b.select(b.fcmp_ordered(">", x, lowest), x, lowest)
+        if form.op == "spread":
+            weights = vectors.splat(b, args[3], "float64", form.values, form.lanes)
+            x = b.fmul(x, weights, flags=["contract"])
+        elif form.op == "place":
+            x = b.select(b.icmp_unsigned("==", stored[0], labels), x, ir.Constant(x.type, None))
+        elif stored:
+            labels = b.add(stored[0], labels)
+        return _pack(context, b, form, x, labels)
+
+    return Lanes(form)(source, types.int64, types.int64, types.float64), build
+
+
+@intrinsic
+def merge(_: Any, earlier: Lanes, later: Lanes) -> Any:
+    """The sum of two partial results, or their first maximum."""
+    form = earlier.form
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
+        old, new = (b.extract_value(arg, 0) for arg in args)
+        floating = form.values in dtypes.FLOATS
+        if not form.selects:
+            total = b.fadd(old, new, flags=["contract"]) if floating else b.add(old, new)
+            return _pack(context, b, form, total, None)
+        if not floating:
+            compare = b.icmp_signed if form.values.startswith("int") else b.icmp_unsigned
+            wins = compare(">", new, old)
+        elif form.op == "nanmax":
+            wins = b.fcmp_ordered(">", new, old)
+        else:  # larger or NaN, unless a NaN came first
+            wins = b.and_(b.fcmp_unordered(">", new, old), b.fcmp_ordered("ord", old, old))
+        labels = b.select(wins, b.extract_value(args[1], 1), b.extract_value(args[0], 1))
+        return _pack(context, b, form, b.select(wins, new, old), labels)
+
+    return earlier(earlier, later), build
+
+
+@intrinsic
+def write(_: Any, target: View, index: Any, result: Lanes, origin: Any, divisor: Any) -> Any:
+    """Stores a result. Labels are counted from `origin`, and "sum" divides by `divisor`."""
+    form = target.form
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> None:
+        values, *labels = memories(context, b, target, args[0])
+        x = b.extract_value(args[2], 0)
+        if form.op == "sum":
+            x = b.fdiv(x, vectors.splat(b, args[4], "float64", form.values, form.lanes))
+        values.store(args[1], x)
+        for memory in labels:
+            memory.store(args[1], b.sub(b.extract_value(args[2], 1), _label(b, form, args[3])))
+
+    return types.none(target, types.int64, result, types.int64, types.float64), build
+
+
+@intrinsic
+def width(_: Any, source: View) -> Any:
+    """The number of lanes, as a constant."""
+    return types.int64(source), lambda *_: _INDEX(source.form.lanes)
+
+
+@intrinsic
+def backward(_: Any, source: View) -> Any:
+    """Whether the sources are windows and the targets cells, as a constant."""
+    return types.boolean(source), lambda *_: ir.IntType(1)(source.form.op in ("spread", "place"))
+
+
+@intrinsic
+def move(_: Any, source: View, i: Any, target: View, j: Any, shift: Any) -> Any:
+    """Copies one element, and adds `shift` to its label."""
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> None:
+        pairs = zip(memories(context, b, source, args[0]), memories(context, b, target, args[2]))
+        for labelled, (origin, goal) in enumerate(pairs):
+            x = origin.load(args[1], 1)
+            if labelled:
+                x = b.add(x, vectors.splat(b, args[4], "int64", goal.dtype, 1))
+            goal.store(args[3], x)
+
+    return types.none(source, types.int64, target, types.int64, types.int64), build
+
+
+@intrinsic
+def turn(_: Any, source: View, rows: Any, target: View, columns: Any, shifts: Any) -> Any:
+    """Copies an 8x8 block, transposed. The three tuples have an entry for each run of eight."""
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> None:
+        starts, ends, added = (cgutils.unpack_tuple(b, args[i]) for i in (1, 3, 4))
+        pairs = zip(memories(context, b, source, args[0]), memories(context, b, target, args[2]))
+        for labelled, (origin, goal) in enumerate(pairs):
+            block = vectors.transpose(b, [origin.load(index, 8) for index in starts])
+            for x, index, shift in zip(block, ends, added):
+                if labelled:
+                    x = b.add(x, vectors.splat(b, shift, "int64", goal.dtype, 8))
+                goal.store(index, x)
+
+    eight = types.UniTuple(types.int64, 8)
+    return types.none(source, eight, target, eight, eight), build
