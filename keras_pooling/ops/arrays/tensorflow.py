@@ -1,5 +1,6 @@
 """The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ def under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def _exporting_onnx() -> bool:
+    """Whether Keras's ONNX exporter is tracing. It leaves no mark but its frame on the stack."""
+    return any(frame.f_code.co_name == "export_onnx" for frame, _ in traceback.walk_stack(None))
+
+
 def device_type(x: tf.Tensor) -> str:
     return tf.DeviceSpec.from_string(x.backing_device).device_type
 
@@ -25,7 +31,7 @@ def _dimensions(shape: Sequence[Size]) -> list[Size]:
 
 
 def _known(shape: Sequence[Size]) -> list[int | None]:
-    return [size if isinstance(size, int) else None for size in shape]
+    return [size if isinstance(size, int) and size >= 0 else None for size in shape]
 
 
 class TensorFlowArrays(Arrays):
@@ -87,7 +93,26 @@ class TensorFlowArrays(Arrays):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         dtype = (x if tf.is_tensor(x) else y).dtype.name
-        return tf.where(condition, self.asarray(x, dtype), self.asarray(y, dtype))
+        if not self.tracing() or under_xla():
+            return tf.where(condition, self.asarray(x, dtype), self.asarray(y, dtype))
+        # tf2onnx selects by multiplying with 0 and 1, which turns infinities into NaN, unless it
+        # sees a NaN in a constant operand or a test for NaN as the condition.
+        floating, known = dtype in dtypes.FLOATS, tf.get_static_value(condition)
+        if floating and known is not None and not tf.is_tensor(y):
+            y = np.where(known, np.nan, y)
+        parts = [condition, self.asarray(x, dtype), self.asarray(y, dtype)]
+        if max(part.shape.rank for part in parts) > 5:  # more axes than LiteRT selects on
+            return self._flat_where(parts)
+        if floating and known is None:
+            parts[0] = self.isnan(tf.where(condition, np.nan, 0.0))
+        return tf.where(*parts)
+
+    def _flat_where(self, parts: list[Array]) -> Array:
+        """`where` for operands that are scalars or all of one rank."""
+        shapes = [self.shape(part) for part in parts if part.shape.rank]
+        shape = [next((n for n in sizes if _known([n]) != [1]), 1) for sizes in zip(*shapes)]
+        flat = [tf.reshape(self.broadcast(p, shape), [-1]) if p.shape.rank else p for p in parts]
+        return self.reshape(self.where(*flat), shape)
 
     def isnan(self, x: Array) -> Array:
         return tf.not_equal(x, x)  # LiteRT has no `IsNan`
@@ -127,14 +152,28 @@ class TensorFlowArrays(Arrays):
 
     def has_stock_op(self, x: Array, windows: Windows) -> bool:
         fits = x.dtype == tf.float32 and x.shape.rank == windows.rank + 2 and 0 not in x.shape
-        return fits and sliding.named_padding(windows) is not None
+        padding = sliding.named_padding(windows)
+        if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
+            axes: Any = windows.axes
+            fits = fits and all(a.static or a.rule.stride <= a.rule.size for a in axes)
+        return fits and padding is not None
 
     def stock_pool(self, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
-        rank, padding = windows.rank, str(sliding.named_padding(windows))
+        rank, padding = windows.rank, str(sliding.named_padding(windows)).upper()
         rules: list[Any] = [axis.rule for axis in windows.axes]
         if windows.first == 2:  # the CPU kernels are channels-last only
             x = tf.transpose(x, [0, *range(2, rank + 2), 1])
-        y = pool(x, [r.size for r in rules], [r.stride for r in rules], padding.upper())
+        sizes, strides = [r.size for r in rules], [r.stride for r in rules]
+        if rank < 3 or under_xla() or _exporting_onnx():
+            y = pool(x, sizes, strides, padding)
+        else:  # LiteRT has no 3-D pooling, so planes are pooled first and then the depth
+            batch, depth, *plane, channels = self.shape(x)
+            _, *pooled = windows.lengths
+            y = self.reshape(x, (batch * depth, *plane, channels))
+            y = pool(y, sizes[1:], strides[1:], padding)
+            y = self.reshape(y, (batch, depth, pooled[0] * pooled[1], channels))
+            y = pool(y, [sizes[0], 1], [strides[0], 1], padding)
+            y = self.reshape(y, (batch, *windows.lengths, channels))
         return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if windows.first == 2 else y
 
 

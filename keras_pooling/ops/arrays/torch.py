@@ -154,6 +154,9 @@ class TorchArrays(Arrays):
         stencils = sliding.stencils(windows)
         if stencils is None or x.ndim != windows.rank + 2 or 0 in self.shape(x)[1:]:
             return None
+        overhangs = any(s.size > n for s, n in zip(stencils, windows.sizes))
+        if overhangs and (kind, windows.rank) == ("avg", 3):  # refused even where padding covers it
+            return None
         # torch pads both ends alike. Whole strides of extra padding give extra windows in front,
         # and `ceil_mode` one more behind; the surplus is cut off.
         for ceil_mode in (False, True):

@@ -98,7 +98,8 @@ def _portable_max(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> 
         else:  # the op drops NaN and raises -inf; one sum finds out whether there is any
             y = tf.cond(
                 tf.abs(tf.reduce_sum(x)) < np.inf,
-                lambda: xp.stock_pool(tf.nn.max_pool, x, windows),
+                # tf2onnx forgets the shape of what a branch captures.
+                lambda: xp.stock_pool(tf.nn.max_pool, tf.ensure_shape(x, x.shape), windows),
                 lambda: exact(x, windows, False),
             )
 
