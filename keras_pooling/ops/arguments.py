@@ -92,7 +92,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def option(name: str, value: Any, options: Sequence[str]) -> str:
-    if isinstance(value, str) and (read := value.strip().lower()) in options:
+    read = value.strip().lower() if isinstance(value, str) else ""
+    if read in options:
         return read
     raise refusal(name, f"must be one of {', '.join(map(repr, options))}", value)
 

@@ -52,7 +52,8 @@ def lp_pool(
     axes = sliding.axes(xp, rules, source.sizes)
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
-    magnitudes = source._replace(x=xp.where(x == 0, 0, abs(x)))  # JAX's slope of `abs` at 0 is 1
+    # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow even outside every window.
+    magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(x == 0, 0, x)))
     with np.errstate(all="ignore"):
         if p == 1:
             y = magnitudes.average(axes, divisor=1)
@@ -78,11 +79,13 @@ def _norm(magnitudes: pooling.Input, x: Array, windows: Windows, p: float) -> Ar
         scale = magnitudes._replace(x=scale, first=dim).maximum((axis,))
         old, real = unfold(xp, unit, dim, axis, table)
         unit = xp.where(_usable(scale), scale, 1)
-        ratio = old / unit[(slice(None),) * (dim + 1) + (None,)]
+        beside = (slice(None),) * (dim + 1) + (None,)
+        # A run that is not finite is left out, or its zero gradient would turn to NaN.
+        ratio = xp.where((scale < math.inf)[beside], old, 0) / unit[beside]
         if total is not None:
             # Only a run of zeros, whose unit is 1, can have a ratio above 1.
             powers = (
-                xp.minimum(ratio, 2 ** min(60 / p, 100)) ** p
+                xp.minimum(ratio, 2.0 ** min(60 / p, 100)) ** p
                 * unfold(xp, total, dim, axis, table)[0]
             )
         elif p == 2:

@@ -17,11 +17,18 @@ R = TypeVar("R")
 OPS: dict[str, Callable[..., Any]] = {}
 
 
+def _unconverted(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps TensorFlow's AutoGraph from rewriting the function, without importing TensorFlow."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
 def op(function: Callable[P, R]) -> Callable[P, R]:
     """Marks a public op, which `torch.compile` takes as one node instead of reading its code."""
     name = f"{function.__module__}.{function.__name__}"
     OPS[name] = function
 
+    @_unconverted
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
@@ -136,6 +143,7 @@ def open_sizes(
     return tuple(read)
 
 
+@_unconverted
 def explain(inputs: Any) -> str:
     """Says which engine would pool `inputs` here and now, and why.
 
