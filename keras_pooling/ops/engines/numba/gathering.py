@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from keras_pooling.ops.engines.numba import runtime
-from keras_pooling.ops.engines.numba.lanes import Format, view
+from keras_pooling.ops.engines.numba import records, runtime
+from keras_pooling.ops.engines.numba.lanes import Format, extent, view
+from keras_pooling.ops.engines.numba.records import int64_at
 from keras_pooling.ops.engines.numba.reductions import Tile, direct, separable
-from keras_pooling.ops.engines.numba.runtime import STANDARD_FLOATS, claim, swap_float_mode
-from keras_pooling.ops.engines.numba.tiles import UNIT, Box, Line
+from keras_pooling.ops.engines.numba.runtime import STANDARD_FLOATS, claim, step, swap_float_mode
+from keras_pooling.ops.engines.numba.tiles import Box
 from keras_pooling.ops.engines.numba.weaving import unweave, weave, woven
 
 
@@ -32,18 +33,45 @@ class Launch(NamedTuple):
     A plane is one index of the axes before the pooled ones or, with `bands`, a band of one.
     """
 
-    axes: tuple[Line, Line, Line] = (UNIT,) * 3
-    channels: int = 1
-    samples: int = 1
-    planes: int = 1
+    channels: int
+    samples: int
+    planes: int
     """For each sample that has a table of its own."""
+    local: bool
     group: int = 1
     bands: int = 1
-    band_shifts: tuple[int, int, int] = (0, 0, 0)
-    """From one band to the next: in the source, in the target and in the labels."""
-    local: bool = False
-    regions: tuple[int, ...] = (0,) * 9
-    """The edges in the scratch bytes of the values and labels of four views."""
+    source_shift: int = 0
+    target_shift: int = 0
+    label_shift: int = 0
+    """From one band to the next."""
+    regions: np.ndarray = np.zeros(9, np.int64)
+    """The edges, in the scratch bytes, of the values and labels of four views."""
+
+
+LAUNCH = records.record_type(*Launch._fields)
+
+
+@step
+def _region(base: int, launch: Any, number: int) -> tuple[int, int]:
+    edge = int64_at(launch.regions, number)
+    return base + edge, int64_at(launch.regions, number + 1) - edge
+
+
+@step
+def _tile(lines: np.ndarray, job: int, launch: Any) -> tuple[Tile, int]:
+    """A job's tile, and the first plane of its group."""
+    a, b, c = lines[0], lines[1], lines[2]
+    job, k = job // c.tile_count, c.tiles + 32 * (job % c.tile_count)
+    job, j = job // b.tile_count, b.tiles + 32 * (job % b.tile_count)
+    job, i = job // a.tile_count, a.tiles + 32 * (job % a.tile_count)
+    groups = (launch.planes + launch.group - 1) // launch.group
+
+    def column(n: int) -> tuple[int, int, int]:
+        return int64_at(i, n), int64_at(j, n), int64_at(k, n)
+
+    ranges = column(0), column(1), column(2), column(3)
+    tile = Tile(job // groups, *ranges, launch.channels, launch.local != 0)
+    return tile, job % groups * launch.group
 
 
 @functools.cache
@@ -59,65 +87,60 @@ def kernel(variant: Variant) -> Callable[..., None]:
         x: np.ndarray,
         y: np.ndarray,
         winners: np.ndarray,
-        launch: Launch,
+        launch: Any,
+        lines: np.ndarray,
         scratch: np.ndarray,
         rows: np.ndarray,
         weights: np.ndarray,
         counter: np.ndarray,
     ) -> None:
         mode = swap_float_mode(STANDARD_FLOATS)
-        axes, channels, edge = launch.axes, launch.channels, launch.regions
-        source, target = view(x, winners, as_source), view(y, winners, as_target)
-        source_tile = view(scratch[edge[0] : edge[1]], scratch[edge[1] : edge[2]], as_source_tile)
-        target_tile = view(scratch[edge[2] : edge[3]], scratch[edge[3] : edge[4]], as_partial)
-        halfway = view(scratch[edge[4] : edge[5]], scratch[edge[5] : edge[6]], as_partial)
-        stack = view(scratch[edge[6] : edge[7]], scratch[edge[7] : edge[8]], as_partial)
-        row_in, row_out = axes[2].sources * channels, axes[2].targets * channels
-        strides_in = (axes[1].sources * row_in, row_in, channels)
-        strides_out = (axes[1].targets * row_out, row_out, channels)
-        size_in, size_out = axes[0].sources * strides_in[0], axes[0].targets * strides_out[0]
-        a, b, c = axes[0].tiles, axes[1].tiles, axes[2].tiles
-        groups = (launch.planes + launch.group - 1) // launch.group
+        source = view(extent(x), extent(winners), as_source)
+        target = view(extent(y), extent(winners), as_target)
+        base = (extent(scratch)[0] + 63) & -64
+        if is_woven:
+            source_tile = view(_region(base, launch, 0), _region(base, launch, 1), as_source_tile)
+            target_tile = view(_region(base, launch, 2), _region(base, launch, 3), as_partial)
+        if is_separable:
+            halfway = view(_region(base, launch, 4), _region(base, launch, 5), as_partial)
+            stack = view(_region(base, launch, 6), _region(base, launch, 7), as_partial)
+        a, b, c, channels = lines[0], lines[1], lines[2], launch.channels
+        strides_in = (b.sources * c.sources * channels, c.sources * channels, channels)
+        strides_out = (b.targets * c.targets * channels, c.targets * channels, channels)
+        size_in, size_out = a.sources * strides_in[0], a.targets * strides_out[0]
         while True:
-            job = claim(counter)
-            job, k = job // len(c), job % len(c)
-            job, j = job // len(b), job % len(b)
-            job, i = job // len(a), job % len(a)
-            sample, first = job // groups, job % groups * launch.group
+            tile, first = _tile(lines, claim(counter), launch)
+            sample, lo, hi, low, high, _, local = tile
             if sample >= launch.samples:
                 break
-            lo, hi = (a[i, 0], b[j, 0], c[k, 0]), (a[i, 1], b[j, 1], c[k, 1])
-            low, high = (a[i, 2], b[j, 2], c[k, 2]), (a[i, 3], b[j, 3], c[k, 3])
             count = min(launch.group, launch.planes - first)
             first += sample * launch.planes
             if is_woven:
                 for p in range(launch.group):  # spare lanes repeat the last plane
-                    plane = first + min(p, count - 1)
-                    plane, band = plane // launch.bands, plane % launch.bands
-                    rows[2, p] = plane * size_in + band * launch.band_shifts[0]
-                    rows[3, p] = plane * size_out + band * launch.band_shifts[1]
-                    rows[4, p] = band * launch.band_shifts[2]
-                tile = Tile(sample, lo, hi, low, high, channels * launch.group, launch.local)
+                    plane, band = divmod(first + min(p, count - 1), launch.bands)
+                    rows[2, p] = plane * size_in + band * launch.source_shift
+                    rows[3, p] = plane * size_out + band * launch.target_shift
+                    rows[4, p] = band * launch.label_shift
+                tile = Tile(sample, lo, hi, low, high, channels * launch.group, local)
                 inside, outside = woven(low, high, tile.channels), woven(lo, hi, tile.channels)
                 weave(source, rows[2], strides_in, low, high, source_tile)
                 if is_separable:
-                    separable(source_tile, inside, target_tile, outside, axes, tile, halfway, stack)
+                    separable(
+                        source_tile, inside, target_tile, outside, lines, tile, halfway, stack
+                    )
                 else:
-                    direct(source_tile, inside, target_tile, outside, axes, tile, rows, weights)
+                    direct(source_tile, inside, target_tile, outside, lines, tile, rows, weights)
                 unweave(target_tile, target, rows[3], rows[4], strides_out, lo, hi)
             else:
-                tile = Tile(sample, lo, hi, low, high, channels, launch.local)
                 for plane in range(first, first + count):
                     inside = Box(plane * size_in, strides_in)
                     outside = Box(plane * size_out, strides_out)
                     if is_separable:
-                        separable(source, inside, target, outside, axes, tile, halfway, stack)
+                        separable(source, inside, target, outside, lines, tile, halfway, stack)
                     else:
-                        direct(source, inside, target, outside, axes, tile, rows, weights)
+                        direct(source, inside, target, outside, lines, tile, rows, weights)
         swap_float_mode(mode)
 
-    arrays = numba.int64[:, ::1], numba.float64[::1], numba.int64[::1]
-    buffers = (runtime.BYTES,) * 3
-    return runtime.compiled(
-        gather, variant, *buffers, numba.typeof(Launch()), runtime.BYTES, *arrays
-    )
+    data, geometry = runtime.BYTES, (numba.from_dtype(LAUNCH), numba.from_dtype(records.LINE)[::1])
+    notes = numba.int64[:, ::1], numba.float64[::1], numba.int64[::1]
+    return runtime.compiled(gather, variant, data, data, data, *geometry, data, *notes)

@@ -58,8 +58,7 @@ class Lanes(types.Type):
 @register_model(View)
 class _ViewModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: View) -> None:
-        buffer = ir.LiteralStructType([cgutils.voidptr_t, _INDEX])  # address and bytes
-        super().__init__(manager, kind, ir.ArrayType(buffer, 2))
+        super().__init__(manager, kind, ir.ArrayType(ir.ArrayType(_INDEX, 2), 2))
 
 
 @register_model(Lanes)
@@ -88,7 +87,7 @@ class _Memory(NamedTuple):
             size = self.b.sdiv(self.b.extract_value(self.buffer, 1), itemsize)
             for end in (index, self.b.add(index, _INDEX(lanes - 1))):
                 cgutils.do_boundscheck(self.context, self.b, end, size)
-        return self.b.extract_value(self.buffer, 0)
+        return self.b.inttoptr(self.b.extract_value(self.buffer, 0), cgutils.voidptr_t)
 
     def load(self, index: Value, lanes: int) -> Value:
         return vectors.load(self.b, self._base(index, lanes), index, self.stored, self.dtype, lanes)
@@ -119,19 +118,21 @@ def _label(b: Builder, form: Format, label: Value) -> Value | None:
 
 @intrinsic(prefer_literal=True)
 def view(_: Any, values: Any, labels: Any, spelled: Any) -> Any:
-    """Two byte arrays as a `View`, in the format that `Format.stored` has spelled."""
+    """Two `(address, bytes)` pairs as a `View`, in the format that `Format.stored` has spelled."""
     op, lanes, *names = spelled.literal_value.split(",")
-    kind = View(Format(op, int(lanes), *names))
+    kind, pair = View(Format(op, int(lanes), *names)), types.UniTuple(types.int64, 2)
+    return kind(pair, pair, spelled), lambda _, b, __, args: cgutils.pack_array(b, args[:2])
+
+
+@intrinsic
+def extent(_: Any, array: Any) -> Any:
+    """The address and length of a byte array."""
 
     def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
-        packed = context.get_constant_null(kind)
-        for part in (0, 1):
-            array = context.make_array(signature.args[part])(context, b, args[part])
-            packed = b.insert_value(packed, array.data, (part, 0))
-            packed = b.insert_value(packed, array.nitems, (part, 1))
-        return packed
+        struct = context.make_array(array)(context, b, args[0])
+        return cgutils.pack_array(b, [b.ptrtoint(struct.data, _INDEX), struct.nitems])
 
-    return kind(values, labels, spelled), build
+    return types.UniTuple(types.int64, 2)(array), build
 
 
 @intrinsic
@@ -222,6 +223,12 @@ def width(_: Any, source: View) -> Any:
 def backward(_: Any, source: View) -> Any:
     """Whether the sources are windows and the targets cells, as a constant."""
     return types.boolean(source), lambda *_: ir.IntType(1)(source.form.op in ("spread", "place"))
+
+
+@intrinsic
+def scaled(_: Any, source: View) -> Any:
+    """Whether windows have divisors, as a constant."""
+    return types.boolean(source), lambda *_: ir.IntType(1)(source.form.op in ("sum", "spread"))
 
 
 @intrinsic

@@ -3,7 +3,6 @@
 Nothing here depends on the number of threads, so neither does the order of any sum.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -11,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from keras_pooling.ops import dtypes
-from keras_pooling.ops.engines.numba import gathering, routing, runtime, tiles
-from keras_pooling.ops.engines.numba.gathering import Launch, Variant
+from keras_pooling.ops.engines.numba import gathering, records, routing, runtime, tiles
+from keras_pooling.ops.engines.numba.gathering import LAUNCH, Launch, Variant
 from keras_pooling.ops.engines.numba.lanes import Format
 from keras_pooling.ops.engines.numba.tiles import Bands, Line
 from keras_pooling.ops.geometry.windows import Table, Windows
@@ -20,6 +19,7 @@ from keras_pooling.ops.primitives import Primitive
 
 Plan: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 """A function of the bytes of the operand, the result and the winners."""
+Run: TypeAlias = tuple[list[Line], Launch]
 
 SMALL = 2**16
 """Below this many reads, any loop is quick, and the one that is quickest to compile serves."""
@@ -29,7 +29,6 @@ WOVEN_TILE = 2**15
 SEPARABLE_TILE = 2**16
 WOVEN_LANES = 16
 _LONGEST_FLOAT32_SUM = 1024
-_BYTE = np.dtype(np.uint8)
 
 
 def _itemsize(dtype: str) -> int:
@@ -66,7 +65,7 @@ def _format(primitive: Primitive, windows: Windows, dtype: str, terms: int, wove
     return Format(op, WOVEN_LANES, values, labels)
 
 
-def _regions(variant: Variant, axes: Sequence[Line], channels: int) -> tuple[int, ...]:
+def _regions(variant: Variant, axes: Sequence[Line], channels: int) -> np.ndarray:
     """The layout of a thread's scratch memory."""
     targets = [int((line.tiles[:, 1] - line.tiles[:, 0]).max()) for line in axes]
     sources = [int((line.tiles[:, 3] - line.tiles[:, 2]).max()) for line in axes]
@@ -80,12 +79,12 @@ def _regions(variant: Variant, axes: Sequence[Line], channels: int) -> tuple[int
     for region, count in enumerate(cells):
         labelled = (region == 0) == (form.op == "place")
         sizes += [count * _itemsize(form.values), count * _itemsize(form.labels) * labelled]
-    return tuple(itertools.accumulate(-(-size * form.lanes // 64) * 64 for size in sizes))
+    return np.cumsum([-(-size * form.lanes // 64) * 64 for size in sizes], dtype=np.int64)
 
 
-def _launch(variant: Variant, whole: Launch, slot: int, band: Bands) -> Launch:
+def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, band: Bands) -> Run:
     """The jobs for one band of axis `slot`."""
-    axes, channels, lanes = list(whole.axes), whole.channels, variant.form.lanes
+    axes, channels, lanes = list(axes), whole.channels, variant.form.lanes
     lengths = [line.targets for line in axes]
     lengths[slot] = band.stop - band.first
     if variant.woven:
@@ -97,16 +96,15 @@ def _launch(variant: Variant, whole: Launch, slot: int, band: Bands) -> Launch:
         axes[a] = tiles.cut(axes[a], length, *(band[:2] if a == slot else ()))
     size = max(math.prod(map(tiles.reach, axes, lengths)), math.prod(lengths)) * channels
     after = axes[slot + 1 :]
-    return whole._replace(
-        axes=(axes[0], axes[1], axes[2]),
+    return axes, whole._replace(
         planes=whole.planes * band.count,
         group=lanes if variant.woven else max(int(JOB / size), 1),
         bands=band.count,
-        band_shifts=(
-            band.source_shift * math.prod(line.sources for line in after) * channels,
-            (band.stop - band.first) * math.prod(line.targets for line in after) * channels,
-            0 if whole.local else band.source_shift * axes[slot].radix,
-        ),
+        source_shift=band.source_shift * math.prod(line.sources for line in after) * channels,
+        target_shift=(band.stop - band.first)
+        * math.prod(line.targets for line in after)
+        * channels,
+        label_shift=0 if whole.local else band.source_shift * axes[slot].radix,
         regions=_regions(variant, axes, channels),
     )
 
@@ -117,15 +115,13 @@ def choose(
     tables: Sequence[Table],
     shape: Sequence[int],
     dtype: str,
-) -> tuple[Variant, list[Launch]]:
+) -> tuple[Variant, list[Run]]:
     """The variant of the gathering kernel, and its launches."""
     planes, channels = math.prod(shape[: windows.first]), math.prod(shape[windows.stop :])
     scaled = primitive is Primitive.SUM or primitive is Primitive.SPREAD
     axes = tiles.lines(windows, tables, primitive.backward, scaled)
     samples = max(len(line.start) for line in axes)
-    whole = Launch(
-        (axes[0], axes[1], axes[2]), channels, samples, planes // samples, local=windows.local
-    )
+    whole = Launch(channels, samples, planes // samples, windows.local)
     reads, slot = _reads(windows, tables), tiles.SLOTS[windows.rank][0]
     small = reads * planes * channels < SMALL
     separable = not small and primitive is not Primitive.PLACE and reads > _separable_cost(axes)
@@ -148,12 +144,12 @@ def choose(
         filled = whole.planes * max(band.count for band in bands) / WOVEN_LANES
         if filled * 8 > channels:
             woven = variant(WOVEN_LANES, True)
-            launches = [_launch(woven, whole, slot, band) for band in bands]
+            launches = [_launch(woven, whole, axes, slot, band) for band in bands]
             budget = max(2**21, math.prod(shape) * _itemsize(dtype) // 64)
-            if all(launch.regions[-1] <= budget for launch in launches):
+            if all(launch.regions[-1] <= budget for _, launch in launches):
                 return woven, launches
     plain = variant(1 if small else 2 ** (channels.bit_length() - 1), False)
-    return plain, [_launch(plain, whole, slot, Bands(0, axes[slot].targets))]
+    return plain, [_launch(plain, whole, axes, slot, Bands(0, axes[slot].targets))]
 
 
 def _routes(
@@ -179,25 +175,31 @@ def plan(
     if _routes(primitive, windows, tables, shape):
         return routing.plan(primitive.backward, windows, tables, shape, dtype, winner_dtype)
     variant, launches = choose(primitive, windows, tables, shape, dtype)
-    kernel, steps = gathering.kernel(variant), []
-    for launch in launches:
-        axes = launch.axes
-        jobs = launch.samples * -(-launch.planes // launch.group)
-        jobs *= math.prod(len(line.tiles) for line in axes)
-        cells = math.prod(int(line.tiles[-1, 1] - line.tiles[0, 0]) for line in axes)
-        share = max(1, math.prod(line.sources / line.targets for line in axes))
-        work = cells * share * launch.channels * launch.planes * launch.samples
-        rows = max(1 if variant.separable else axes[0].span * axes[1].span, WOVEN_LANES)
-        steps.append((launch, rows, min(jobs, int(work // JOB))))
+    kernel = gathering.kernel(variant)
+    parts = [_bind(kernel, variant, *launch) for launch in launches]
 
     def run(x: np.ndarray, y: np.ndarray, winners: np.ndarray) -> None:
-        for launch, rows, most in steps:
+        for part in parts:
+            part(x, y, winners)
 
-            def work(counter: np.ndarray, launch: Launch = launch, rows: int = rows) -> None:
-                scratch = runtime.empty(launch.regions[-1:], _BYTE, launch.regions[-1])
-                notes = np.empty((5, rows), np.int64), np.empty(rows)
-                kernel(x, y, winners, launch, scratch, *notes, counter)
+    return run if len(parts) > 1 else parts[0]
 
-            runtime.share(work, most)
+
+def _bind(kernel: Callable[..., None], variant: Variant, axes: list[Line], launch: Launch) -> Plan:
+    jobs = launch.samples * -(-launch.planes // launch.group)
+    jobs *= math.prod(len(line.tiles) for line in axes)
+    cells = math.prod(int(line.tiles[-1, 1] - line.tiles[0, 0]) for line in axes)
+    cells *= max(1, math.prod(line.sources // line.targets for line in axes))
+    most = min(jobs, cells * launch.channels * launch.planes * launch.samples // JOB)
+    rows = max(1 if variant.separable else axes[0].span * axes[1].span, WOVEN_LANES)
+    packed = records.pack(LAUNCH, launch)[0], records.pack(records.LINE, *map(records.line, axes))
+
+    def run(x: np.ndarray, y: np.ndarray, winners: np.ndarray, _kept: object = axes) -> None:
+        def work(counter: np.ndarray) -> None:
+            scratch = np.empty(launch.regions[-1] + 63, np.uint8)
+            notes = np.empty((5, rows), np.int64), np.empty(rows)
+            kernel(x, y, winners, *packed, scratch, *notes, counter)
+
+        runtime.share(work, most)
 
     return run

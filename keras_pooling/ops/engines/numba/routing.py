@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_pooling.ops import dtypes
 from keras_pooling.ops.engines.numba import runtime, tiles
-from keras_pooling.ops.engines.numba.lanes import Format, merge, nothing, read, view, write
+from keras_pooling.ops.engines.numba.lanes import Format, extent, merge, nothing, read, view, write
 from keras_pooling.ops.engines.numba.runtime import STANDARD_FLOATS, claim, swap_float_mode
 from keras_pooling.ops.geometry.windows import Table, Windows
 
@@ -50,8 +50,8 @@ def _kernel(places: bool, dtype: str, winner_dtype: str) -> Callable[..., None]:
         counter: np.ndarray,
     ) -> None:
         mode = swap_float_mode(STANDARD_FLOATS)
-        cells, values = view(x, x, as_data), view(y, y, as_data)
-        sums = view(scratch, scratch, as_sums) if staged else cells
+        cells, values = view(extent(x), (0, 0), as_data), view(extent(y), (0, 0), as_data)
+        sums = view(extent(scratch), (0, 0), as_sums) if staged else cells
         channels, (depth, height, width), zero = route.channels, route.lengths, nothing(cells, 0)
 
         def visit(window: int, corner: int, base: int, size: int) -> None:

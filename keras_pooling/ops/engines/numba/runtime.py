@@ -25,6 +25,8 @@ _THREADS = "KERAS_POOLING_NUM_THREADS"
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 step = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 """Decorates a function that kernels call."""
+inline = numba.njit(inline="always", **_OPTIONS)
+"""The same for one that they call once, which is then not compiled twice."""
 
 BYTES = numba.types.Array(numba.uint8, 1, "C")
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_pooling.ops.engines.numba.lanes import move, turn, width
-from keras_pooling.ops.engines.numba.runtime import step
+from keras_pooling.ops.engines.numba.runtime import inline, step
 from keras_pooling.ops.engines.numba.tiles import Box
 
 Triple: TypeAlias = tuple[int, int, int]
@@ -43,7 +43,7 @@ def woven(low: Triple, high: Triple, channels: int) -> Box:
     return Box(-(low[0] * plane + low[1] * row + low[2] * channels), (plane, row, channels))
 
 
-@step
+@inline
 def weave(
     source: Any, offsets: np.ndarray, strides: Triple, low: Triple, high: Triple, tile: Any
 ) -> None:
@@ -66,7 +66,7 @@ def weave(
                     turn(source, _eight(offsets, p, at + e), tile, columns, _ramp(0, 0))
 
 
-@step
+@inline
 def unweave(
     tile: Any,
     target: Any,
