@@ -1,0 +1,379 @@
+"""`tf.nn`'s pooling functions, on any kind of array and without needing TensorFlow.
+
+Signatures and results are TensorFlow's. Ties, NaN and gradients follow `keras_pooling.ops`, and
+`name` is ignored.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_pooling.compat import draws, tf_arguments, tf_edges
+from keras_pooling.compat.tf_arguments import VECTORISED, Layout, renamed
+from keras_pooling.compat.tf_reductions import Stage, reduce
+from keras_pooling.ops import arguments, frameworks, pooling
+from keras_pooling.ops.arguments import Padding, Sizes, refusal
+from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.geometry import fractional, sliding
+from keras_pooling.ops.geometry.windows import along
+
+__all__ = [
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "fractional_avg_pool",
+    "fractional_max_pool",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_pool_with_argmax",
+    "pool",
+]
+
+
+class MaxPoolWithArgmax(NamedTuple):
+    output: Array
+    argmax: Array
+
+
+class FractionalPool(NamedTuple):
+    output: Array
+    row_pooling_sequence: Array
+    col_pooling_sequence: Array
+
+
+def _source(x: Any, data_format: Any, rank: int | None, layer: str) -> tuple[pooling.Input, Layout]:
+    """The input and its layout. Under `NCHW_VECT_C` the outer channel axis joins the batch."""
+    if type(x).__name__ != "KerasTensor":
+        _, xp, x = pooling.read(x, layer)
+        shape = xp.shape(x)
+        form = tf_arguments.layout(data_format, rank, len(shape))
+        vectorised = form.name == VECTORISED
+        if len(shape) != form.rank + 2 + vectorised:
+            raise ValueError(
+                f"`inputs` must have {form.rank + 2 + vectorised} axes for {form.name!r}. "
+                f"Received: inputs.shape={tuple(x.shape)}"
+            )
+        if vectorised:
+            x = xp.reshape(x, (shape[0] * shape[1], *shape[2:]))
+        elif form.channels_first:
+            return pooling.spatial(x, "channels_first", layer), form
+    return pooling.spatial(x, "channels_last", layer), form
+
+
+def _pool(
+    average: bool,
+    rank: int | None,
+    x: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: Any,
+    dilations: Any = None,
+    ksize_name: str = "ksize",
+) -> Array:
+    framework = frameworks.of(x)
+    if getattr(getattr(x, "dtype", None), "name", None) == "qint8":
+        tf = framework.arrays(x).module
+        rest = ksize, strides, padding, data_format, dilations, ksize_name
+        return tf.bitcast(_pool(average, rank, tf.bitcast(x, tf.int8), *rest), tf.qint8)
+    with renamed(inputs="input", pool_size=ksize_name, dilation_rate="dilations"):
+        source, form = _source(x, data_format, rank, "AveragePooling" if average else "MaxPooling")
+        xp, pads = source.xp, tf_arguments.padding(padding, form)
+        size, depth = tf_arguments.window(ksize_name, ksize, form)
+        stride, depth_stride = tf_arguments.window("strides", strides, form)
+        rate, depth_rate = tf_arguments.window("dilations", dilations, form)
+        rules = sliding.rules(form.rank, size, stride, pads, rate)
+        stages = [Stage(source.first, sliding.axes(xp, rules, source.sizes))]
+        dim = 1 if form.channels_first else form.rank + 1
+        channels = source.shape[dim]
+        if (depth, depth_stride) != (1, 1) and not (type(channels) is int and channels == 0):
+            across = sliding.rules(
+                1, depth, depth_stride, pads if pads == "same" else 0, depth_rate
+            )
+            if {*size, *stride} == {1}:
+                stages.clear()
+            stages.append(Stage(dim, sliding.axes(xp, across, (channels,))))
+    y = reduce(source, stages, average)
+    if form.name == VECTORISED:
+        return xp.reshape(y, (*xp.shape(frameworks.adopt(x)[1])[:2], *xp.shape(y)[1:]))
+    return y
+
+
+@pooling.op
+def pool(
+    input: Array,
+    window_shape: Sizes,
+    pooling_type: str,
+    strides: Sizes | None = None,
+    padding: Padding = "VALID",
+    data_format: str | None = None,
+    dilations: Sizes | None = None,
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.pool`, with `pooling_type` `"MAX"` or `"AVG"`. Strides default to 1.
+
+    Unlike TensorFlow's, it takes dilations with any strides and padding.
+    """
+    average = tf_arguments.choice("pooling_type", pooling_type, ("MAX", "AVG")) == "AVG"
+    windows = window_shape, strides, padding, data_format, dilations
+    return _pool(average, None, input, *windows, "window_shape")
+
+
+@pooling.op
+def max_pool(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.max_pool`, over 1 to 3 spatial axes, the channel axis, or both.
+
+    Args:
+        input: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        ksize: The window: one int, one for each spatial axis, or one for every axis.
+        strides: Spelled like `ksize`. `None` means 1.
+        padding: `"VALID"`, `"SAME"`, or a `[before, after]` pair for every axis.
+        data_format: `"NWC"`, `"NHWC"` or `"NDHWC"`, which `None` means; `"NCW"`, `"NCHW"` or
+            `"NCDHW"`; or `"NCHW_VECT_C"`.
+        name: Ignored.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling.compat import tf_nn
+        >>> tf_nn.max_pool(np.zeros((1, 5, 5, 6)), [1, 2, 2, 3], [1, 2, 2, 3], "SAME").shape
+        (1, 3, 3, 2)
+    """
+    return _pool(False, None, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def max_pool1d(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NWC",
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.max_pool1d`."""
+    return _pool(False, 1, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def max_pool2d(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NHWC",
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.max_pool2d`."""
+    return _pool(False, 2, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def max_pool3d(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NDHWC",
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.max_pool3d`."""
+    return _pool(False, 3, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def avg_pool(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.avg_pool`, with the arguments of `max_pool`. Integers keep their type and truncate."""
+    return _pool(True, None, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def avg_pool1d(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NWC",
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.avg_pool1d`."""
+    return _pool(True, 1, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def avg_pool2d(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NHWC",
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.avg_pool2d`."""
+    return _pool(True, 2, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def avg_pool3d(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NDHWC",
+    name: str | None = None,
+) -> Array:
+    """`tf.nn.avg_pool3d`."""
+    return _pool(True, 3, input, ksize, strides, padding, data_format)
+
+
+@pooling.op
+def max_pool_with_argmax(
+    input: Array,
+    ksize: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str = "NHWC",
+    output_dtype: Any = "int64",
+    include_batch_in_index: bool = False,
+    name: str | None = None,
+) -> MaxPoolWithArgmax:
+    """`tf.nn.max_pool_with_argmax`: the maxima, and `(y * width + x) * channels + c` for each.
+
+    With `include_batch_in_index`, `y` is `b * height + y`.
+    """
+    tf_arguments.choice("data_format", data_format, ("NHWC",))
+    dtype = tf_arguments.index_type(output_dtype)
+    batched = arguments.flag("include_batch_in_index", include_batch_in_index)
+    with renamed(inputs="input", pool_size="ksize"):
+        source, form = _source(input, data_format, 2, "MaxPooling")
+        xp, windows = source.xp, []
+        for label, value in (("ksize", ksize), ("strides", strides)):
+            spatial, channel = tf_arguments.window(label, value, form)
+            if channel != 1:
+                raise refusal(label, "must be 1 on the channel axis", value)
+            windows.append(spatial)
+        rules = sliding.rules(2, windows[0], windows[1], tf_arguments.padding(padding, form))
+        axes = sliding.axes(xp, rules, source.sizes)
+    reach = math.prod(size for size in source.shape[not batched :] if type(size) is int)
+    if reach > 2**31 and xp.dtype(xp.asarray(0, dtype)) == "int32":
+        rule = f"must be int64, with `jax_enable_x64` on JAX, to index {reach} cells"
+        raise refusal("output_dtype", rule, output_dtype)
+    y, cells = source.maximum(axes, return_indices=True)
+    batch, height, width, channels = source.shape
+    cells = xp.cast(cells, dtype)
+    if batched:
+        cells = cells + along(xp, xp.arange(batch) * (height * width), 0, 4, dtype)
+    channel = along(xp, xp.arange(channels), 3, 4, dtype)
+    return MaxPoolWithArgmax(y, cells * xp.asarray(channels, dtype) + channel)
+
+
+def _fractional(
+    average: bool,
+    value: Any,
+    pooling_ratio: Any,
+    pseudo_random: Any,
+    overlapping: Any,
+    pair: tuple[int, int] | None,
+) -> FractionalPool:
+    with renamed(inputs="value"):
+        source, _ = _source(value, None, 2, f"Fractional{'Average' if average else 'Max'}Pooling")
+        xp, sizes = source.xp, tuple(map(source.xp.fixed, source.sizes))
+    ratios = tf_arguments.ratios(pooling_ratio)
+    pseudo_random = arguments.flag("pseudo_random", pseudo_random)
+    overlapping = arguments.flag("overlapping", overlapping)
+    goal, seed = fractional.Target(ratios, None, None), (0, 0)
+    lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
+    edges: Any
+    if pair is None:  # any sampler with TensorFlow's distribution will do, and ours runs in graphs
+        seed = draws.seed(xp)
+        edges = fractional.draw(xp, seed, sizes, lengths, pseudo_random)
+    else:
+        if all(type(n) is int for n in sizes):
+            edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
+        else:  # only a TensorFlow graph gets here, and its own op can draw for it
+            _, *edges = xp.module.raw_ops.FractionalMaxPool(
+                value=xp.broadcast(xp.asarray(0, "float32"), (1, *sizes, 1)),
+                pooling_ratio=[1, *ratios, 1],
+                pseudo_random=pseudo_random,
+                deterministic=True,
+                seed=pair[0],
+                seed2=pair[1],
+            )
+        goal = fractional.Target(None, None, tuple(edges))
+    axes, listings = fractional.windows(xp, goal, sizes, seed, pseudo_random, overlapping, None)
+    y = reduce(source, [Stage(1, axes, listings)], average)
+    return FractionalPool(y, *(xp.asarray(row, "int64") for row in edges))
+
+
+@pooling.op
+def fractional_max_pool(
+    value: Array,
+    pooling_ratio: Any,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: int = 0,
+    name: str | None = None,
+    *,
+    deterministic: bool | None = None,
+    seed2: int = 0,
+) -> FractionalPool:
+    """`tf.nn.fractional_max_pool`, with TensorFlow's very edges for the same seed.
+
+    Args:
+        value: An array shaped `(batch, height, width, channels)`.
+        pooling_ratio: `[1, rows, columns, 1]`, the two in the middle, or one number for both.
+        pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
+        overlapping: Neighbouring regions share the cell on their edge.
+        seed: As in `tf.nn` with no global seed set. 0 draws afresh at each call, which is refused
+            under `jax.jit`.
+        name: Ignored.
+        deterministic: If this or `seed2` is given, the seeds are those of the raw op. `True` with
+            both 0 picks seeds once for each traced call.
+        seed2: The raw op's second seed.
+
+    Returns:
+        The maxima, the rows' edges and the columns' edges.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling.compat import tf_nn
+        >>> y, rows, columns = tf_nn.fractional_max_pool(np.zeros((1, 6, 6, 1)), 1.4, seed=1)
+        >>> rows.tolist()
+        [0, 1, 3, 5, 6]
+    """
+    pair = tf_arguments.seed_pair(seed, seed2, deterministic)
+    return _fractional(False, value, pooling_ratio, pseudo_random, overlapping, pair)
+
+
+@pooling.op
+def fractional_avg_pool(
+    value: Array,
+    pooling_ratio: Any,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: int = 0,
+    name: str | None = None,
+    *,
+    deterministic: bool | None = None,
+    seed2: int = 0,
+) -> FractionalPool:
+    """`tf.nn.fractional_avg_pool`, with the arguments of `fractional_max_pool`."""
+    pair = tf_arguments.seed_pair(seed, seed2, deterministic)
+    return _fractional(True, value, pooling_ratio, pseudo_random, overlapping, pair)

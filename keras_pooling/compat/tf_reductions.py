@@ -1,0 +1,42 @@
+"""Reduces windows as TensorFlow does: over channels too, and to truncated means of integers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_pooling.ops import dtypes, pooling
+from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.engines.folding import unfold
+from keras_pooling.ops.geometry.windows import Axis, Windows, along
+
+
+class Stage(NamedTuple):
+    """Windows over neighbouring axes, from axis `first` on."""
+
+    first: int
+    axes: tuple[Axis, ...]
+    listings: Sequence[Array] = ()
+
+
+def reduce(source: pooling.Input, stages: Sequence[Stage], average: bool) -> Array:
+    x = source.x
+    if average and source.xp.dtype(x) in dtypes.INTEGERS:
+        return _truncated_mean(source, stages)
+    # The last axes go first, which keeps the first maximum in row-major order.
+    for first, axes, listings in sorted(stages, key=lambda stage: -stage.first):
+        part = source._replace(x=x, first=first)
+        x = part.average(axes, listings) if average else part.maximum(axes, listings)
+    return x
+
+
+def _truncated_mean(source: pooling.Input, stages: Sequence[Stage]) -> Array:
+    """In integers throughout: the kernels sum in floats, which round above 2**24."""
+    xp, ndim = source.xp, len(source.shape)
+    total, cells = xp.cast(source.x, xp.index), 1
+    for first, axes, listings in stages:
+        tables = Windows(first, axes).tables(xp, listings)
+        for dim, (axis, table) in enumerate(zip(axes, tables), first):
+            taken, real = unfold(xp, total, dim, axis, table)
+            total = xp.sum(xp.where(real, taken, 0), dim + 1)
+            cells = along(xp, table.count, dim, ndim, xp.index) * cells
+    size = abs(total) // cells
+    return xp.cast(xp.where(total < 0, -size, size), xp.dtype(source.x))

@@ -1,0 +1,193 @@
+"""torch's fractional max pooling, on any kind of array and without needing torch.
+
+It is not the algorithm of `keras_pooling.ops`: windows have one width and may overlap or leave
+gaps, and each channel of each sample places them by a random number of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_pooling.compat import draws
+from keras_pooling.ops import arguments, dtypes, pooling
+from keras_pooling.ops.arguments import AXIS_LIMIT, Sizes, refusal
+from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+from keras_pooling.ops.geometry.windows import Axis, listing, namespace
+
+__all__ = ["fractional_max_pool2d", "fractional_max_pool3d"]
+
+
+def _lengths(
+    xp: Arrays, sizes: tuple[Size, ...], output_size: Any, output_ratio: Any
+) -> tuple[Size, ...]:
+    if output_size is not None:
+        return pooling.open_sizes(xp, "output_size", output_size, len(sizes))
+    if output_ratio is None:
+        raise refusal("output_size", "or `output_ratio` must be given", output_size)
+
+    def error() -> Exception:
+        rule = "must hold numbers up to 1 that leave at least one output cell"
+        return refusal("output_ratio", rule, output_ratio)
+
+    lengths = []
+    for n, entry in zip(sizes, arguments.per_axis("output_ratio", output_ratio, len(sizes))):
+        ratio = arguments.real(entry)
+        if ratio is None or not 0 < ratio <= 1:
+            raise error()
+        m = int(n * ratio) if type(n) is int else xp.cast(xp.cast(n, "float64") * ratio, "int64")
+        lengths.append(xp.require_size(m, error))
+    return tuple(lengths)
+
+
+def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) -> Array:
+    """A row of numbers for each channel of each sample: in NumPy, if they are known."""
+    _, own, samples = pooling.read(given, "a `FractionalMaxPooling` layer", "_random_samples")
+    batch, channels, rank = shape
+    found = own.shape(samples)
+
+    def misshapen() -> Exception:
+        return ValueError(
+            f"`_random_samples` must be shaped (batch, channels, {rank}). "
+            f"Received: _random_samples.shape={tuple(samples.shape)}"
+        )
+
+    if len(found) != 3:
+        raise misshapen()
+    for fits in (found[0] >= batch, found[1] == channels, found[2] == rank):
+        batch = xp.require(fits, batch, misshapen)
+    foreign = own.module is not xp.module
+    known = own.host(samples, wait=foreign)
+    if known is None and foreign:
+        rule = "must be of the input's framework when traced"
+        raise refusal("_random_samples", rule, given, TypeError)
+    if known is not None:
+        known = known.astype(np.float64)
+        outside = known[~((known >= 0) & (known <= 1))]
+        if outside.size:
+            raise refusal("_random_samples", "must lie in [0, 1]", outside[0].item())
+    ip = HOST if known is not None and type(batch) is type(channels) is int else xp
+    rows = xp.constant(samples) if known is None else ip.asarray(known)
+    # Where a trace drops the checks above, this reshape still leaves no row out or over.
+    return ip.reshape(ip.cast(rows[:batch], dtype), (shape[0] * channels, rank))
+
+
+def _listing(xp: Arrays, sample: Array, room: Size, length: Size, width: int) -> Array:
+    """`length` windows for each row of `sample`. The last starts at `room`, and none later."""
+    ip = namespace(xp, sample) if type(room) is type(length) is int else xp
+    dtype = namespace(xp, sample).dtype(sample)
+    wide = dtypes.widened(dtype)
+
+    def rounded(x: Any, space: Arrays = ip) -> Array:
+        """torch works in the input's type, so each step is rounded to that."""
+        return space.cast(space.cast(space.asarray(x, wide), dtype), wide)
+
+    def cell(x: Array) -> Array:
+        x = rounded(x)
+        return ip.cast(ip.where(x < float(AXIS_LIMIT), x, 0), ip.index)
+
+    sp = HOST if type(room) is type(length) is int else xp
+    gaps = sp.maximum(sp.asarray(length - 1, sp.index), 1)
+    pitch = ip.asarray(rounded(rounded(room, sp) / rounded(gaps, sp), sp))
+    u, i = ip.asarray(sample, wide), ip.arange(length)
+    u = ip.where(u > 0, ip.minimum(u, 1), 0)
+    start = cell(rounded(rounded(i) + u) * pitch) - cell(u * pitch)
+    # Rounding can take a start past the end, and the kernels check nothing.
+    last = ip.asarray(room, ip.index)
+    start = ip.sort(ip.where(i < length - 1, ip.minimum(ip.maximum(start, 0), last), last))
+    return listing(ip, start, start * 0 + width)
+
+
+def _pool(
+    rank: int,
+    inputs: Any,
+    kernel_size: Any,
+    output_size: Any,
+    output_ratio: Any,
+    return_indices: Any,
+    samples: Any,
+) -> Any:
+    framework, xp, x = pooling.read(inputs, f"`FractionalMaxPooling{rank}D`", "input")
+    shape = xp.shape(x)
+    lead, sizes = shape[:-rank], shape[-rank:]
+    if len(lead) not in (1, 2) or any(type(n) is int and n >= AXIS_LIMIT for n in sizes):
+        raise ValueError(
+            f"`input` must have an optional batch axis, a channel axis and {rank} spatial axes "
+            f"shorter than 2**31. Received: input.shape={tuple(x.shape)}"
+        )
+    batch, channels = (1, *lead)[-2:]
+    sizes = tuple(map(xp.fixed, sizes))
+    widths = arguments.sizes("kernel_size", kernel_size, rank)
+    lengths = _lengths(xp, sizes, output_size, output_ratio)
+    indexed = arguments.flag("return_indices", return_indices)
+
+    def too_large() -> Exception:
+        rule = "plus the output size must not exceed the input size plus 1"
+        return refusal(
+            "kernel_size", f"{rule} on any axis of {tuple(x.shape[-rank:])}", kernel_size
+        )
+
+    checked = [xp.require(n >= m + k - 1, m, too_large) for n, m, k in zip(sizes, lengths, widths)]
+    dtype = dtypes.averaged(xp.dtype(x))
+    if samples is None:
+        samples = draws.uniform(xp, (batch, channels, rank), dtype)
+    samples = _samples(xp, samples, (batch, channels, rank), dtype)
+    columns = (1, 0) if rank == 2 else (0, 1, 2)  # in 2-D, torch reads the width's number first
+    with np.errstate(all="ignore"):  # float16 overflows on long axes
+        listings = [
+            _listing(xp, samples[:, column : column + 1], n - k, m, k)
+            for column, n, m, k in zip(columns, sizes, checked, widths)
+        ]
+    planes = (batch * channels, *sizes, 1)
+    source = pooling.Input(framework, xp, xp.reshape(x, planes), planes, 1, sizes)
+    axes = tuple(Axis(None, n, m, k) for n, m, k in zip(sizes, lengths, widths))
+    made = source.maximum(axes, listings, return_indices=indexed)
+    if not indexed:
+        return xp.reshape(made, (*lead, *lengths))
+    y, cells = (xp.reshape(part, (*lead, *lengths)) for part in made)
+    return y, xp.cast(cells, "int64")
+
+
+@pooling.op
+def fractional_max_pool2d(
+    input: Array,
+    kernel_size: Sizes,
+    output_size: Sizes | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Array | None = None,
+) -> Any:
+    """`torch.nn.functional.fractional_max_pool2d`.
+
+    Args:
+        input: An array shaped `(batch, channels, height, width)`, or without the batch axis.
+        kernel_size: The width of every window.
+        output_size: The number of windows.
+        output_ratio: If there is no `output_size`, the output's size over the input's.
+        return_indices: Also returns each winner's flat row-major position in the spatial axes.
+        _random_samples: Numbers from 0 to 1, shaped `(batch, channels, 2)`, that place the
+            windows. `None` draws them afresh at each call, which is refused under `jax.jit`.
+
+    Returns:
+        The maxima, or `(maxima, indices)`.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling.compat import torch_nn
+        >>> torch_nn.fractional_max_pool2d(np.zeros((8, 3, 25, 25)), 2, output_ratio=0.7).shape
+        (8, 3, 17, 17)
+    """
+    return _pool(2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples)
+
+
+@pooling.op
+def fractional_max_pool3d(
+    input: Array,
+    kernel_size: Sizes,
+    output_size: Sizes | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Array | None = None,
+) -> Any:
+    """`torch.nn.functional.fractional_max_pool3d`: as the 2-D function, with a third axis."""
+    return _pool(3, input, kernel_size, output_size, output_ratio, return_indices, _random_samples)
