@@ -1,0 +1,59 @@
+"""Draws the speedups in a benchmark's CSV, losses included."""
+
+import argparse
+import csv
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+
+def _panel(axes, cases, rows):
+    for row in rows:
+        place, speedup = cases.index(row["case"]), float(row["speedup"] or 1)
+        axes.barh(place, speedup - 1, left=1, color="tab:blue" if speedup >= 1 else "tab:red")
+        if row["target"]:
+            axes.plot(float(row["target"]), place, "k|", markersize=11)
+        ratio = f"{speedup:.2f}x" if row["speedup"] else "no peer"
+        axes.annotate(
+            f"{ratio}, {float(row['ours_ms']):.3g} ms",
+            (max(speedup, float(row["target"] or 1), 1), place),
+            (4, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=8,
+        )
+    axes.axvline(1, color="black", linewidth=0.8)
+
+
+def draw(source, picture):
+    with Path(source).open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    cases, steps = (list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "pass"))
+    marks = [float(row[key] or 1) for row in rows for key in ("speedup", "target")]
+    figure = Figure((4 + 4.5 * len(steps), 1.6 + 0.24 * len(cases)), layout="constrained")
+    panels = figure.subplots(1, len(steps), sharey=True, squeeze=False)[0]
+    for axes, step in zip(panels, steps):
+        axes.set_xscale("log", base=2)
+        axes.set(title=step, xlim=(min(*marks, 1) / 1.3, max(*marks, 1) * 5))
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value:.2g}x" if value < 1 else f"{value:g}x")
+        )
+        _panel(axes, cases, [row for row in rows if row["pass"] == step])
+    panels[0].set_yticks(range(len(cases)), cases, fontsize=8)
+    panels[0].set_ylim(len(cases) - 0.4, -0.6)
+    figure.suptitle(
+        f"Speed over the fastest peer, and our time. | is the target. {rows[0]['hardware']}"
+    )
+    figure.supxlabel(rows[0]["versions"], fontsize=8)
+    Path(picture).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(picture, dpi=110)
+    print(f"Wrote {picture}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("csv", type=Path)
+    parser.add_argument("png", type=Path)
+    given = parser.parse_args()
+    draw(given.csv, given.png)

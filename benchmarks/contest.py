@@ -1,0 +1,99 @@
+"""Checks and times the op cases on one device."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import keras_pooling
+from benchmarks import contestants, timing
+from benchmarks.cases import BOTH, FORWARD, PASSES, noise
+from benchmarks.results import OURS, Result, Table
+
+
+class Device(NamedTuple):
+    name: str
+    peers: tuple[str, ...]
+    clock: Callable
+    bandwidth: float
+    """Bytes read and written in a second."""
+    targets: Callable
+    mean_targets: dict[str, float]
+    floor_target: float
+
+
+def copy_bandwidth(device, clock, size=2**28):
+    source = torch.ones(size // 4, device=device)
+    target = torch.zeros_like(source)
+    return 2 * size / min(clock(lambda: target.copy_(source)) for _ in range(7))
+
+
+def _runs(entry, case, x, dy):
+    x, dy = entry.tensor(x), entry.tensor(dy)
+    runs = {
+        FORWARD: functools.partial(entry.forward, x),
+        BOTH: functools.partial(entry.both, x, dy),
+    }
+    return {step: runs[step] for step in case.passes}
+
+
+def _warm_up(entry, run):
+    return [np.asarray(entry.array(part), np.float32) for part in run()]
+
+
+def _check(case, name, expected, found):
+    """Stops the run unless a peer's output, and in float32 its gradient, is ours."""
+    exact = case.dtype == "float32"
+    tolerance = 0 if "max" in case.kind else 1e-4 if exact else 0.03
+    for part, ours, theirs in zip(("output", "gradient")[: 1 + exact], expected, found):
+        # Frameworks differ on who gets the gradient of a tie, and a few ties remain.
+        bar, spare = (128 * tolerance, 0) if part == "output" else (0.01, 1e-4)
+        if ours.shape != theirs.shape or 1 - np.mean(abs(ours - theirs) <= bar) > spare:
+            raise SystemExit(f"{case.name}: the {part} of {name} is not ours.")
+
+
+def _contest(case, device, rounds, absent):
+    x, ours = case.data(), contestants.ours(case, device.name)
+    dy = noise(tuple(ours.forward(ours.tensor(x))[0].shape), case.dtype)
+    runs = {step: {OURS: run} for step, run in _runs(ours, case, x, dy).items()}
+    expected = {step: _warm_up(ours, runs[step][OURS]) for step in runs}
+    for name in device.peers:
+        entry = contestants.PEERS[name](case, device.name)
+        for step, run in _runs(entry, case, x, dy).items() if entry else ():
+            try:
+                found = _warm_up(entry, run)
+            except entry.errors as error:
+                absent.append(f"{name}, {case.name}, {step} ({type(error).__name__})")
+                continue
+            wanted = expected[step]
+            if entry.twin:
+                twin = contestants.on_torch(entry.twin, device.name)
+                wanted = _warm_up(twin, _runs(twin, case, x, dy)[step])
+            _check(case, name, wanted, found)
+            runs[step][name] = run
+    moved = x.nbytes + dy.nbytes + (4 * x.size if case.kind == "unpool" else 0)
+    for step, target, trips in zip(case.passes, device.targets(case), (1, 2)):
+        seconds = timing.race(runs[step], rounds, device.clock)
+        floor = trips * moved / device.bandwidth
+        floor_target = device.floor_target if case.streams else None
+        yield Result(case.name, step, seconds, target, floor, floor_target)
+
+
+def run(cases, device, rounds):
+    """Prints a table of the results, and returns it."""
+    print(keras_pooling.explain(torch.zeros(1, device=device.name)))
+    print(f"Copy bandwidth: {device.bandwidth / 1e9:.1f} GB/s, reads and writes together")
+    print("speedup: the fastest peer's time over ours. floors: our time over the memory floor.")
+    table, absent = Table(device.peers), []
+    for case in cases:
+        for result in _contest(case, device, rounds, absent):
+            table.add(result)
+    plain = {case.name for case in cases if case.dtype == "float32"}
+    for step in PASSES:
+        table.summarise("float32 cases", step, plain, device.mean_targets.get(step))
+        table.summarise("other cases", step, {case.name for case in cases} - plain)
+    for line in absent:
+        print(f"No kernel: {line}")
+    return table

@@ -1,0 +1,69 @@
+"""Times the ops beside torch's and JAX's on an NVIDIA GPU, and writes a CSV."""
+
+import os
+
+import keras_pooling
+from benchmarks import cases, machine, options, timing
+
+_CALLS = 10
+
+
+def device_clock(run):
+    """Seconds a call, between two events. Calls queue up, which hides the time to launch them."""
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(_CALLS):
+        results = run()
+    timing.settle(results)  # JAX has a stream of its own, which the event does not wait for
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / _CALLS
+
+
+def require_gpu():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too
+    try:
+        import cupy
+        import jax
+        import torch
+
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"torch {torch.__version__} finds no CUDA device")
+        jax.devices("cuda")
+        cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        raise SystemExit(
+            f"This needs an NVIDIA GPU that CuPy, torch and JAX can use: {error}"
+        ) from None
+    return torch.cuda.get_device_name()
+
+
+def main():
+    given = options.parser("benchmarks.gpu", __doc__).parse_args()
+    chosen = options.chosen(cases.CASES, given.only)
+    card = require_gpu()
+
+    from benchmarks import contest
+
+    bandwidth = contest.copy_bandwidth("cuda", device_clock, 2**30)
+    device = contest.Device(
+        name="cuda",
+        peers=("torch", "jax"),
+        clock=device_clock,
+        bandwidth=bandwidth,
+        targets=cases.gpu_targets,
+        mean_targets={},
+        floor_target=1.25,
+    )
+    with keras_pooling.use_engine("cuda"):  # by name, so that it cannot fall back unseen
+        table = contest.run(chosen, device, given.rounds)
+    table.write(
+        given.out / "gpu.csv", machine.conditions(card, copy_gb_per_s=round(bandwidth / 1e9, 1))
+    )
+
+
+if __name__ == "__main__":
+    main()

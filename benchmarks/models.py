@@ -1,0 +1,120 @@
+"""The Keras models that `benchmarks.layers` times. Each job gives a run for each contestant."""
+
+import functools
+
+import keras
+import numpy as np
+from keras import layers as stock
+
+import keras_pooling
+from benchmarks.cases import noise
+from benchmarks.results import OURS
+from keras_pooling import layers
+
+KERAS = "keras"
+
+
+class Shift(keras.Layer):
+    """The cheapest weight that makes a gradient flow through the pooling."""
+
+    def build(self, shape):
+        self.shift = self.add_weight((), "zeros")
+        self.supports_masking = True
+
+    def call(self, x):
+        return x + self.shift
+
+
+def _probe(shape, pool, trained):
+    """`pool` with as little as possible round it, which both sides of a ratio still include."""
+    inputs = keras.Input(batch_shape=shape)
+    y = pool(Shift()(inputs) if trained else inputs)
+    if y.ndim > 2:
+        y = getattr(stock, f"GlobalAveragePooling{y.ndim - 2}D")()(y)
+    model = keras.Model(inputs, y)
+    model.compile(keras.optimizers.SGD(1e-9), "mse")
+    return model
+
+
+def _layers(shape, pools, step, alike=True):
+    x = keras.ops.convert_to_tensor(noise(shape, "float32"))
+    models = {name: _probe(shape, pool, step == "training") for name, pool in pools.items()}
+    if step == "training":
+        zeros = keras.ops.zeros(models[OURS].output_shape)
+        return {name: functools.partial(m.train_on_batch, x, zeros) for name, m in models.items()}
+    if alike:
+        ours, theirs = (model.predict_on_batch(x) for model in models.values())
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+    return {name: functools.partial(m.predict_on_batch, x) for name, m in models.items()}
+
+
+def regular(layer, shape, arguments, step, **options):
+    pools = {
+        OURS: getattr(layers, layer)(*arguments, **options),
+        KERAS: getattr(stock, layer)(*arguments),
+    }
+    return _layers(shape, pools, step)
+
+
+def fractional(shape, ratio, step):
+    """Only TensorFlow has an op to put in a `Lambda`."""
+    pools = {OURS: layers.FractionalMaxPooling2D(ratio, overlapping=True, seed=0)}
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        pools[KERAS] = stock.Lambda(
+            lambda x: tf.nn.fractional_max_pool(x, [1, ratio, ratio, 1], overlapping=True)[0]
+        )
+    return _layers(shape, pools, step, alike=False)
+
+
+def pyramid(shape, levels, step):
+    def by_levels(x):
+        pooled = [stock.MaxPooling2D(shape[1] // level)(x) for level in levels]
+        return stock.Concatenate()([stock.Flatten()(y) for y in pooled])
+
+    return _layers(shape, {OURS: layers.SpatialPyramidPooling2D(levels), KERAS: by_levels}, step)
+
+
+def masked(shape, size, step):
+    """Keras's layer drops the mask, so it does less work."""
+
+    def behind_a_mask(module):
+        return lambda x: module.AveragePooling1D(size)(stock.Masking()(x))
+
+    return _layers(shape, {OURS: behind_a_mask(layers), KERAS: behind_a_mask(stock)}, step)
+
+
+def _network(pool):
+    blocks = [
+        layer
+        for filters in (16, 32, 64)
+        for layer in (stock.Conv2D(filters, 3, padding="same", activation="relu"), pool())
+    ]
+    model = keras.Sequential([keras.Input((32, 32, 3)), *blocks, stock.Flatten(), stock.Dense(10)])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def averaged(passes, step):
+    """Beside as many plain predictions."""
+    model = _network(lambda: layers.FractionalMaxPooling2D(2**0.5, overlapping=True))
+    x = noise((128, 32, 32, 3), "float32") / 128
+    return {
+        OURS: lambda: keras_pooling.predict_averaged(model, x, passes, verbose=0),
+        KERAS: lambda: [model.predict(x, verbose=0) for _ in range(passes)],
+    }
+
+
+def epoch(samples, step):
+    x, labels = noise((samples, 32, 32, 3), "float32") / 128, np.arange(samples) % 10
+    return {
+        name: functools.partial(
+            _network(functools.partial(module.MaxPooling2D, 3, 2, "same")).fit,
+            x,
+            labels,
+            64,
+            verbose=0,
+        )
+        for name, module in ((OURS, layers), (KERAS, stock))
+    }

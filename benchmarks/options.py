@@ -1,0 +1,24 @@
+"""The command line that the benchmarks share."""
+
+import argparse
+from pathlib import Path
+
+
+def parser(module, description):
+    made = argparse.ArgumentParser(f"python -m {module}", description=description)
+    made.add_argument(
+        "--only", nargs="+", metavar="SUBSTRING", help="cases whose names hold any of these"
+    )
+    made.add_argument("--out", type=Path, default=Path("out"), metavar="DIR", help="default: out")
+    made.add_argument(
+        "--rounds", type=int, default=3, help="turns after a first timed run; default: 3"
+    )
+    return made
+
+
+def chosen(cases, only):
+    found = [case for case in cases if not only or any(part in case.name for part in only)]
+    if not found:
+        names = "\n".join(case.name for case in cases)
+        raise SystemExit(f"No case's name holds any of {only}. The cases are:\n{names}")
+    return found
