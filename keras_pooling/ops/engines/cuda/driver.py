@@ -1,0 +1,121 @@
+"""All that touches a GPU: memory, streams and launches, through CuPy."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_pooling.ops.engines.cuda.variants import THREADS, Variant
+
+
+class Buffer(NamedTuple):
+    """Contiguous device memory, which lasts as long as `owner`."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: str
+    owner: Any
+
+
+@functools.cache
+def _cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
+@functools.cache
+def missing() -> str | None:
+    """Why no kernel can be launched, if none can."""
+    try:
+        if _cupy().cuda.runtime.is_hip:
+            return "this CuPy is built for ROCm"
+        _cupy().cuda.runtime.getDeviceCount()
+    except ImportError as error:
+        return f"CuPy, of the extra `cuda` or `cuda13`, cannot be imported ({error})"
+    except RuntimeError as error:
+        return f"CuPy finds no GPU ({error})"
+    return None
+
+
+@functools.cache
+def _kernel(variant: Variant) -> Any:
+    """CuPy compiles it once for each device, and keeps the binary on disk."""
+    return _cupy().RawKernel(variant.code(), "entry", ("--std=c++17",))
+
+
+@functools.cache
+def _struct(words: int) -> np.dtype:
+    return np.dtype([("words", np.int64, (words,))])
+
+
+def describe(array: Any) -> Buffer:
+    """A contiguous CuPy array."""
+    return Buffer(array.data.ptr, array.shape, array.dtype.name, array)
+
+
+class Queue:
+    """A framework's stream on one device, and its way to allocate there."""
+
+    def __init__(
+        self,
+        device: int,
+        stream: int,
+        allocate: Callable[[Sequence[int], str], Buffer] | None = None,
+    ) -> None:
+        self.device, self.stream, self._allocate = device, stream, allocate
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """The scope of the methods below. CuPy reuses memory only on the stream that it was for."""
+        cuda = _cupy().cuda
+        with cuda.Device(self.device), cuda.Stream.from_external(self):
+            yield
+
+    def allocate(self, shape: Sequence[int], dtype: str) -> Buffer:
+        if self._allocate is not None:
+            return self._allocate(shape, dtype)
+        array = _cupy().empty(shape, "uint16" if dtype == "bfloat16" else dtype)
+        return describe(array)._replace(dtype=dtype)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        """CuPy stages pageable memory in a pinned buffer, so this waits for nothing."""
+        return describe(_cupy().asarray(array, order="C"))
+
+    def launch(self, variant: Variant, threads: int, words: Sequence[int]) -> None:
+        argument = np.array(words, np.int64).view(_struct(len(words)))  # passed by value
+        _kernel(variant)((-(-threads // THREADS),), (THREADS,), (argument,))
+
+    def wait(self) -> None:
+        with _cupy().cuda.Device(self.device):
+            _cupy().cuda.runtime.streamSynchronize(self.stream)
+
+
+def device_of(buffer: Buffer) -> int:
+    return int(_cupy().cuda.runtime.pointerGetAttributes(buffer.pointer).device)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_ndim_dtype", ctypes.c_int32 * 4),
+        ("shape_strides", ctypes.c_void_p * 2),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def capsule_pointer(capsule: Any) -> int:
+    """The address in a DLPack capsule. Unlike `__cuda_array_interface__`, it covers bfloat16."""
+    tensor = _open_capsule(capsule, b"dltensor").contents
+    return int(tensor.data + tensor.byte_offset)
