@@ -11,19 +11,23 @@ from keras_pooling.ops.engines import use_engine
 from keras_pooling.ops.pooling import explain
 
 if TYPE_CHECKING:
-    from keras_pooling import compat, layers
+    from keras_pooling import compat, layers, plotting
     from keras_pooling.layers.averaging import predict_averaged
 
 __version__ = "0.1.0"
-__all__ = ["compat", "explain", "layers", "ops", "predict_averaged", "use_engine"]
+__all__ = ["compat", "explain", "layers", "ops", "plotting", "predict_averaged", "use_engine"]
 
 _registration.register_layers_with_keras()
 
 
 def __getattr__(name: str) -> Any:
     # Importing Keras fixes its backend and takes seconds, so it waits until it is needed.
-    if name in ("compat", "layers"):
+    if name in ("compat", "layers", "plotting"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "predict_averaged":
         return importlib.import_module(f"{__name__}.layers.averaging").predict_averaged
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

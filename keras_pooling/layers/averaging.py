@@ -75,6 +75,14 @@ def predict_averaged(
     generator = random.Random(seeds.number(seed))
     # `random()` is the one method whose sequence Python keeps from version to version.
     draws = [int(generator.random() * seeds.LIMIT) for _ in range(arguments.size("passes", passes))]
+    batch_size = arguments.size("batch_size", batch_size)
     averaged = _Averaged(model, draws)
     averaged.compile(optimizer=None, run_eagerly=True, jit_compile=False)
-    return averaged.predict(x, batch_size=arguments.size("batch_size", batch_size), verbose=verbose)
+    state = [(variable, variable.value) for variable in model.variables]
+    try:
+        return averaged.predict(x, batch_size=batch_size, verbose=verbose)
+    except BaseException:
+        # On JAX, `predict` takes the values out of the variables, and loses them if it is stopped.
+        for variable, value in state:
+            variable.assign(value)
+        raise

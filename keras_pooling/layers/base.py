@@ -47,6 +47,11 @@ class Pooling(keras.layers.Layer):
 
     def _dtype(self, inputs: Array) -> str:
         dtype = keras.backend.standardize_dtype(inputs.dtype)
+        if dtype not in dtypes.SUPPORTED:
+            raise TypeError(
+                "`inputs` must hold floats of 16 to 64 bits, integers or bools. "
+                f"Received: inputs.dtype={dtype}"
+            )
         if dtype in dtypes.FLOATS and self.autocast:
             return self.compute_dtype
         return dtype if self._selects else dtypes.averaged(dtype)
@@ -80,10 +85,14 @@ class SpatialPooling(Pooling):
         """The output's spatial sizes."""
         raise NotImplementedError
 
-    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
+    def _checked(self, input_shape: Sequence[int | None]) -> Shape:
         input_shape = tuple(input_shape)
         if len(input_shape) != self.rank + 2 or 0 in input_shape[self._spatial]:
             rule = f"must have {self.rank + 2} axes, with at least one cell on each spatial axis"
             raise arguments.refusal("input_shape", rule, input_shape)
-        shape = self._resized(input_shape, self._lengths(input_shape[self._spatial]))
+        return input_shape
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
+        shape = self._checked(input_shape)
+        shape = self._resized(shape, self._lengths(shape[self._spatial]))
         return (shape, shape) if self.return_indices else shape

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_pooling.layers.base import SpatialPooling, step
-from keras_pooling.ops import dtypes
+from keras_pooling.ops import dtypes, frameworks
 from keras_pooling.ops.arrays import Array
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
 
 # Keras asks for a layer's mask after the call, by when a fractional layer's draw is spent. So the
-# call leaves its pooled mask here.
-_handed_on = contextvars.ContextVar[tuple[Any, Any]]("mask", default=(None, None))
+# call leaves its op here. The pooled mask itself could not leave a rematerialised call.
+_handed_on = contextvars.ContextVar[tuple[Any, Any]]("pool", default=(None, None))
 
 
 def steps(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
@@ -37,27 +37,25 @@ def _channel_axis(layer: SpatialPooling) -> int:
 
 
 def filled(x: Array, kept: Array, value: float = 0) -> Array:
-    dtype = keras.backend.standardize_dtype(x.dtype)
-    return keras.ops.where(kept, x, keras.ops.convert_to_tensor(value, dtype))
+    # Keras's own `where` turns an infinity that it does not select into NaN, once in ONNX.
+    framework, x = frameworks.adopt(x)
+    xp = framework.arrays(x)
+    return xp.where(kept, x, bool(value) if xp.dtype(x) == "bool" else value)
 
 
-def masked_max(pool: Pool, x: Array, kept: Array, indexed: bool = False) -> tuple[Any, Array]:
-    """The result, and which windows hold a kept step."""
+def masked_max(pool: Pool, x: Array, kept: Array, indexed: bool = False) -> Any:
     lowest = dtypes.lowest(keras.backend.standardize_dtype(x.dtype))
     if not indexed:
         reached = pool(keras.ops.cast(kept, "float32")) > 0
-        return filled(pool(filled(x, kept, lowest)), reached), reached
+        return filled(pool(filled(x, kept, lowest)), reached)
     flags, first_kept = pool(keras.ops.cast(kept, "float32"))
     y, indices = pool(filled(x, kept, lowest))
     # Where the kept steps are all as low as the filling, a masked one may have come first.
     indices = keras.ops.where(y == lowest, first_kept, indices)
-    return (filled(y, flags > 0), indices), flags > 0
+    return filled(y, flags > 0), indices
 
 
-def masked_mean(
-    pool: Pool, x: Array, kept: Array, counts_padding: bool = False
-) -> tuple[Any, Array]:
-    """The result, and which windows hold a kept step."""
+def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False) -> Any:
     dtype = dtypes.averaged(keras.backend.standardize_dtype(x.dtype))
     weights = keras.ops.cast(kept, dtypes.widened(dtype))
     share = pool(weights)
@@ -65,7 +63,7 @@ def masked_mean(
     if counts_padding:
         share = share + (1 - pool(keras.ops.ones_like(weights)))
     y = pool(filled(keras.ops.cast(x, dtypes.widened(dtype)), kept)) / filled(share, reached, 1)
-    return keras.ops.cast(y, dtype), reached
+    return keras.ops.cast(y, dtype)
 
 
 class WindowPooling(SpatialPooling):
@@ -79,7 +77,7 @@ class WindowPooling(SpatialPooling):
         """The op of this call."""
         raise NotImplementedError
 
-    def _masked(self, pool: Pool, x: Array, kept: Array) -> tuple[Any, Array]:
+    def _masked(self, pool: Pool, x: Array, kept: Array) -> Any:
         if self._selects:
             return masked_max(pool, x, kept, self.return_indices)
         return masked_mean(pool, x, kept)
@@ -89,8 +87,8 @@ class WindowPooling(SpatialPooling):
         with step(training):
             if mask is None or self.rank > 1:
                 return pool(inputs)
-            outputs, reached = self._masked(pool, inputs, steps(self, inputs, mask))
-        _handed_on.set((self, keras.ops.squeeze(reached, _channel_axis(self))))
+            outputs = self._masked(pool, inputs, steps(self, inputs, mask))
+        _handed_on.set((self, pool))
         return outputs
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -100,8 +98,9 @@ class WindowPooling(SpatialPooling):
             (length,) = self._lengths(tuple(inputs.shape)[self._spatial])
             pooled = keras.KerasTensor((inputs.shape[0], length), "bool")
         else:
-            if _handed_on.get()[0] is not self:  # asked outside a call
-                self.call(keras.ops.convert_to_tensor(inputs), False, mask)
-            _, pooled = _handed_on.get()
+            caller, pool = _handed_on.get()
             _handed_on.set((None, None))
+            pool = pool if caller is self else self._bound(training=False)
+            found = pool(keras.ops.cast(steps(self, inputs, mask), "float32"))
+            pooled = keras.ops.squeeze(keras.tree.flatten(found)[0] > 0, _channel_axis(self))
         return (pooled, None) if self.return_indices else pooled

@@ -49,9 +49,10 @@ class SpatialPyramidPooling(SpatialPooling):
         mode = arguments.option("mode", mode, ("max", "average", "avg", "mean"))
         self.mode = "max" if mode == "max" else "average"
         self._selects = self.mode == "max"
+        self.supports_masking = self.rank == 1
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Shape:
-        channels = input_shape[-1 if self.data_format == "channels_last" else 1]
+        channels = self._checked(input_shape)[-1 if self.data_format == "channels_last" else 1]
         return input_shape[0], channels and channels * sum(map(math.prod, self.levels))
 
     def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
@@ -64,7 +65,7 @@ class SpatialPyramidPooling(SpatialPooling):
             y = pool(x)
         else:
             masked = masking.masked_max if self._selects else masking.masked_mean
-            y, _ = masked(pool, x, masking.steps(self, x, mask))
+            y = masked(pool, x, masking.steps(self, x, mask))
         if self.data_format == "channels_first":
             y = keras.ops.transpose(y, (0, *range(2, self.rank + 2), 1))
         shape = keras.ops.shape(y)

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import keras
-
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, saveable
@@ -50,13 +48,6 @@ class RegularPooling(WindowPooling):
 
     def _bound(self, training: Any) -> Pool:
         return functools.partial(self._op, **self._arguments())
-
-    def _sums(self, x: Array) -> Array:
-        windows = {name: getattr(self, name) for name in (*_WINDOWS, "data_format")}
-        return ops.average_pool(x, divisor_override=1, **windows)
-
-    def _masked_by_zeros(self, pool: Pool, x: Array, kept: Array) -> tuple[Array, Array]:
-        return pool(masking.filled(x, kept)), self._sums(keras.ops.cast(kept, "float32")) > 0
 
 
 class MaxPooling(RegularPooling):
@@ -138,9 +129,9 @@ class AveragePooling(RegularPooling):
             divisor_override = arguments.size("divisor_override", divisor_override)
         self.divisor_override = divisor_override
 
-    def _masked(self, pool: Pool, x: Array, kept: Array) -> tuple[Array, Array]:
+    def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
         if self.divisor_override is not None:
-            return self._masked_by_zeros(pool, x, kept)
+            return pool(masking.filled(x, kept))
         return masking.masked_mean(pool, x, kept, self.count_include_pad)
 
 
@@ -153,7 +144,6 @@ class LpPooling(RegularPooling):
 
     _op = staticmethod(ops.lp_pool)
     _keywords = (*_WINDOWS, "p")
-    _masked = RegularPooling._masked_by_zeros
 
     def __init__(
         self,
@@ -172,6 +162,9 @@ class LpPooling(RegularPooling):
             pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
         )
         self.p = arguments.exponent(p)
+
+    def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
+        return pool(masking.filled(x, kept))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}  # for JSON

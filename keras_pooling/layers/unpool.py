@@ -36,6 +36,7 @@ class MaxUnpooling(SpatialPooling):
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
         self.input_spec = None
+        self.supports_masking = self.rank == 1
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         shapes: Any = input_shape

@@ -1,0 +1,118 @@
+"""Every exported layer with arguments away from its defaults, and the op that it must equal."""
+
+import re
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+import keras_pooling
+from keras_pooling import layers, ops
+
+LAYOUTS = ("channels_last", "channels_first")
+SIZES = {1: (13,), 2: (7, 9), 3: (5, 4, 6)}
+CHANNELS = 4
+
+ARGUMENTS = {
+    "MaxPooling1D": dict(pool_size=3, strides=2, padding="causal", dilation_rate=2),
+    "MaxPooling2D": dict(
+        pool_size=(3, 2), padding=((1, 0), (0, 1)), ceil_mode=True, return_indices=True
+    ),
+    "MaxPooling3D": dict(pool_size=2, strides=(2, 1, 2), padding="same", propagate_nans=False),
+    "AveragePooling1D": dict(pool_size=4, strides=3, padding=(2, 1), count_include_pad=True),
+    "AveragePooling2D": dict(pool_size=2, strides=2, padding="same", dilation_rate=(2, 3)),
+    "AveragePooling3D": dict(pool_size=(2, 3, 2), ceil_mode=True, divisor_override=5),
+    "LpPooling1D": dict(pool_size=3, strides=2, padding="same", p=3),
+    "LpPooling2D": dict(pool_size=2, dilation_rate=2, ceil_mode=True, p=float("inf")),
+    "LpPooling3D": dict(pool_size=2, p=1),
+    "FractionalMaxPooling1D": dict(pooling_ratio=1.6, seed=0, per_sample=True),
+    "FractionalMaxPooling2D": dict(
+        pooling_ratio=(1.4, 2.2), overlapping=True, seed=1, return_indices=True
+    ),
+    "FractionalMaxPooling3D": dict(output_size=(3, 3, 4), seed=2, deterministic=True),
+    "FractionalAveragePooling1D": dict(boundaries=((0, 1, 6, 8, 13),), overlapping=True, seed=3),
+    "FractionalAveragePooling2D": dict(output_size=(5, 4), pseudo_random=True, seed=2**31 - 1),
+    "FractionalAveragePooling3D": dict(pooling_ratio=1.3, seed=5, deterministic=True),
+    "AdaptiveMaxPooling1D": dict(output_size=5, return_indices=True),
+    "AdaptiveMaxPooling2D": dict(output_size=(3, 11)),
+    "AdaptiveMaxPooling3D": dict(output_size=(2, 3, 4)),
+    "AdaptiveAveragePooling1D": dict(output_size=17),
+    "AdaptiveAveragePooling2D": dict(output_size=1),
+    "AdaptiveAveragePooling3D": dict(output_size=(3, 1, 4)),
+    "ChannelMaxPooling": dict(pool_size=2),
+    "ChannelAveragePooling": dict(pool_size=3, strides=1),
+    "SpatialPyramidPooling1D": dict(levels=(1, 3), mode="average"),
+    "SpatialPyramidPooling2D": dict(levels=((2, 3), 1)),
+    "SpatialPyramidPooling3D": dict(levels=(2,), mode="average"),
+    "MaxUnpooling1D": {},
+    "MaxUnpooling2D": {},
+    "MaxUnpooling3D": {},
+}
+
+
+def tied(shape, seed=0, dtype="float32"):
+    """Small signed whole numbers, which every type holds exactly."""
+    return np.random.default_rng(seed).integers(-6, 7, shape).astype(dtype)
+
+
+def host(x):
+    """Tensors as NumPy arrays."""
+    return keras.tree.map_structure(keras.ops.convert_to_numpy, x)
+
+
+def samples(layout, dtype="float32"):
+    """A batch for each rank, from 1 to 3."""
+    batches = [tied((3, *sizes, CHANNELS), rank, dtype) for rank, sizes in SIZES.items()]
+    return [x if layout == "channels_last" else np.moveaxis(x, -1, 1).copy() for x in batches]
+
+
+class Case(NamedTuple):
+    name: str
+
+    @property
+    def rank(self):
+        return int(self.name[-2]) if self.name.endswith("D") else 2
+
+    def layer(self, layout=None, **kwargs):
+        return getattr(layers, self.name)(**ARGUMENTS[self.name], data_format=layout, **kwargs)
+
+    def inputs(self, x, layout, **kwargs):
+        """What the layer is called on, made from one tensor."""
+        if "Unpooling" not in self.name:
+            return x
+        pool = getattr(layers, f"MaxPooling{self.rank}D")
+        return [*pool(2, data_format=layout, return_indices=True, **kwargs)(x), x]
+
+    def apply(self, x, layout, **kwargs):
+        return self.layer(layout, **kwargs)(self.inputs(x, layout, **kwargs))
+
+    def expected(self, x, layout, training=False):
+        """The ops' answer. A layer's first training step uses draw 0, as inference does."""
+        options = {**ARGUMENTS[self.name], "data_format": layout}
+        options.pop("deterministic", None)
+        if not training:
+            options.pop("per_sample", None)
+        with keras_pooling.use_engine("numpy"):
+            if "Unpooling" in self.name:
+                pooled = ops.max_pool(x, 2, return_indices=True, **options)
+                return ops.max_unpool(*pooled, SIZES[self.rank], **options)
+            if "Pyramid" in self.name:
+                return _pyramid(x, **options)
+            words = re.findall("[A-Z][a-z]+", self.name.replace("Pooling", "Pool"))
+            return getattr(ops, "_".join(words).lower())(x, **options)
+
+
+def _pyramid(x, levels, data_format, mode="max"):
+    x = x if data_format == "channels_last" else np.moveaxis(x, 1, -1)
+    pool = getattr(ops, f"adaptive_{mode}_pool")
+    return np.concatenate([pool(x, level).reshape(len(x), -1) for level in levels], 1)
+
+
+CASES = [Case(name) for name in ARGUMENTS]
+
+
+def every_layer(layout, input_dtype="float32", before=lambda x: x, **kwargs):
+    """One model with a branch for each case. It takes `samples`; `before` starts each branch."""
+    inputs = [keras.Input(x.shape[1:], dtype=input_dtype) for x in samples(layout)]
+    outputs = {c.name: c.apply(before(inputs[c.rank - 1]), layout, **kwargs) for c in CASES}
+    return keras.Model(inputs, outputs)
