@@ -35,7 +35,7 @@ def draw(source, picture):
     panels = figure.subplots(1, len(steps), sharey=True, squeeze=False)[0]
     for axes, step in zip(panels, steps):
         axes.set_xscale("log", base=2)
-        axes.set(title=step, xlim=(min(*marks, 1) / 1.3, max(*marks, 1) * 5))
+        axes.set(title=step, xlim=(min(*marks, 1) / 1.3, max(*marks, 1) * 8))
         axes.xaxis.set_major_formatter(
             FuncFormatter(lambda value, _: f"{value:.2g}x" if value < 1 else f"{value:g}x")
         )

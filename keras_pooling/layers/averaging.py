@@ -1,5 +1,6 @@
 """Test-time averaging over fresh regions."""
 
+import operator
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +30,7 @@ class _Averaged(keras.Model):
     def call(self, x: Any) -> Any:
         total = self._predict(x, self.draws[0])
         for draw in self.draws[1:]:
-            total = keras.tree.map_structure(keras.ops.add, total, self._predict(x, draw))
+            total = keras.tree.map_structure(operator.add, total, self._predict(x, draw))
         return keras.tree.map_structure(lambda y: y / len(self.draws), total)
 
 

@@ -10,7 +10,7 @@ import keras
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
-from keras_pooling.ops import arguments
+from keras_pooling.ops import arguments, frameworks
 from keras_pooling.ops.arguments import Sizes, refusal
 from keras_pooling.ops.arrays import Array
 
@@ -73,7 +73,9 @@ class SpatialPyramidPooling(SpatialPooling):
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
         with step(training):
-            return keras.ops.concatenate([self._level(inputs, n, mask) for n in self.levels], 1)
+            levels = [self._level(inputs, level, mask) for level in self.levels]
+        # On torch, Keras's own `concatenate` narrows 64-bit types.
+        return frameworks.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
 
 
 @saveable

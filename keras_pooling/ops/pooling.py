@@ -31,7 +31,8 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
     @_unconverted
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
             from keras_pooling.ops.frameworks import dynamo
 
             return dynamo.call(name, args, kwargs)

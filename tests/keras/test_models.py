@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_pooling import layers, ops
+from keras_pooling import layers, ops, predict_averaged, use_engine
 from tests.keras.catalogue import host, tied
 
 X = tied((2, 13, 11, 3))
@@ -71,6 +71,17 @@ def test_time_distributed_pools_each_frame(tmp_path):
     loaded.compile(keras.optimizers.SGD(0.01), "mse")
     losses = loaded.fit(clips, np.zeros((2, 3, 12)), epochs=4, verbose=0).history["loss"]
     assert losses[-1] < losses[0] * 0.7
+
+
+@pytest.mark.filterwarnings("ignore:.*float64")  # JAX narrows it, unless told otherwise
+def test_float64_is_as_exact_as_the_backend_allows():
+    x = 1 + tied((2, 3, 1), dtype="float64") * 2**-40
+    held = host(keras.ops.convert_to_tensor(x, "float64"))
+    pyramid = layers.SpatialPyramidPooling1D((3, 3), dtype="float64")
+    model = keras.Sequential([keras.Input((3, 1), dtype="float64"), pyramid])
+    with use_engine("numpy"):
+        for y in (host(model(x)), predict_averaged(model, x, 2, verbose=0)):
+            np.testing.assert_array_equal(y, np.tile(held[..., 0], 2), strict=True)
 
 
 def test_empty_batch_gives_an_empty_result():

@@ -46,7 +46,7 @@ def adopt(x: Any) -> tuple[Any, Array]:
 def tracer() -> Arrays | None:
     """The namespace of a framework that is tracing right now, for calls that take no tensor."""
     for name in ("jax", "tensorflow", "torch"):
-        if name in sys.modules:
+        if sys.modules.get(name) is not None:
             xp = importlib.import_module(f"{__name__}.{name}").arrays(None)
             if xp.tracing():
                 return xp

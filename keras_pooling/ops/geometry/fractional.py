@@ -132,8 +132,11 @@ def windows(
         ip, widest = namespace(xp, edges), _widest(goal, a, edges, n, m)
         if goal.boundaries is not None and type(checked[a]) is not int:
             # Reading the edges through the checked length keeps the check in the graph.
-            ip, m = xp, m if edges.shape[0] is None else edges.shape[0] - 1
-            edges = xp.take(xp.asarray(edges), xp.arange(checked[a] + 1), 0)
+            m = ip.shape(edges)[0] - 1
+            if ip is HOST:
+                ip, edges = xp, xp.take(xp.asarray(edges), xp.arange(checked[a] + 1), 0)
+            else:  # XLA takes no size that depends on values
+                edges = xp.cast(edges, xp.index) + (checked[a] - m)
         edges = ip.asarray(edges, "int32")
         last = ip.asarray(n - 1, "int32")
         start, end = edges[..., :-1], edges[..., 1:] - int(not overlapping)

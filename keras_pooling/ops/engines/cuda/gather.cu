@@ -69,7 +69,10 @@ DEVICE void merge(
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) entry(const Launch p) {
+// Two resident blocks leave a thread 128 registers, too few for the widest variants.
+constexpr int BLOCKS = sizeof(Offset) == 8 || sizeof(Work) == 8 || LANES == 16 ? 1 : 2;
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const Launch p) {
   if (thread_number() >= p.threads) return;
   const Position at = locate(p);
   const Taps depth = taps<0>(p, at, at.i), height = taps<1>(p, at, at.j);

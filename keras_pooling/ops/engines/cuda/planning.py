@@ -18,7 +18,6 @@ MOST_THREADS = 2**30
 NARROW_OFFSETS = 2**31
 """Tensors with fewer elements are indexed in 32 bits."""
 _UNROLLED = 3
-_RUN = 4
 _LONGEST_FLOAT32_SUM = 1024
 
 
@@ -162,7 +161,9 @@ class Planner:
         lanes = 16 // _itemsize(variant.source)
         lanes = lanes if aligned and channels % lanes == 0 else 1
         rows, columns = [1, *(line.span * (line.span <= _UNROLLED) for line in lines)][-2:]
-        run = _RUN if lanes == 1 and columns and lines[-1].targets >= 4 * _RUN else 1
+        run = 1
+        if lanes == 1 and columns and lines[-1].targets >= 16:  # keeps enough loads in flight
+            run = 4 if 0 < rows * columns <= 4 else 2
         return variant._replace(work=work, lanes=lanes, run=run, rows=rows, columns=columns)
 
     def _separable(self, lines: Sequence[Line]) -> bool:

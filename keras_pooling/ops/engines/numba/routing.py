@@ -14,7 +14,7 @@ from keras_pooling.ops.engines.numba.lanes import Format, extent, merge, nothing
 from keras_pooling.ops.engines.numba.runtime import STANDARD_FLOATS, claim, swap_float_mode
 from keras_pooling.ops.geometry.windows import Table, Windows
 
-_BAND = 2**16
+BAND = 2**16
 """Elements that are zeroed at a time, so that they are still cached when values arrive."""
 
 
@@ -119,15 +119,15 @@ def _bands(places: bool, windows: Windows, table: Table, channels: int, planes: 
     end = start + (table.count.reshape(start.shape) - 1) * axis.step
     if places:
         extent = int((end - start).max()) + 1
-        length = max(_BAND // slab, 4 * (extent - 1), 1)  # windows on an edge are visited twice
-        if planes == 1 and axis.size * slab > _BAND:
+        length = max(BAND // slab, 4 * (extent - 1), 1)  # windows on an edge are visited twice
+        if planes == 1 and axis.size * slab > BAND:
             length = min(length, -(-axis.size // 2))
         low = np.arange(0, axis.size, length)
         high = np.minimum(low + length, axis.size)
         first = np.searchsorted(np.maximum.accumulate(end.max(0)), low)
         stop = np.searchsorted(np.minimum.accumulate(start.min(0)[::-1])[::-1], high)
     else:
-        length = max(_BAND // (math.prod(windows.lengths[1:]) * channels), 1)
+        length = max(BAND // (math.prod(windows.lengths[1:]) * channels), 1)
         first = np.arange(0, axis.length, length)
         stop = np.minimum(first + length, axis.length)
         low, high = first * 0, first * 0 + axis.size
@@ -158,11 +158,11 @@ def plan(
     cells = math.prod(windows.sizes)
     bands = _bands(places, windows, tables[0], channels, planes)
     size = max(cells, math.prod(lengths)) * channels
-    sizes = channels, cells, planes, planes // shape[0], max(_BAND // size, 1)
+    sizes = channels, cells, planes, planes // shape[0], max(BAND // size, 1)
     route = Route(tuple(corners), offsets, bands, tuple(lengths), *sizes)  # type: ignore[arg-type]
     room = 4 * int((bands[:, 1] - bands[:, 0]).max()) if places and dtype in dtypes.HALVES else 0
     kernel = _kernel(places, dtype, winner_dtype)
-    most = min(planes * size // _BAND, -(-planes // route.group) * len(bands))
+    most = min(planes * size // BAND, -(-planes // route.group) * len(bands))
 
     def run(source: np.ndarray, target: np.ndarray, winners: np.ndarray) -> None:
         x, y = (target, source) if places else (source, target)

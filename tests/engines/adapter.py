@@ -1,0 +1,37 @@
+"""Lets the conformance cases, gradients included, run on one engine with no framework."""
+
+from unittest import mock
+
+from keras_pooling.ops.frameworks import numpy as numpy_framework
+from keras_pooling.ops.primitives import Primitive
+from tests import conformance
+from tests.frameworks import NumPy
+
+SINGLE_PRIMITIVE_OPS = tuple(op for op in conformance.OPS if op != "lp_pool")
+
+
+class Engine(NumPy):
+    """`run(primitive, windows, operands, listings)` takes and gives NumPy arrays."""
+
+    differentiable = True
+
+    def __init__(self, name, run):
+        super().__init__()
+        self.name, self.run = name, run
+
+    def scope(self, arrays):
+        self.spy = mock.Mock(side_effect=self.run)
+        return mock.patch.object(numpy_framework, "run", self.spy)
+
+    def pull(self, function, x, dy):
+        results = function(x)
+        primitive, windows, (_, *winners), listings = self.spy.call_args.args
+        if primitive.derivative is Primitive.PICK:
+            y, *winners = self.run(Primitive.ARGMAX, windows, [x], listings)
+            if not windows.skip_nans:
+                (picked,) = self.run(Primitive.PICK, windows, [x, *winners], listings)
+                conformance.agree(f"{self}: pick", picked, y)
+        return results, self.run(primitive.transpose, windows, [dy, *winners], listings)[0]
+
+    def check(self, case):
+        conformance.check(case, self, gradient=case.op in SINGLE_PRIMITIVE_OPS)

@@ -1,0 +1,121 @@
+"""Runs the CUDA source on the host under the sanitizers, driven by the engine's real launches.
+
+`test_cuda.py` starts this as a program, because AddressSanitizer has to be loaded first.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from keras_pooling.ops.engines import cuda
+from keras_pooling.ops.engines.cuda import planning
+from keras_pooling.ops.engines.cuda.variants import THREADS
+from tests import conformance
+from tests.engines.adapter import SINGLE_PRIMITIVE_OPS, Engine
+
+_FOLDER = tempfile.TemporaryDirectory()
+_COMPILE = [
+    *("g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-fno-gnu-unique"),
+    *("-fsanitize=address,alignment,signed-integer-overflow", "-fno-sanitize-recover=all"),
+    *("-include", str(Path(__file__).with_name("host.h")), "-x", "c++", "-"),
+]
+_LIBC = ctypes.CDLL(None)
+_LIBC.malloc.restype, _LIBC.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+_LIBC.free.argtypes = [ctypes.c_void_p]
+LAUNCHED = set()
+
+
+@functools.cache
+def _library(variant):
+    LAUNCHED.add(variant)
+    path = f"{_FOLDER.name}/{len(LAUNCHED)}.so"
+    code, plain = variant.code() + "EXPORT_GRID", {**os.environ, "LD_PRELOAD": ""}
+    subprocess.run([*_COMPILE, "-o", path], input=code, text=True, check=True, env=plain)
+    return ctypes.CDLL(path)
+
+
+class HostQueue:
+    """Memory comes from `malloc` at its exact size, so the sanitizer sees any overrun."""
+
+    device, stream = 0, 0
+    current = contextlib.nullcontext
+
+    def allocate(self, shape, dtype, offset=0):
+        kind = conformance.numpy_dtype(dtype)
+        size = (math.prod(shape) + offset) * kind.itemsize
+        address = _LIBC.malloc(size)
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        weakref.finalize(memory, _LIBC.free, address)
+        ctypes.memset(address, 0x7B, size)
+        array = np.frombuffer(memory, kind)[offset:].reshape(shape)
+        return cuda.Buffer(address + offset * kind.itemsize, tuple(shape), dtype, array)
+
+    def upload(self, array, offset=0):
+        buffer = self.allocate(array.shape, array.dtype.name, offset)
+        buffer.owner[...] = array
+        return buffer
+
+    def launch(self, variant, threads, words):
+        assert 0 < threads <= planning.MOST_THREADS
+        argument = np.array(words, np.int64)
+        sizes = argument.ctypes.data, argument.nbytes, -(-threads // THREADS), THREADS
+        mismatch = _library(variant).grid(*map(ctypes.c_long, sizes))
+        assert not mismatch, f"{variant} takes another argument"
+
+
+def engine(offset=0):
+    """`offset` elements lie before each operand, as in a view."""
+
+    def run(primitive, windows, operands, listings):
+        queue = HostQueue()
+        buffers = [queue.upload(operand, offset) for operand in operands]
+        return [np.array(b.owner) for b in cuda.run(queue, primitive, windows, buffers, listings)]
+
+    return Engine("emulated CUDA", run)
+
+
+def _loop_cases():
+    """One case for each kind of loop, whatever the random ones happen to reach."""
+    rng = np.random.default_rng(0)
+    for shape, dtype, options in [
+        ((2, 9, 37, 8), "float32", {"pool_size": 3, "strides": 2, "padding": "same"}),
+        ((2, 5, 37, 3), "float32", {"pool_size": 3, "strides": 2, "padding": "same"}),
+        ((1, 6, 7, 8), "float16", {"pool_size": 2}),
+        ((1, 6, 7, 6, 8), "bfloat16", {"pool_size": 3, "strides": 1, "padding": "same"}),
+        ((1, 9, 11, 2), "float64", {"pool_size": 5, "strides": 1, "dilation_rate": (1, 2)}),
+        ((2, 9, 16), "uint8", {"pool_size": 2}),
+    ]:
+        x = conformance.data(rng, shape, dtype, "special")
+        for op in ("max_pool", "average_pool"):
+            yield conformance.Case(op, x, options, "loops", dy=rng.integers(-8, 9, 101) / 4)
+
+
+def main(seed, count):
+    loops = list(_loop_cases())
+    for case in [*conformance.ROWS, *loops]:
+        engine().check(case)
+    for case in loops[:4]:
+        engine(offset=1).check(case)
+    for case in conformance.random_cases(
+        seed, count, conformance.FLOATS * 2 + conformance.DTYPES, SINGLE_PRIMITIVE_OPS
+    ):
+        engine().check(case)
+    # What a tensor of more than 2**31 elements gets: several launches and 64-bit offsets.
+    planning.MOST_THREADS, planning.NARROW_OFFSETS = 50, 0
+    cuda._prepare.cache_clear()
+    for case in conformance.random_cases(seed + 1, count // 3, ops=SINGLE_PRIMITIVE_OPS):
+        engine().check(case)
+    print(*sorted({v.op if v.file == "gather" else v.file for v in LAUNCHED}))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,117 @@
+"""What can be known of the CUDA engine without a GPU: it compiles, and is right on the host."""
+
+import ctypes
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cuda.bindings import nvrtc
+
+from keras_pooling.ops import engines
+from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.engines import cuda
+from keras_pooling.ops.engines.cuda import planning
+from keras_pooling.ops.engines.cuda.variants import Variant
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.windows import Axis, Windows
+from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.unpool import Anywhere
+from tests.conformance import DTYPES, FLOATS
+
+
+def variants_of(primitive, dtype, rank, channels, size, stride, side=40, **flags):
+    rules = sliding.rules(rank, size, stride, "same")
+    windows = Windows(1, sliding.axes(HOST, rules, (side,) * rank), **flags)
+    planner = planning.Planner(primitive, windows, (2**6, *windows.sizes, channels), ())
+    return {step.variant for step in planner.build(dtype, windows.winner_dtype, True).steps}
+
+
+def variants():
+    """Each type on the loops that need the most registers, and float32 on every kind of loop."""
+    found = {Variant("cover")}
+    for primitive, channels in itertools.product(Primitive, (1, 16)):
+        for dtype in FLOATS if primitive.backward or primitive.reads_winners else DTYPES:
+            if channels > 1 or dtype in (*FLOATS, "uint8", "int64"):
+                found |= variants_of(primitive, dtype, 3, channels, 3, 2)
+        for rank, size, stride in (1, 2, 2), (2, 2, 2), (2, 3, 1), (2, 4, 4), (2, 13, 1):
+            found |= variants_of(primitive, "float32", rank, channels, size, stride)
+        found |= variants_of(primitive, "float32", 3, channels, 3, 2, side=2**11, indexed=True)
+    found |= variants_of(Primitive.ARGMAX, "float16", 2, 16, 3, 2, skip_nans=True)
+    for side, dtype in (8, "int8"), (2**11, "float32"):
+        windows = Windows(1, (Axis(Anywhere(), side, 4, None),) * 3, indexed=True)
+        planner = planning.Planner(Primitive.PLACE, windows, (1, 4, 4, 4, 16), ())
+        found |= {step.variant for step in planner.build(dtype, windows.winner_dtype, True).steps}
+    return sorted(found)
+
+
+def compile_for(variant, architecture):
+    """The assembler's report, with the options that CuPy gives NVRTC."""
+    options = [f"-arch={architecture}", "--std=c++17", "-ftz=true", "--ptxas-options=-v"]
+    _, program = nvrtc.nvrtcCreateProgram(variant.code().encode(), b"entry.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, f"{variant}\n{log.decode()}"
+    return log.decode()
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_kernels_compile_and_stay_in_registers(architecture, monkeypatch):
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # a cached build has no report
+    for variant in variants():
+        report = compile_for(variant, architecture)
+        local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
+        assert set(local) == {"0"}, f"{variant}\n{report}"
+
+
+def test_emulated_kernels_match_the_reference_under_the_sanitizers():
+    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.engines.emulation", "0", "39"],
+        env={**os.environ, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert {"cover", "drift", "max", "pick", "place", "spread", "sum"} <= set(done.stdout.split())
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16 + 1, 2**30, 2**31 - 1])
+def test_division_by_multiplication_is_exact(divisor):
+    _, magic, shift = planning._divider(divisor)
+    top = 2**31 - 1
+    for n in (0, 1, divisor - 1, divisor, top - top % divisor - 1, top - top % divisor, top):
+        assert magic < 2**32
+        assert ((n * magic >> 32) + n) % 2**32 >> shift == n // divisor
+
+
+def test_the_address_in_a_dlpack_capsule():
+    x = np.arange(12, dtype="int32")[5:]
+    assert ctypes.c_int32.from_address(cuda.capsule_pointer(x.__dlpack__())).value == 5
+
+
+@pytest.mark.parametrize("device", ["ROCm", "tpu", "mps"])
+def test_other_accelerators_get_stock_ops(device):
+    site = engines.Site(device, "a tensor")
+    assert engines.choose(site, "float32", "auto") == (
+        "portable",
+        f"there are no kernels for {device}",
+    )
+    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
+        engines.choose(site, "float32", "cuda")
+
+
+def test_a_gpu_without_cupy_gets_stock_ops_and_the_reason():
+    script = """
+import sys
+sys.modules["cupy"] = None
+from keras_pooling.ops import engines
+print(*engines.choose(engines.Site("cuda", "a tensor"), "float32", "auto"))
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert said.startswith("portable CuPy, of the extra `cuda`")

@@ -1,0 +1,154 @@
+"""Every kind of loop of the numba engine, on inputs that the slow reference can check.
+
+Left alone, the engine gives small inputs one plain loop, so the thresholds are lowered here.
+"""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from keras_pooling import ops, use_engine
+from keras_pooling.ops.engines import numba
+from keras_pooling.ops.engines.numba import gathering, planning, routing, runtime
+from tests import conformance
+from tests.conformance import Case
+from tests.engines.adapter import Engine
+
+NUMBA = Engine("numba", numba.run)
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """The gathering kernels that a test has reached, with tiles of a few cells."""
+    for name, value in {"SMALL": 0, "JOB": 300, "WOVEN_TILE": 1000, "SEPARABLE_TILE": 1500}.items():
+        monkeypatch.setattr(planning, name, value)
+    monkeypatch.setattr(routing, "BAND", 100)
+    reached, kernel = set(), gathering.kernel
+    monkeypatch.setattr(
+        gathering, "kernel", lambda variant: reached.add(variant) or kernel(variant)
+    )
+    numba._prepare.cache_clear()
+    yield reached
+    numba._prepare.cache_clear()
+
+
+def cases(channels, seed, count):
+    """Random float32 cases, with their channels repeated or cut to the given number."""
+    kinds = [op for op in conformance.OPS if op != "lp_pool" and "channel" not in op]
+    rng = np.random.default_rng(seed)
+    for case in conformance.random_cases(seed, count, ops=kinds):
+        axis = -1 if case.options["data_format"] == "channels_last" else 1
+        chosen = rng.integers(0, case.x.shape[axis], channels)
+        case.x, *others = (a.take(chosen, axis) for a in (case.x, *case.others))
+        case.others = tuple(others)
+        case.options.pop("propagate_nans", None)
+        yield case
+
+
+def test_random_cases_on_every_loop(variants):
+    for case in [*cases(37, 0, 100), *cases(3, 1, 60)]:
+        NUMBA.check(case)
+    loops = {(v.form.op, v.separable, v.woven) for v in variants}
+    for op in ("max", "sum", "spread"):
+        assert {(op, a, b) for a in (False, True) for b in (False, True)} <= loops
+    assert ("place", False, False) in loops
+
+
+@pytest.mark.parametrize("op", ["max_pool", "average_pool"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 500, 1), {"pool_size": 3, "strides": 2, "padding": "same"}),
+        ((1, 333, 2), {"pool_size": 2, "strides": 5, "dilation_rate": 3, "padding": "causal"}),
+        ((1, 400, 1), {"pool_size": 31, "strides": 1, "padding": "same", "dilation_rate": 2}),
+        ((1, 70, 21, 3), {"pool_size": 3, "strides": 2, "padding": 1, "ceil_mode": True}),
+        ((3, 41, 5, 6, 1), {"pool_size": 2}),
+    ],
+)
+def test_a_lone_plane_is_woven_from_bands(variants, op, shape, options):
+    x = conformance.data(np.random.default_rng(0), shape, "float32", "special")
+    extra = {"return_indices": True} if op == "max_pool" else {"count_include_pad": True}
+    NUMBA.check(Case(op, x, {**options, **extra}, dy=np.arange(-8, 9) / 4))
+    assert all(variant.woven for variant in variants)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "op"),
+    [
+        ("bfloat16", 40, "average_pool"),
+        ("bfloat16", 3, "max_pool"),
+        ("float16", 40, "max_pool"),
+        ("float16", 3, "average_pool"),
+        ("float64", 20, "max_pool"),
+        ("uint8", 70, "max_pool"),
+        ("int8", 3, "max_pool"),
+        ("uint64", 3, "max_pool"),
+        ("int16", 9, "average_pool"),
+    ],
+)
+def test_other_types_on_vectors(variants, dtype, channels, op):
+    x = conformance.data(np.random.default_rng(1), (8, 11, 19, channels), dtype, "special")
+    NUMBA.check(Case(op, x, {"pool_size": 3, "strides": 2, "padding": "same"}))
+    assert all(variant.form.lanes >= 8 for variant in variants)
+
+
+def test_any_number_of_threads_gives_the_same_bits(variants, monkeypatch):
+    x = np.random.default_rng(2).standard_normal((3, 30, 30, 37), "float32")
+    runs = set()
+    for threads in ("1", "2", " 7 "):
+        monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", threads)
+        made = []
+        for op, size in ("average_pool", 3), ("average_pool", 9), ("max_pool", 3), ("max_pool", 9):
+            (y,), dx = NUMBA.vjp(
+                Case(op, x, {"pool_size": size, "strides": 1, "padding": "same"}), x, x
+            )
+            made += y.tobytes(), dx.tobytes()
+        runs.add(tuple(made))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "two", "1.5"])
+def test_a_bad_number_of_threads_is_refused(monkeypatch, value):
+    monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", value)
+    with pytest.raises(ValueError, match=f"KERAS_POOLING_NUM_THREADS='{value}'"):
+        runtime.threads()
+
+
+def test_large_views_are_read_in_pieces_or_in_place():
+    x = np.random.default_rng(3).standard_normal((6, 80, 160, 32), "float32")
+    views = x[::-1, :, ::2], np.moveaxis(np.moveaxis(x, -1, 1).copy(), 1, -1)
+    for view in views:
+        options = {"seed": 1, "per_sample": True, "return_indices": True}
+        got = ops.fractional_max_pool(view, 1.5, **options)
+        with use_engine("numpy"):
+            np.testing.assert_array_equal(got, ops.fractional_max_pool(view, 1.5, **options))
+
+
+def test_denormals_count_where_the_caller_flushes_them():
+    import torch
+
+    x = np.array([1, 3, 2], "int32").view("float32").reshape(1, 3, 1)
+    torch.set_flush_denormal(True)
+    try:
+        _, index = ops.max_pool(x, 3, return_indices=True)
+    finally:
+        torch.set_flush_denormal(False)
+    assert index.item() == 1
+
+
+def test_the_bounds_check_catches_an_overrun():
+    script = """
+import numpy as np
+from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.engines import numba
+from keras_pooling.ops.geometry.windows import Axis, Windows
+from keras_pooling.ops.primitives import Primitive
+illegal = np.array([[3], [2]], "int32")
+numba.run(Primitive.MAX, Windows(1, (Axis(None, 4, 1, 2),)), [np.zeros((1, 4, 1), "f4")], [illegal])
+"""
+    env = {**os.environ, "NUMBA_BOUNDSCHECK": "1"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert "IndexError" in done.stderr

@@ -1,0 +1,141 @@
+"""`use_engine`, `explain` and the variable `KERAS_POOLING_ENGINE`."""
+
+import sys
+
+import jax
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import keras_pooling
+from keras_pooling import explain, ops, use_engine
+from keras_pooling.ops import engines
+from tests.conformance import Case, check, signal
+from tests.frameworks import ADAPTERS, EAGER, GRAPH, JAX, JIT, NUMPY, ROUTES, TENSORFLOW, TORCH, XLA
+
+X = signal([1, 5, 3, 2])
+CASE = Case("max_pool", X, {"pool_size": 2})
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    calls = []
+    for name in ("numpy", "numba"):
+
+        def run(*args, name=name, real=engines.load(name).run):  # noqa: B008
+            calls.append(name)
+            return real(*args)
+
+        monkeypatch.setattr(engines.load(name), "run", run)
+    return calls
+
+
+@pytest.mark.parametrize(("adapter", "name"), [*ROUTES, *((a, "auto") for a in ADAPTERS)], ids=str)
+def test_explain_names_the_engine_that_runs(adapter, name, kernel_calls):
+    lines = []
+
+    def pool(x):
+        lines.append(explain(x))
+        return CASE(x)
+
+    with use_engine(name):
+        adapter.call(pool, X)
+    if name == "auto":
+        name = "portable" if adapter in (GRAPH, XLA) else "numba"
+    (line,) = lines
+    assert line.startswith(f"{name}: ")
+    assert "because" in line
+    assert "\n" not in line
+    assert kernel_calls == [name] * (name != "portable")
+
+
+@pytest.mark.parametrize("adapter", [TENSORFLOW, JAX, TORCH], ids=str)
+def test_a_gradient_runs_on_the_engine_of_its_forward_pass(adapter, kernel_calls):
+    def pool(x):
+        with use_engine("numpy"):
+            return CASE(x)
+
+    adapter.vjp(pool, signal([1, 1]), X)
+    assert kernel_calls == ["numpy", "numpy"]
+
+
+def test_a_compiled_function_keeps_its_engine(kernel_calls):
+    pool = JIT.compiled(CASE)
+    for name in ("numpy", "numba"):
+        with use_engine(name):
+            pool(X).block_until_ready()
+    assert kernel_calls == ["numpy", "numpy"]
+
+
+def chosen():
+    return explain(X).split(":")[0]
+
+
+def test_choices_nest_and_end_with_an_error_too():
+    with use_engine("NumPy"):
+        with pytest.raises(ValueError, match="pool_size"), use_engine("portable"):
+            assert chosen() == "portable"
+            ops.max_pool(X, 0)
+        assert chosen() == "numpy"
+    assert chosen() == "numba"
+
+
+def test_the_variable_sets_the_default(monkeypatch):
+    monkeypatch.setenv("KERAS_POOLING_ENGINE", "numpy")
+    assert chosen() == "numpy"
+    with use_engine("auto"):
+        assert chosen() == "numba"
+    monkeypatch.setenv("KERAS_POOLING_ENGINE", "")
+    assert chosen() == "numba"
+    monkeypatch.setenv("KERAS_POOLING_ENGINE", "fast")
+    with pytest.raises(ValueError, match="Received: KERAS_POOLING_ENGINE='fast'"):
+        CASE(X)
+
+
+@pytest.mark.parametrize("name", ["fast", "", None, 1])
+def test_an_unknown_name_is_refused_at_once(name):
+    with pytest.raises(ValueError, match="must be one of 'auto', 'numpy', 'numba', 'cuda'"):
+        keras_pooling.use_engine(name)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "name", "reason"),
+    [*((a, "cuda", "NVIDIA GPU") for a in (*EAGER, GRAPH, JIT)), (XLA, "numba", "XLA")],
+    ids=str,
+)
+def test_a_named_engine_that_cannot_serve_says_why(adapter, name, reason):
+    with use_engine(name), pytest.raises(RuntimeError, match=f"'{name}' engine cannot .*{reason}"):
+        adapter.call(CASE, X)
+
+
+def test_portable_on_numpy_arrays():
+    with use_engine("portable"):
+        check(CASE, NUMPY)
+
+
+def test_meta_tensors_get_their_shape_whatever_the_engine(engine):
+    y = ops.fractional_max_pool(torch.empty((2, 9, 9, 3), device="meta"), 1.5, seed=0)
+    assert (y.shape, y.device.type) == ((2, 6, 6, 3), "meta")
+
+
+def test_jax_falls_back_with_a_warning_if_its_callback_has_moved(monkeypatch, kernel_calls):
+    monkeypatch.setitem(sys.modules, "jax.experimental.buffer_callback", None)
+    jax.clear_caches()
+    with pytest.warns(UserWarning, match="falls back to stock ops"):
+        check(CASE, JIT)
+    assert kernel_calls == []
+    jax.clear_caches()
+
+
+def test_autograph_leaves_the_ops_alone(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+
+    @tf.function
+    def pool(x):
+        with use_engine("portable"):
+            return ops.max_pool(x, 2, padding="same"), explain(x)
+
+    y, line = pool(X)
+    assert np.ravel(y).tolist() == [5, 3]
+    assert line.numpy().startswith(b"portable")

@@ -1,0 +1,65 @@
+"""`torch.compile(fullgraph=True)` raises at a graph break."""
+
+import numpy as np
+import pytest
+import torch
+
+from keras_pooling import ops
+from tests.conformance import OPS, Case, agree, check, data, random_cases
+from tests.frameworks import Torch
+
+X = data(np.random.default_rng(0), (2, 9, 8, 3), "float32")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_graphs():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+class Compiled(Torch):
+    def call(self, function, *arrays):
+        return super().call(compiled(function) if isinstance(function, Case) else function, *arrays)
+
+    def vjp(self, function, *arrays):
+        return super().vjp(compiled(function), *arrays)
+
+    def pull(self, function, x, dy):
+        results = function(x.requires_grad_())
+        return results, torch.autograd.grad(results[0], x, dy)[0]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_an_op_is_one_graph(op):
+    check(random_cases(50, 1, ops=[op])[0], Compiled())
+
+
+def test_a_seed_tensor_gives_fresh_regions_without_recompiling():
+    pool = compiled(lambda x, seed: ops.fractional_max_pool(x, 1.5, seed=seed, per_sample=True))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for draw in range(3):
+            wanted = ops.fractional_max_pool(X, 1.5, seed=(4, draw), per_sample=True)
+            agree(draw, pool(torch.tensor(X), torch.tensor([4, draw])).numpy(), wanted)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: ops.max_pool(x, 3, 2, "same"),
+        lambda x: ops.fractional_average_pool(x, 1.5, seed=0),
+        lambda x: ops.adaptive_average_pool(x, 2),
+    ],
+    ids=["regular", "fractional", "adaptive"],
+)
+def test_a_second_shape(pool):
+    function = compiled(pool)
+    for x in (X, np.tile(X, (2, 1, 1, 1))[:, :7, :5].copy()):
+        agree(x.shape, function(torch.tensor(x)).numpy(), pool(x), 1e-6)
+
+
+def test_no_seed_is_refused():
+    with pytest.raises(Exception, match="`seed` is needed in a traced function"):
+        compiled(lambda x: ops.fractional_max_pool(x, 1.5))(torch.tensor(X))

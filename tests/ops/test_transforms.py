@@ -1,0 +1,138 @@
+"""Forward mode, batching and rematerialisation, as each framework spells them."""
+
+import jax
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+from keras_pooling import ops
+from tests.conformance import Case, agree
+from tests.frameworks import JIT, TENSORFLOW, TORCH
+
+RNG = np.random.default_rng(0)
+X = RNG.permutation(40).reshape(2, 5, 4, 1) / 8 - 2.3
+V = RNG.standard_normal(X.shape)
+FRACTIONAL = {"pooling_ratio": 1.5, "overlapping": True, "seed": 1}
+CORE = [
+    Case("max_pool", X, {"pool_size": 3, "strides": 2, "padding": "same"}),
+    Case("average_pool", X, {"pool_size": 3, "strides": 2, "padding": "same"}),
+    Case("fractional_max_pool", X, {**FRACTIONAL, "per_sample": True}),
+    Case("fractional_average_pool", X, FRACTIONAL),
+]
+REST = [
+    Case("adaptive_max_pool", X, {"output_size": 3}),
+    Case("adaptive_average_pool", X, {"output_size": 3}),
+    Case("lp_pool", X, {"pool_size": 2, "strides": 1, "p": 3}),
+    Case("max_unpool", X, {"output_size": 4}, others=(RNG.integers(0, 16, X.shape),)),
+]
+
+
+def on(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.op)
+
+
+def jacobian(case):
+    result = case.expected()
+    units = np.eye(result.values.size).reshape(-1, *result.values.shape)
+    return np.stack([result.gradient(unit).ravel() for unit in units])
+
+
+def close(got, wanted):
+    agree("result", np.asarray(got), np.reshape(wanted, got.shape), 1e-12)
+
+
+@pytest.mark.parametrize("adapter", [JIT, TORCH], ids=str)
+@on(CORE)
+def test_jvp_hessian_and_vmap(case, adapter, engine):
+    transforms = jax if adapter is JIT else torch.func
+
+    def loss(x):
+        return (case(x) ** 2).sum() / 2
+
+    def transformed(x, v, stacked):
+        return [
+            transforms.jvp(case, (x,), (v,))[1],
+            transforms.hessian(loss)(x),
+            transforms.vmap(case, 2)(stacked),
+            transforms.vmap(transforms.grad(loss), 2)(stacked),
+        ]
+
+    tangent, hessian, mapped, slopes = adapter.call(transformed, X, V, np.stack([X, V], 2))
+    matrix, results = jacobian(case), [case.expected(x) for x in (X, V)]
+    close(tangent, matrix @ V.ravel())
+    close(hessian, matrix.T @ matrix)
+    close(mapped, [result.values for result in results])
+    close(slopes, [result.gradient(result.values) for result in results])
+
+
+@pytest.mark.parametrize("adapter", [JIT, TORCH], ids=str)
+def test_vmap_over_seeds(adapter, engine):
+    transforms = jax if adapter is JIT else torch.func
+    seeds = np.array([[1, 0], [1, 1], [2, 0]], "int32")
+
+    def mapped(x, seeds):
+        return transforms.vmap(lambda seed: ops.fractional_max_pool(x, 1.5, seed=seed))(seeds)
+
+    (found,) = adapter.call(mapped, X, seeds)
+    close(found, [ops.fractional_max_pool(X, 1.5, seed=seed) for seed in seeds])
+
+
+@on(CORE)
+def test_jax_checkpoint_inside_scan(case, engine):
+    def slopes(stacked):
+        def step(total, x):
+            return total + (jax.checkpoint(case)(x) ** 2).sum() / 2, None
+
+        return jax.grad(lambda stacked: jax.lax.scan(step, 0.0, stacked)[0])(stacked)
+
+    (found,) = JIT.call(slopes, np.stack([X, V]))
+    close(found, [result.gradient(result.values) for result in map(case.expected, (X, V))])
+
+
+@on(CORE + REST)
+def test_torch_gradcheck(case, engine):
+    def pool(x):
+        return case(x, *map(torch.tensor, case.others)) ** 2
+
+    x = torch.tensor(X, requires_grad=True)
+    options = {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(pool, x, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(pool, x, check_fwd_over_rev=True, **options)
+
+
+@on(CORE)
+def test_torch_forward_over_forward(case, engine):
+    def tangent(function):
+        return lambda x: torch.func.jvp(function, (x,), (torch.tensor(V),))[1]
+
+    found = tangent(tangent(lambda x: case(x) ** 2))(torch.tensor(X))
+    close(found, 2 * (jacobian(case) @ V.ravel()) ** 2)
+
+
+@on(CORE)
+def test_torch_results_may_be_changed_in_place(case, engine):
+    x = torch.tensor(X, requires_grad=True)
+    case(x).mul_(3).sum().backward()
+    close(x.grad, 3 * jacobian(case).sum(0))
+
+
+@on(CORE)
+def test_tensorflow_forward_mode_and_jacobian(case, engine):
+    x = tf.Variable(X)
+    with tf.autodiff.ForwardAccumulator(x, tf.constant(V)) as forward:
+        y = case(x)
+    close(forward.jvp(y), jacobian(case) @ V.ravel())
+    with tf.GradientTape() as tape:
+        y = case(x)
+    close(tape.jacobian(y, x), jacobian(case))
+
+
+@on(CORE)
+def test_tensorflow_gradient_through_a_gather(case, engine):
+    """The gradient of `tf.gather` is an `IndexedSlices`, not a tensor."""
+    result = case.expected()
+    dy = np.ones_like(result.values)
+    _, dx = TENSORFLOW.vjp(lambda x: tf.gather(case(x), [1]), dy[1:], X)
+    dy[0] = 0
+    close(dx, result.gradient(dy))
