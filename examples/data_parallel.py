@@ -1,0 +1,143 @@
+"""Trains a network with 2-D and 3-D pooling on two CPU replicas.
+
+    KERAS_BACKEND=jax        python examples/data_parallel.py              # DataParallel
+    KERAS_BACKEND=tensorflow python examples/data_parallel.py              # MirroredStrategy
+    KERAS_BACKEND=tensorflow python examples/data_parallel.py --processes  # multi-worker
+    KERAS_BACKEND=torch      python examples/data_parallel.py              # DDP on gloo
+
+The pooling layers need no set-up. Every replica holds the same seeds and so draws the same
+regions at each step, and the weights come out as on one device.
+"""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import keras
+import numpy as np
+
+from keras_pooling import layers
+
+REPLICAS, BATCH, EPOCHS = 2, 16, 3
+
+
+def clips():
+    """Noisy 3-D clips, labelled by which half is brighter."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4 * BATCH, 4, 12, 12, 2)).astype("float32")
+    y = rng.integers(2, size=len(x))
+    x[y == 0, :, :6] += 1
+    x[y == 1, :, 6:] += 1
+    return x, y
+
+
+def network():
+    keras.utils.set_random_seed(0)  # each process must pick the same weights and pooling seeds
+    model = keras.Sequential(
+        [
+            keras.Input((4, 12, 12, 2)),
+            keras.layers.Dense(8),
+            layers.FractionalMaxPooling3D((2, 1.4, 1.4), overlapping=True),
+            layers.ChannelMaxPooling(2),
+            layers.AveragePooling3D((2, 3, 3), 1, padding=(0, 1, 1)),
+            keras.layers.Reshape((8, 8, 4)),
+            layers.MaxPooling2D(2, 1, dilation_rate=2),
+            layers.FractionalAveragePooling2D(1.5, pseudo_random=True),
+            keras.layers.Flatten(),
+            keras.layers.Dense(2, activation="softmax"),
+        ]
+    )
+    model.compile(keras.optimizers.SGD(0.02), "sparse_categorical_crossentropy")
+    return model
+
+
+def fit(model, x, y, batch_size=BATCH):
+    model.fit(x, y, batch_size, EPOCHS, shuffle=False, verbose=2)
+    return model
+
+
+def jax_data_parallel():
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", REPLICAS)
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    return fit(network(), *clips())
+
+
+def mirrored():
+    import tensorflow as tf
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * REPLICAS
+    )
+    with tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(REPLICAS)]).scope():
+        model = network()
+    return fit(model, *clips())
+
+
+def multi_worker(rank, addresses):
+    import tensorflow as tf
+
+    task = {"type": "worker", "index": rank}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+    with tf.distribute.MultiWorkerMirroredStrategy().scope():
+        model = network()
+    return fit(model, *clips())
+
+
+def ddp(rank, addresses):
+    import torch.distributed
+
+    torch.distributed.init_process_group(
+        "gloo", f"tcp://{addresses[0]}", rank=rank, world_size=REPLICAS
+    )
+    x, y = clips()
+    # `fit` wraps the model in DistributedDataParallel once there is a process group.
+    model = fit(network(), x[rank::REPLICAS], y[rank::REPLICAS], BATCH // REPLICAS)
+    torch.distributed.destroy_process_group()
+    return model
+
+
+def launch_workers():
+    """Runs this script once for each replica, on free loopback ports."""
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(REPLICAS)]
+    addresses = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+    for probe in probes:
+        probe.close()
+    workers = [
+        subprocess.Popen([sys.executable, *sys.argv, f"--rank={rank}", "--addresses", *addresses])
+        for rank in range(REPLICAS)
+    ]
+    try:
+        return any(worker.wait() for worker in workers)
+    finally:
+        for worker in workers:  # a lone survivor would wait for its peer for ever
+            worker.kill()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--processes", action="store_true", help="TensorFlow: two workers")
+    parser.add_argument("--save", help="a .npz file for the trained weights")
+    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--addresses", nargs="+", help=argparse.SUPPRESS)
+    args, backend = parser.parse_args(), keras.backend.backend()
+    if backend == "jax":
+        model = jax_data_parallel()
+    elif backend == "tensorflow" and not args.processes:
+        model = mirrored()
+    elif args.rank is None:
+        sys.exit(launch_workers())
+    else:
+        model = (ddp if backend == "torch" else multi_worker)(args.rank, args.addresses)
+    if args.save and not args.rank:
+        np.savez(args.save, *model.get_weights())
+
+
+if __name__ == "__main__":
+    main()

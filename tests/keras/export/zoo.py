@@ -1,0 +1,93 @@
+"""Models that hold many layers side by side, since each export costs seconds whatever its size."""
+
+import keras
+import numpy as np
+
+from keras_pooling import layers
+
+SIZES = {1: (13,), 2: (11, 10), 3: (5, 6, 7)}
+OTHER_SIZES = {1: (22,), 2: (9, 17), 3: (8, 5, 6)}
+CHANNELS = 4
+
+
+def sample(shape, seed=0):
+    """Signed, shuffled and full of ties."""
+    return np.random.default_rng(seed).integers(-6, 7, shape).astype("float32") / 4
+
+
+def batch(count, sizes=SIZES, seed=0):
+    """One input for each rank in `sizes`."""
+    made = [sample((count, *size, CHANNELS), seed + rank) for rank, size in sizes.items()]
+    if 1 in sizes:
+        made[0][np.random.default_rng(seed).random(made[0].shape[:2]) < 0.4] = 0  # masked steps
+    return made
+
+
+def _unpooled(pool, unpool, x):
+    return unpool([*pool(x), x])
+
+
+def _signals(x):
+    masked = keras.layers.Masking()(x)
+    return {
+        "masked_max": layers.MaxPooling1D(3, 2, "causal")(masked),
+        "masked_average": layers.AveragePooling1D(2)(masked),
+        "masked_fractional": layers.FractionalAveragePooling1D(1.5, seed=1)(masked),
+        "wide_max": layers.MaxPooling1D(11, 1, "same")(x),
+        "plain_max_1d": layers.MaxPooling1D(2)(x),
+    }
+
+
+def _images(x):
+    first = {"data_format": "channels_first"}
+    return {
+        "fractional_max": layers.FractionalMaxPooling2D(1.41, overlapping=True, seed=2)(x),
+        "fractional_average": layers.FractionalAveragePooling2D(1.7, pseudo_random=True, seed=3)(x),
+        "plain_max": layers.MaxPooling2D(3, 2, "same")(x),
+        "plain_average": layers.AveragePooling2D(3, 2, "same")(x),
+        "dilated_max": layers.MaxPooling2D(2, 2, "same", dilation_rate=3)(x),
+        "padded_max": layers.MaxPooling2D(3, 2, ((1, 0), (2, 1)), ceil_mode=True)(x),
+        "padded_average": layers.AveragePooling2D(3, 2, 1, count_include_pad=True)(x),
+        "first_max": layers.MaxPooling2D(2, propagate_nans=False, **first)(x),
+        "channel_max": layers.ChannelMaxPooling(2)(x),
+        "channel_average": layers.ChannelAveragePooling(3, 1)(x),
+        "adaptive_average": layers.AdaptiveAveragePooling2D((4, 3))(x),
+        "pyramid": layers.SpatialPyramidPooling2D((1, 2))(x),
+        "lp": layers.LpPooling2D(2, p=3)(x),
+        "unpooled": _unpooled(
+            layers.MaxPooling2D(3, 2, return_indices=True), layers.MaxUnpooling2D(), x
+        ),
+    }
+
+
+def _volumes(x):
+    return {
+        "fractional_max_3d": layers.FractionalMaxPooling3D(1.5, pseudo_random=True, seed=4)(x),
+        "plain_max_3d": layers.MaxPooling3D(2)(x),
+        "plain_average_3d": layers.AveragePooling3D(2, padding="same")(x),
+        "dilated_average_3d": layers.AveragePooling3D(2, 1, 1, dilation_rate=(2, 1, 2))(x),
+        "channel_max_3d": layers.ChannelMaxPooling(2)(x),
+        "adaptive_max_3d": layers.AdaptiveMaxPooling3D(2)(x),
+        "lp_3d": layers.LpPooling3D(2)(x),
+    }
+
+
+def every_kind(sizes=SIZES):
+    """Maps an input for each rank to a dict with an output for each kind of pooling."""
+    inputs, outputs = [], {}
+    for rank, size in sizes.items():
+        inputs.append(keras.Input((*size, CHANNELS), name=f"input_{rank}d"))
+        outputs |= {1: _signals, 2: _images, 3: _volumes}[rank](inputs[-1])
+    return keras.Model(inputs, outputs)
+
+
+def segnet(size=SIZES[2]):
+    """An encoder and decoder joined by the indices of a fractional and a regular pooling."""
+    keras.utils.set_random_seed(0)
+    image = keras.Input((*size, CHANNELS))
+    fine = keras.layers.Conv2D(4, 3, padding="same")(image)
+    coarse, outer = layers.FractionalMaxPooling2D(1.5, seed=5, return_indices=True)(fine)
+    x, inner = layers.MaxPooling2D(2, padding="same", return_indices=True)(coarse)
+    x = layers.MaxUnpooling2D()([keras.layers.Dense(4)(x), inner, coarse])
+    x = layers.MaxUnpooling2D()([x, outer, fine])
+    return keras.Model(image, keras.layers.Conv2D(CHANNELS, 3, padding="same")(x))
