@@ -1,5 +1,6 @@
 """The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
 
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from keras_pooling.ops import dtypes
 from keras_pooling.ops.arrays.numpy import Array, Arrays, Size
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.geometry.windows import Windows
+
+_LONGEST_SUM = 256
+"""TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
 
 
 def under_xla() -> bool:
@@ -118,7 +122,15 @@ class TensorFlowArrays(Arrays):
         return tf.not_equal(x, x)  # LiteRT has no `IsNan`
 
     def sum(self, x: Array, axis: int) -> Array:
-        return tf.reduce_sum(x, axis)
+        length = x.shape[axis] or 0
+        if length <= _LONGEST_SUM:
+            return tf.reduce_sum(x, axis)
+        shape, blocks = self.shape(x), -(-length // _LONGEST_SUM)
+        x = self.reshape(x, (math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :])))
+        x = tf.pad(x, [[0, 0], [0, blocks * _LONGEST_SUM - length], [0, 0]])
+        outer, _, inner = self.shape(x)
+        x = tf.reduce_sum(self.reshape(x, (outer, blocks, _LONGEST_SUM, inner)), 2)
+        return self.reshape(self.sum(x, 1), (*shape[:axis], *shape[axis + 1 :]))
 
     def max(self, x: Array, axis: int) -> Array:
         return tf.reduce_max(x, axis)

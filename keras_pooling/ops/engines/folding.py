@@ -33,7 +33,8 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     ip = namespace(xp, table.start)
     span: Size = axis.span
     if span is None or (not axis.static and span > _UNROLLED and xp.open_sizes):
-        span = ip.cast(ip.max(ip.reshape(table.count, (-1,)), 0), ip.index)
+        longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
+        span = ip.cast(ip.maximum(longest, 1), ip.index)
     start, count = (ip.cast(row, ip.index)[..., None] for row in table[:2])
     taps = ip.arange(span)
     *samples, length = ip.shape(table.start)

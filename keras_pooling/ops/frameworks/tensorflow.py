@@ -132,6 +132,7 @@ def _differentiable(
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             dy = tf.convert_to_tensor(dy)
+            y.shape.assert_is_compatible_with(dy.shape)
             return _differentiable(engine, primitive.transpose, windows, dy, (*found, *others))[0]
 
         return y, gradient
