@@ -15,6 +15,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import keras
 import numpy as np
@@ -85,14 +86,24 @@ def multi_worker(rank, addresses):
 
     task = {"type": "worker", "index": rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
-    with tf.distribute.MultiWorkerMirroredStrategy().scope():
+    os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112 (gRPC reads it in lower case)
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope():
         model = network()
-    return fit(model, *clips())
+        model.optimizer.build(model.trainable_weights)
+    # Keras 3.16's `fit` fails under this strategy for any model, so the steps are run from here.
+    step = tf.function(lambda batch: strategy.run(model.train_step, (batch,)))
+    batches = tf.data.Dataset.from_tensor_slices(clips()).batch(BATCH).repeat(EPOCHS)
+    for batch in strategy.experimental_distribute_dataset(batches):
+        logs = step(batch)
+    print(f"worker {rank}: mean loss {float(logs['loss']):.4f}")
+    return model
 
 
 def ddp(rank, addresses):
     import torch.distributed
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.distributed.init_process_group(
         "gloo", f"tcp://{addresses[0]}", rank=rank, world_size=REPLICAS
     )
@@ -103,18 +114,18 @@ def ddp(rank, addresses):
     return model
 
 
-def launch_workers():
-    """Runs this script once for each replica, on free loopback ports."""
+def launch_workers(arguments):
+    """Runs this script once for each replica, on free loopback ports. Says whether any failed."""
     probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(REPLICAS)]
     addresses = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
     for probe in probes:
         probe.close()
-    workers = [
-        subprocess.Popen([sys.executable, *sys.argv, f"--rank={rank}", "--addresses", *addresses])
-        for rank in range(REPLICAS)
-    ]
+    command = [sys.executable, __file__, *arguments, "--addresses", *addresses]
+    workers = [subprocess.Popen([*command, f"--rank={rank}"]) for rank in range(REPLICAS)]
     try:
-        return any(worker.wait() for worker in workers)
+        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+            time.sleep(0.1)
+        return any(codes)
     finally:
         for worker in workers:  # a lone survivor would wait for its peer for ever
             worker.kill()
@@ -132,7 +143,7 @@ def main():
     elif backend == "tensorflow" and not args.processes:
         model = mirrored()
     elif args.rank is None:
-        sys.exit(launch_workers())
+        sys.exit(launch_workers(sys.argv[1:]))
     else:
         model = (ddp if backend == "torch" else multi_worker)(args.rank, args.addresses)
     if args.save and not args.rank:

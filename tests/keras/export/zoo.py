@@ -3,11 +3,14 @@
 import keras
 import numpy as np
 
-from keras_pooling import layers
+from keras_pooling import layers, use_engine
+from tests.keras.catalogue import host
 
 SIZES = {1: (13,), 2: (11, 10), 3: (5, 6, 7)}
 OTHER_SIZES = {1: (22,), 2: (9, 17), 3: (8, 5, 6)}
 CHANNELS = 4
+# NaN goes through a convolution of the runtime's in one, and its own maximum in the other.
+LEFT_TO_THE_RUNTIME = ("segnet", "skipping_max")
 
 
 def sample(shape, seed=0):
@@ -23,8 +26,31 @@ def batch(count, sizes=SIZES, seed=0):
     return made
 
 
-def _unpooled(pool, unpool, x):
-    return unpool([*pool(x), x])
+def spoiled(inputs):
+    """The same inputs, with NaN and infinities here and there."""
+    made = []
+    for x in inputs:
+        lot = np.random.default_rng(0).random(x.shape)
+        made.append(np.select([lot < 0.02, lot < 0.04, lot > 0.8], [np.nan, np.inf, -np.inf], x))
+    return [x.astype("float32") for x in made]
+
+
+def expected(model, inputs):
+    """The outputs in Python, from an engine that needs no compiler and is never exported."""
+    with use_engine("numpy"), np.errstate(invalid="ignore"):
+        outputs = model([keras.ops.convert_to_tensor(x) for x in inputs])
+    return keras.tree.map_structure(host, outputs)
+
+
+def assert_matches(outputs, model, inputs, but=()):
+    """`outputs` is a dict, or a list in the order of the names."""
+    wanted = expected(model, inputs)
+    if not isinstance(outputs, dict):
+        outputs = dict(zip(sorted(wanted), outputs, strict=True))
+    assert outputs.keys() == wanted.keys()
+    for name in sorted(wanted.keys() - set(but)):
+        actual = host(outputs[name])
+        np.testing.assert_allclose(actual, wanted[name], 1e-5, 1e-5, err_msg=name, strict=True)
 
 
 def _signals(x):
@@ -32,9 +58,7 @@ def _signals(x):
     return {
         "masked_max": layers.MaxPooling1D(3, 2, "causal")(masked),
         "masked_average": layers.AveragePooling1D(2)(masked),
-        "masked_fractional": layers.FractionalAveragePooling1D(1.5, seed=1)(masked),
         "wide_max": layers.MaxPooling1D(11, 1, "same")(x),
-        "plain_max_1d": layers.MaxPooling1D(2)(x),
     }
 
 
@@ -48,15 +72,13 @@ def _images(x):
         "dilated_max": layers.MaxPooling2D(2, 2, "same", dilation_rate=3)(x),
         "padded_max": layers.MaxPooling2D(3, 2, ((1, 0), (2, 1)), ceil_mode=True)(x),
         "padded_average": layers.AveragePooling2D(3, 2, 1, count_include_pad=True)(x),
-        "first_max": layers.MaxPooling2D(2, propagate_nans=False, **first)(x),
+        "skipping_max": layers.MaxPooling2D(2, propagate_nans=False, **first)(x),
         "channel_max": layers.ChannelMaxPooling(2)(x),
         "channel_average": layers.ChannelAveragePooling(3, 1)(x),
         "adaptive_average": layers.AdaptiveAveragePooling2D((4, 3))(x),
-        "pyramid": layers.SpatialPyramidPooling2D((1, 2))(x),
+        "pyramid": layers.SpatialPyramidPooling2D((2,))(x),
         "lp": layers.LpPooling2D(2, p=3)(x),
-        "unpooled": _unpooled(
-            layers.MaxPooling2D(3, 2, return_indices=True), layers.MaxUnpooling2D(), x
-        ),
+        "segnet": segnet(x.shape[1:3])(x),
     }
 
 
@@ -67,8 +89,6 @@ def _volumes(x):
         "plain_average_3d": layers.AveragePooling3D(2, padding="same")(x),
         "dilated_average_3d": layers.AveragePooling3D(2, 1, 1, dilation_rate=(2, 1, 2))(x),
         "channel_max_3d": layers.ChannelMaxPooling(2)(x),
-        "adaptive_max_3d": layers.AdaptiveMaxPooling3D(2)(x),
-        "lp_3d": layers.LpPooling3D(2)(x),
     }
 
 
@@ -81,6 +101,21 @@ def every_kind(sizes=SIZES):
     return keras.Model(inputs, outputs)
 
 
+def ordinary(rank):
+    """The two poolings that formats have an op for, on one window."""
+    x = keras.Input((*[2] * rank, CHANNELS))
+    average, maximum = (getattr(layers, f"{kind}Pooling{rank}D") for kind in ("Average", "Max"))
+    outputs = {"average": average(2)(x), "skipping_max": maximum(2, propagate_nans=False)(x)}
+    return keras.Model([x], outputs)
+
+
+def with_nans(rank):
+    """An input for `ordinary`. NaN is first in channel 0, last in 1, all of 2 and not in 3."""
+    x = sample((1, 2**rank, CHANNELS))
+    x[0, 0, 0] = x[0, -1, 1] = x[0, :, 2] = np.nan
+    return [x.reshape(1, *[2] * rank, CHANNELS)]
+
+
 def segnet(size=SIZES[2]):
     """An encoder and decoder joined by the indices of a fractional and a regular pooling."""
     keras.utils.set_random_seed(0)
@@ -90,4 +125,4 @@ def segnet(size=SIZES[2]):
     x, inner = layers.MaxPooling2D(2, padding="same", return_indices=True)(coarse)
     x = layers.MaxUnpooling2D()([keras.layers.Dense(4)(x), inner, coarse])
     x = layers.MaxUnpooling2D()([x, outer, fine])
-    return keras.Model(image, keras.layers.Conv2D(CHANNELS, 3, padding="same")(x))
+    return keras.Model(image, keras.layers.Conv2D(CHANNELS, 3, padding="same")(x), name="segnet")

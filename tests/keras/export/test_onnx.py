@@ -1,0 +1,40 @@
+"""ONNX exports, in ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from tests.keras.export import zoo
+from tests.keras.export.runtimes import Onnx
+
+LAYOUT = {"Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    model = zoo.every_kind()
+    zoo.expected(model, zoo.batch(1))  # Keras exports only a model that has been called
+    return model, Onnx(tmp_path_factory.mktemp("onnx"), model)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_every_kind_matches_at_any_batch_size(exported, count):
+    model, run = exported
+    inputs = zoo.batch(count)
+    zoo.assert_matches(run(inputs), model, inputs)
+
+
+def test_nan_and_infinity_come_out_as_in_python(exported):
+    model, run = exported
+    inputs = zoo.spoiled(zoo.batch(3))
+    zoo.assert_matches(run(inputs), model, inputs, but=zoo.LEFT_TO_THE_RUNTIME)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_ordinary_pooling_is_one_op_that_keeps_nan_to_its_windows(rank, tmp_path):
+    model, inputs = zoo.ordinary(rank), zoo.with_nans(rank)
+    wanted = zoo.expected(model, inputs)
+    run = Onnx(tmp_path, model)
+    assert sorted(op for op in run.ops if op not in LAYOUT) == ["AveragePool", "MaxPool"]
+    average, maximum = run(inputs)
+    np.testing.assert_allclose(average, wanted["average"], atol=1e-6)
+    np.testing.assert_array_equal(maximum[..., 3], wanted["skipping_max"][..., 3])

@@ -1,0 +1,29 @@
+"""A SavedModel serves where this package is not installed."""
+
+import keras
+import numpy as np
+
+from tests.keras.export import zoo
+from tests.keras.export.runtimes import served
+
+
+def test_export_straight_after_fit_and_predict_serves_without_the_package(tmp_path):
+    if keras.backend.backend() == "tensorflow":  # the one backend that leaves spatial sizes open
+        model, sizes = zoo.every_kind({r: (None,) * r for r in zoo.SIZES}), zoo.OTHER_SIZES
+    else:
+        model, sizes = zoo.every_kind(), zoo.SIZES
+    batches = [zoo.batch(1, sizes), zoo.batch(5), zoo.spoiled(zoo.batch(5))]
+    segnet, images = model.get_layer("segnet"), batches[1][1]
+    segnet.compile("sgd", "mse")
+    segnet.fit(images, images, batch_size=5, verbose=0)  # leaves traces that call the kernels
+    predicted = segnet.predict(images, verbose=0)
+
+    results = served(tmp_path, model, batches)
+
+    np.testing.assert_allclose(results[1]["segnet"], predicted, atol=1e-5)
+    for outputs, inputs in zip(results[:2], batches):
+        zoo.assert_matches(outputs, model, inputs)
+    zoo.assert_matches(results[2], model, batches[2], but=zoo.LEFT_TO_THE_RUNTIME)
+    skipping = zoo.expected(model, batches[2])["skipping_max"]
+    specified = skipping > -np.inf
+    np.testing.assert_array_equal(results[2]["skipping_max"][specified], skipping[specified])
