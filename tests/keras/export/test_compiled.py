@@ -1,4 +1,4 @@
-"""A SegNet under `jit_compile=True`: XLA on TensorFlow and JAX, `torch.compile` on torch."""
+"""Training with `jit_compile=True`: XLA on TensorFlow and JAX, `torch.compile` on torch."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import functools
 import keras
 import numpy as np
 
-from keras_pooling import use_engine
+from keras_pooling import layers, use_engine
 from tests.keras.export import zoo
 
 BACKEND = keras.backend.backend()
@@ -35,17 +35,26 @@ def no_compiling(model):
         assert call.experimental_get_compiler_ir(X)("hlo") == before
 
 
+def network():
+    if BACKEND != "torch":
+        return zoo.segnet()
+    keras.utils.set_random_seed(0)  # `torch.compile` takes seconds over each Keras layer
+    x = keras.Input(X.shape[1:])
+    pool = layers.FractionalMaxPooling2D(1.5, return_indices=True)
+    return keras.Model(x, layers.MaxUnpooling2D()([*pool(keras.layers.Dense(4)(x)), x]))
+
+
 def step(model):
     model.reset_metrics()
     return float(model.train_on_batch(X, X))
 
 
-def test_segnet_trains_on_fresh_regions_without_compiling_again(monkeypatch):
+def test_encoder_and_decoder_train_on_fresh_regions_without_compiling_again(monkeypatch):
     if BACKEND == "torch":  # the same graphs, without a minute in the C++ compiler
         import torch
 
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    plain, compiled = zoo.segnet(), zoo.segnet()
+    plain, compiled = network(), network()
     plain.compile(keras.optimizers.SGD(0.1), "mse")
     compiled.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=True)
     assert compiled.jit_compile
