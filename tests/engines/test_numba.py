@@ -3,6 +3,7 @@
 Left alone, the engine gives small inputs one plain loop, so the thresholds are lowered here.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -23,7 +24,8 @@ NUMBA = Engine("numba", numba.run)
 @pytest.fixture
 def variants(monkeypatch):
     """The gathering kernels that a test has reached, with tiles of a few cells."""
-    for name, value in {"SMALL": 0, "JOB": 300, "WOVEN_TILE": 1000, "SEPARABLE_TILE": 1500}.items():
+    limits = {"SMALL": 0, "JOB": 300, "WOVEN_TILE": 1000, "SEPARABLE_TILE": 1500}
+    for name, value in limits.items():
         monkeypatch.setattr(planning, name, value)
     monkeypatch.setattr(routing, "BAND", 100)
     reached, kernel = set(), gathering.kernel
@@ -61,10 +63,10 @@ def test_random_cases_on_every_loop(variants):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((1, 500, 1), {"pool_size": 3, "strides": 2, "padding": "same"}),
+        ((1, 500, 1), {"pool_size": 7, "strides": 5, "padding": "same"}),
         ((1, 333, 2), {"pool_size": 2, "strides": 5, "dilation_rate": 3, "padding": "causal"}),
         ((1, 400, 1), {"pool_size": 31, "strides": 1, "padding": "same", "dilation_rate": 2}),
-        ((1, 70, 21, 3), {"pool_size": 3, "strides": 2, "padding": 1, "ceil_mode": True}),
+        ((1, 70, 7, 3), {"pool_size": 3, "strides": 2, "padding": 1, "ceil_mode": True}),
         ((3, 41, 5, 6, 1), {"pool_size": 2}),
     ],
 )
@@ -73,6 +75,39 @@ def test_a_lone_plane_is_woven_from_bands(variants, op, shape, options):
     extra = {"return_indices": True} if op == "max_pool" else {"count_include_pad": True}
     NUMBA.check(Case(op, x, {**options, **extra}, dy=np.arange(-8, 9) / 4))
     assert all(variant.woven for variant in variants)
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(1, 1), (1, 2), (3, 2), (5, 3)])
+def test_vectors_run_along_the_rows_of_few_channels(variants, channels, stride):
+    rng = np.random.default_rng(stride)
+    for size, padding in itertools.product((1, 2, 3, 4), ("valid", "same", ((0, 0), (1, 0)))):
+        if size == 1 and padding not in ("valid", "same"):
+            continue
+        shape = 2, 3, stride * int(rng.integers(60, 400) // channels + 48) + size, channels
+        x = conformance.data(rng, shape, "float32", "special")
+        options = {"pool_size": (2, size), "strides": (1, stride), "padding": padding}
+        options["ceil_mode"] = size == 3
+        NUMBA.check(Case("max_pool", x, options, dy=np.arange(-8, 9) / 4))
+        NUMBA.check(Case("average_pool", x, options, dy=np.arange(-8, 9) / 4))
+        if channels == 3:
+            NUMBA.check(Case("max_pool", x, {**options, "return_indices": True}))
+    ops_reached = {v.form.op for v in variants if v.form.stride == stride}
+    assert ops_reached == {"max", "place", "sum", "spread"}
+
+
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_a_large_result_is_written_past_the_cache(variants, monkeypatch, misalignment):
+    monkeypatch.setattr(planning, "STREAMED", 0)
+    monkeypatch.setattr(
+        runtime,
+        "empty",
+        lambda shape, dtype, size, empty=runtime.empty: empty((size + 1,), dtype, 2**14 + size)[
+            misalignment : size + misalignment
+        ].reshape(shape),
+    )
+    x = conformance.data(np.random.default_rng(0), (2, 7, 9, 64), "float32", "special")
+    NUMBA.check(Case("max_pool", x, {"pool_size": 2}))
+    assert {v.form.op for v in variants if v.form.streams} == {"max", "place"}
 
 
 @pytest.mark.parametrize(
@@ -86,11 +121,14 @@ def test_a_lone_plane_is_woven_from_bands(variants, op, shape, options):
         ("uint8", 70, "max_pool"),
         ("int8", 3, "max_pool"),
         ("uint64", 3, "max_pool"),
+        ("uint8", 1, "max_pool"),
         ("int16", 9, "average_pool"),
     ],
 )
 def test_other_types_on_vectors(variants, dtype, channels, op):
-    x = conformance.data(np.random.default_rng(1), (8, 11, 19, channels), dtype, "special")
+    x = conformance.data(
+        np.random.default_rng(1), (8, 11, 49 if channels == 1 else 19, channels), dtype, "special"
+    )
     NUMBA.check(Case(op, x, {"pool_size": 3, "strides": 2, "padding": "same"}))
     assert all(variant.form.lanes >= 8 for variant in variants)
 

@@ -5,7 +5,7 @@ of the cells that they came from. Both carry a `Format` in their Numba type, and
 the three verbs compile to. So one loop serves every primitive and element type.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -30,6 +30,11 @@ class Format(NamedTuple):
     stored_values: str = ""
     stored_labels: str = ""
     """The types in memory."""
+    stride: int = 0
+    channels: int = 0
+    """With a stride, the lanes are neighbouring targets of a row, each with this many channels."""
+    streams: int = 0
+    """1 to write values past the cache. Each vector of them has to be whole cache lines."""
 
     def __str__(self) -> str:
         return ",".join(map(str, self))
@@ -41,6 +46,30 @@ class Format(NamedTuple):
     @property
     def selects(self) -> bool:
         return self.op in ("max", "nanmax")
+
+    @property
+    def backward(self) -> bool:
+        return self.op in ("spread", "place")
+
+    @property
+    def width(self) -> int:
+        """Lanes in a register. LLVM would turn the choices of a single one into branches."""
+        return 4 if self.lanes == 1 and (self.selects or self.op == "place") else self.lanes
+
+    def places(self) -> list[int]:
+        """For each lane, how far its target is from the first lane's."""
+        return [lane // self.channels if self.stride else 0 for lane in range(self.width)]
+
+    def phases(self) -> list[int]:
+        """Backward, for each lane, how much further into the same window it is than the first."""
+        return [place % max(self.stride, 1) for place in self.places()]
+
+    def sources(self) -> list[int]:
+        """For each lane, how many elements its source lies after the first lane's."""
+        if not self.stride:
+            return [lane % self.lanes for lane in range(self.width)]
+        cells = [p // self.stride if self.backward else p * self.stride for p in self.places()]
+        return [cell * self.channels + lane % self.channels for lane, cell in enumerate(cells)]
 
 
 class View(types.Type):
@@ -66,7 +95,7 @@ class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
         form = kind.form
         parts = [
-            vectors.vector(dtype, form.lanes) for dtype in (form.values, form.labels or "int8")
+            vectors.vector(dtype, form.width) for dtype in (form.values, form.labels or "int8")
         ]
         super().__init__(manager, kind, ir.LiteralStructType(parts))
 
@@ -80,6 +109,7 @@ class _Memory(NamedTuple):
     stored: str
     dtype: str
     exact: bool
+    streams: int
 
     def _base(self, index: Value, lanes: int) -> Value:
         if config.BOUNDSCHECK:
@@ -89,22 +119,24 @@ class _Memory(NamedTuple):
                 cgutils.do_boundscheck(self.context, self.b, end, size)
         return self.b.inttoptr(self.b.extract_value(self.buffer, 0), cgutils.voidptr_t)
 
-    def load(self, index: Value, lanes: int) -> Value:
-        return vectors.load(self.b, self._base(index, lanes), index, self.stored, self.dtype, lanes)
+    def load(self, index: Value, order: Sequence[int]) -> Value:
+        base = self._base(index, max(order) + 1)
+        return vectors.load(self.b, base, index, self.stored, self.dtype, order)
 
     def store(self, index: Value, x: Value) -> None:
         base = self._base(index, x.type.count)
-        vectors.store(self.b, base, index, self.stored, self.dtype, x, self.exact)
+        x = vectors.convert(self.b, x, self.dtype, self.stored, self.exact)
+        vectors.store(self.b, base, index, self.stored, x, bool(self.streams))
 
 
 def memories(context: Any, b: Builder, kind: View, view: Value) -> Iterator[_Memory]:
     """The view's values and, if it has any, its labels."""
     form = kind.form
-    yield _Memory(
-        context, b, b.extract_value(view, 0), form.stored_values, form.values, form.selects
-    )
+    values = form.stored_values, form.values, form.selects, form.streams
+    yield _Memory(context, b, b.extract_value(view, 0), *values)
     if form.stored_labels:
-        yield _Memory(context, b, b.extract_value(view, 1), form.stored_labels, form.labels, True)
+        labels = form.stored_labels, form.labels, True, 0
+        yield _Memory(context, b, b.extract_value(view, 1), *labels)
 
 
 def _pack(context: Any, b: Builder, form: Format, values: Value, labels: Value | None) -> Value:
@@ -113,14 +145,16 @@ def _pack(context: Any, b: Builder, form: Format, values: Value, labels: Value |
 
 
 def _label(b: Builder, form: Format, label: Value) -> Value | None:
-    return vectors.splat(b, label, "int64", form.labels, form.lanes) if form.labels else None
+    return vectors.splat(b, label, "int64", form.labels, form.width) if form.labels else None
 
 
 @intrinsic(prefer_literal=True)
 def view(_: Any, values: Any, labels: Any, spelled: Any) -> Any:
     """Two `(address, bytes)` pairs as a `View`, in the format that `Format.stored` has spelled."""
-    op, lanes, *names = spelled.literal_value.split(",")
-    kind, pair = View(Format(op, int(lanes), *names)), types.UniTuple(types.int64, 2)
+    fields = [
+        int(field) if field.isdigit() else field for field in spelled.literal_value.split(",")
+    ]
+    kind, pair = View(Format._make(fields)), types.UniTuple(types.int64, 2)
     return kind(pair, pair, spelled), lambda _, b, __, args: cgutils.pack_array(b, args[:2])
 
 
@@ -142,7 +176,7 @@ def nothing(_: Any, source: View, label: Any) -> Any:
 
     def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
         start = dtypes.lowest(form.values) if form.selects else 0
-        values = vectors.constant(form.values, form.lanes, start)
+        values = vectors.constant(form.values, form.width, start)
         return _pack(context, b, form, values, _label(b, form, args[1]))
 
     return Lanes(form)(source, types.int64), build
@@ -155,21 +189,40 @@ def read(_: Any, source: View, index: Any, label: Any, weight: Any) -> Any:
     form = source.form
 
     def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
-        x, *stored = (m.load(args[1], form.lanes) for m in memories(context, b, source, args[0]))
+        x, *stored = (
+            m.load(args[1], form.sources()) for m in memories(context, b, source, args[0])
+        )
         labels = _label(b, form, args[2])
         if form.op == "nanmax":
-            lowest = vectors.constant(form.values, form.lanes, dtypes.lowest(form.values))
+            lowest = vectors.constant(form.values, form.width, dtypes.lowest(form.values))
             x = b.select(b.fcmp_ordered(">", x, lowest), x, lowest)
         if form.op == "spread":
-            weights = vectors.splat(b, args[3], "float64", form.values, form.lanes)
+            weights = vectors.splat(b, args[3], "float64", form.values, form.width)
             x = b.fmul(x, weights, flags=["contract"])
         elif form.op == "place":
+            labels = b.add(labels, vectors.literal(form.labels, form.phases()))
             x = b.select(b.icmp_unsigned("==", stored[0], labels), x, ir.Constant(x.type, None))
         elif stored:
             labels = b.add(stored[0], labels)
         return _pack(context, b, form, x, labels)
 
     return Lanes(form)(source, types.int64, types.int64, types.float64), build
+
+
+@intrinsic
+def within(_: Any, source: View, cell: Lanes, room: Any) -> Any:
+    """Backward, zeroes the lanes past a window that has `room` cells from the first lane on."""
+    form = source.form
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> Value:
+        if not (form.backward and form.stride > 1):
+            return args[1]
+        limit = vectors.splat(b, args[2], "int64", "int32", form.width)
+        inside = b.icmp_signed("<", vectors.literal("int32", form.phases()), limit)
+        x = b.extract_value(args[1], 0)
+        return b.insert_value(args[1], b.select(inside, x, ir.Constant(x.type, None)), 0)
+
+    return cell(source, cell, types.int64), build
 
 
 @intrinsic
@@ -205,10 +258,14 @@ def write(_: Any, target: View, index: Any, result: Lanes, origin: Any, divisor:
         values, *labels = memories(context, b, target, args[0])
         x = b.extract_value(args[2], 0)
         if form.op == "sum":
-            x = b.fdiv(x, vectors.splat(b, args[4], "float64", form.values, form.lanes))
-        values.store(args[1], x)
+            x = b.fdiv(x, vectors.splat(b, args[4], "float64", form.values, form.width))
+        values.store(args[1], vectors.shuffle(b, x, x, range(form.lanes)))
         for memory in labels:
-            memory.store(args[1], b.sub(b.extract_value(args[2], 1), _label(b, form, args[3])))
+            found = b.sub(b.extract_value(args[2], 1), _label(b, form, args[3]))
+            if form.stored_labels != "uint8":  # flat positions, which so far are the first lane's
+                ahead = [place * form.stride for place in form.places()]
+                found = b.add(found, vectors.literal(form.labels, ahead))
+            memory.store(args[1], vectors.shuffle(b, found, found, range(form.lanes)))
 
     return types.none(target, types.int64, result, types.int64, types.float64), build
 
@@ -222,7 +279,13 @@ def width(_: Any, source: View) -> Any:
 @intrinsic
 def backward(_: Any, source: View) -> Any:
     """Whether the sources are windows and the targets cells, as a constant."""
-    return types.boolean(source), lambda *_: ir.IntType(1)(source.form.op in ("spread", "place"))
+    return types.boolean(source), lambda *_: ir.IntType(1)(source.form.backward)
+
+
+@intrinsic
+def is_strided(_: Any, source: View) -> Any:
+    """Whether the lanes run along a row, as a constant."""
+    return types.boolean(source), lambda *_: ir.IntType(1)(source.form.stride > 0)
 
 
 @intrinsic
@@ -238,7 +301,7 @@ def move(_: Any, source: View, i: Any, target: View, j: Any, shift: Any) -> Any:
     def build(context: Any, b: Builder, signature: Any, args: Any) -> None:
         pairs = zip(memories(context, b, source, args[0]), memories(context, b, target, args[2]))
         for labelled, (origin, goal) in enumerate(pairs):
-            x = origin.load(args[1], 1)
+            x = origin.load(args[1], [0])
             if labelled:
                 x = b.add(x, vectors.splat(b, args[4], "int64", goal.dtype, 1))
             goal.store(args[3], x)
@@ -254,7 +317,7 @@ def turn(_: Any, source: View, rows: Any, target: View, columns: Any, shifts: An
         starts, ends, added = (cgutils.unpack_tuple(b, args[i]) for i in (1, 3, 4))
         pairs = zip(memories(context, b, source, args[0]), memories(context, b, target, args[2]))
         for labelled, (origin, goal) in enumerate(pairs):
-            block = vectors.transpose(b, [origin.load(index, 8) for index in starts])
+            block = vectors.transpose(b, [origin.load(index, range(8)) for index in starts])
             for x, index, shift in zip(block, ends, added):
                 if labelled:
                     x = b.add(x, vectors.splat(b, shift, "int64", goal.dtype, 8))

@@ -14,6 +14,8 @@ from keras_pooling.ops.engines.numba import gathering, records, routing, runtime
 from keras_pooling.ops.engines.numba.gathering import LAUNCH, Launch, Variant
 from keras_pooling.ops.engines.numba.lanes import Format
 from keras_pooling.ops.engines.numba.tiles import Bands, Line
+from keras_pooling.ops.engines.numba.vectors import LINE
+from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.windows import Table, Windows
 from keras_pooling.ops.primitives import Primitive
 
@@ -28,6 +30,8 @@ JOB = 2**17
 WOVEN_TILE = 2**15
 SEPARABLE_TILE = 2**16
 WOVEN_LANES = 16
+STREAMED = 2**23
+"""Bytes of a result from which on it would only push the input out of the cache."""
 _LONGEST_FLOAT32_SUM = 1024
 
 
@@ -97,9 +101,9 @@ def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, ba
     size = max(math.prod(map(tiles.reach, axes, lengths)), math.prod(lengths)) * channels
     after = axes[slot + 1 :]
     return axes, whole._replace(
-        planes=whole.planes * band.count,
+        planes=whole.planes * band.copies,
         group=lanes if variant.woven else max(int(JOB / size), 1),
-        bands=band.count,
+        bands=band.copies,
         source_shift=band.source_shift * math.prod(line.sources for line in after) * channels,
         target_shift=(band.stop - band.first)
         * math.prod(line.targets for line in after)
@@ -107,6 +111,22 @@ def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, ba
         label_shift=0 if whole.local else band.source_shift * axes[slot].radix,
         regions=_regions(variant, axes, channels),
     )
+
+
+def _along(
+    primitive: Primitive, windows: Windows, table: Table, channels: int
+) -> tuple[Sliding, range, int] | None:
+    """The last axis's rule, its interior and the lanes, if vectors can run along its rows."""
+    axis = windows.axes[-1]
+    if not isinstance(axis.rule, Sliding) or channels >= 8 or axis.rule.stride > 4:
+        return None
+    inner = tiles.interior(axis, table, primitive.backward)
+    elements = (inner.stop - inner.start) * channels
+    lanes = next((n for n in (64, 32, 16, 8) if elements >= 1.5 * n), 0)
+    targets = axis.size if primitive.backward else axis.length
+    if min(lanes, 16) < channels * inner.step or 4 * elements < 3 * targets * channels:
+        return None
+    return axis.rule, inner, lanes
 
 
 def choose(
@@ -134,6 +154,20 @@ def choose(
         target = dtypes.averaged(dtype) if primitive is Primitive.SUM else dtype
         return Variant(form, dtype, target, form.labels and windows.winner_dtype, separable, woven)
 
+    along = None if small or separable else _along(primitive, windows, tables[-1], channels)
+    if along is not None:
+        rule, inner, lanes = along
+        strided = variant(lanes, False)
+        strided = strided._replace(
+            form=strided.form._replace(stride=rule.stride, channels=channels)
+        )
+        whole = whole._replace(
+            window=rule.size,
+            interior_start=inner.start,
+            interior_stop=inner.stop,
+            interior_step=inner.step,
+        )
+        return strided, [_launch(strided, whole, axes, slot, Bands(0, axes[slot].targets))]
     if channels < 8 and not small:
         wanted = (
             1
@@ -141,7 +175,7 @@ def choose(
             else WOVEN_LANES // math.gcd(whole.planes, WOVEN_LANES)
         )
         bands = tiles.bands(windows.axes[0], tables[0], primitive.backward, wanted)
-        filled = whole.planes * max(band.count for band in bands) / WOVEN_LANES
+        filled = whole.planes * max(band.copies for band in bands) / WOVEN_LANES
         if filled * 8 > channels:
             woven = variant(WOVEN_LANES, True)
             launches = [_launch(woven, whole, axes, slot, band) for band in bands]
@@ -149,6 +183,10 @@ def choose(
             if all(launch.regions[-1] <= budget for _, launch in launches):
                 return woven, launches
     plain = variant(1 if small else 2 ** (channels.bit_length() - 1), False)
+    cell, vector = (count * _itemsize(plain.target) for count in (channels, plain.form.lanes))
+    written = planes * math.prod(line.targets for line in axes) * cell
+    if written >= STREAMED and not separable and cell % vector == vector % LINE == 0:
+        plain = plain._replace(form=plain.form._replace(streams=1))
     return plain, [_launch(plain, whole, axes, slot, Bands(0, axes[slot].targets))]
 
 
@@ -159,7 +197,8 @@ def _routes(
     if primitive is not Primitive.PLACE:
         return primitive is Primitive.PICK
     channels, reads = math.prod(shape[windows.stop :]), _reads(windows, tables)
-    few = channels < 16 or math.prod(shape) < SMALL
+    few = channels < 16 and not _along(primitive, windows, tables[-1], channels)
+    few = few or math.prod(shape) < SMALL
     return few or not windows.local or reads > 12 * math.prod(windows.lengths)
 
 

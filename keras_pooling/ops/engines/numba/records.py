@@ -3,13 +3,14 @@
 Tuples of arrays would do too, but they double the time that Numba takes to compile a kernel.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from keras_pooling.ops.engines.numba.runtime import step
 from keras_pooling.ops.engines.numba.tiles import Line
 
 
@@ -51,3 +52,39 @@ def _reader(kind: Any, result: Any) -> Any:
 int32_at = _reader(types.int32, types.int64)
 int64_at = _reader(types.int64, types.int64)
 float64_at = _reader(types.float64, types.float64)
+
+
+class Cursor(NamedTuple):
+    """One sample's rows of a `LINE`. Unlike the record, it need not be reread after each store."""
+
+    start: int
+    taps: int
+    origin: int
+    scale: int
+    step: int
+    period: int
+    radix: int
+
+
+@step
+def cursor(line: Any, sample: int) -> Cursor:
+    targets, windows = sample * line.target_pitch, sample * line.window_pitch
+    start, count = line.start + 4 * targets, line.taps + 4 * targets
+    origins, scales = line.origin + 4 * windows, line.scale + 8 * windows
+    return Cursor(start, count, origins, scales, line.step, line.period, line.radix)
+
+
+@step
+def taps(line: Cursor, target: int) -> tuple[int, int]:
+    """A target's first source, and their number."""
+    return int32_at(line.start, target), int32_at(line.taps, target)
+
+
+@step
+def origin(line: Cursor, window: int) -> int:
+    return int32_at(line.origin, window)
+
+
+@step
+def scale(line: Cursor, window: int, used: bool) -> float:
+    return float64_at(line.scale, window) if used else 1.0

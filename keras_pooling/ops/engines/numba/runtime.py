@@ -25,6 +25,8 @@ _THREADS = "KERAS_POOLING_NUM_THREADS"
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 step = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 """Decorates a function that kernels call."""
+fused = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+"""The same for one in a hot loop, which LLVM then always inlines."""
 inline = numba.njit(inline="always", **_OPTIONS)
 """The same for one that they call once, which is then not compiled twice."""
 
@@ -63,6 +65,15 @@ def claim(_: Any, counter: Any) -> Any:
         return b.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
 
     return numba.int64(counter), build
+
+
+@intrinsic
+def keep_loops_rolled(_: Any) -> Any:
+    """Has LLVM optimise the calling function for size.
+
+    Loops over a window make two or three turns. Unrolled by 32, they spend longer getting ready.
+    """
+    return numba.none(), lambda _, b, *__: b.function.attributes.add("optsize")
 
 
 STANDARD_FLOATS = 0x1F80

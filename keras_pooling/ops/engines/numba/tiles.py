@@ -17,7 +17,7 @@ class Line(NamedTuple):
     """One axis. Its arrays have a row for each sample, or a single one for all."""
 
     start: np.ndarray
-    count: np.ndarray
+    taps: np.ndarray
     """For each target, its first source and their number."""
     origin: np.ndarray
     """For each window, its first cell."""
@@ -78,7 +78,7 @@ def cut(line: Line, length: int, first: int = 0, stop: int | None = None) -> Lin
     if line is UNIT or length >= stop - first == line.targets:
         return line._replace(tiles=np.array([[0, line.targets, 0, line.sources]]))
     edges = np.arange(first, stop, length)
-    start, count = line.start[:, first:stop], line.count[:, first:stop]
+    start, count = line.start[:, first:stop], line.taps[:, first:stop]
     low = np.where(count > 0, start, line.sources).min(0)
     high = np.where(count > 0, start + (count - 1) * line.step + 1, 0).max(0)
     low, high = np.minimum.reduceat(low, edges - first), np.maximum.reduceat(high, edges - first)
@@ -113,12 +113,36 @@ def fit(axes: Sequence[Line], lengths: Sequence[int], cells: float, run: float) 
     return lengths
 
 
+def _whole(axis: Axis, table: Table) -> tuple[int, int]:
+    """The range of the regular windows that no end of the axis clips."""
+    size = axis.rule.size if isinstance(axis.rule, Sliding) else 0
+    found = np.flatnonzero(table.count == size)
+    return (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)
+
+
+def interior(axis: Axis, table: Table, backward: bool) -> range:
+    """The targets that have the same taps, shifted, as those a step of the range away.
+
+    It is empty unless the windows are regular and undilated.
+    """
+    rule, (first, stop) = axis.rule, _whole(axis, table)
+    if not isinstance(rule, Sliding) or rule.dilation > 1:
+        return range(0)
+    if not backward:
+        return range(first, stop)
+    first += (rule.size - 1) // rule.stride
+    if first >= stop:
+        return range(0)
+    end = min(int(table.start[stop - 1]) + rule.stride, axis.size)
+    return range(int(table.start[first]), end, rule.stride)
+
+
 class Bands(NamedTuple):
-    """Targets from `first` to `stop`, and `count` copies of them that have the same table."""
+    """Targets from `first` to `stop`, and `copies` of them that have the same table."""
 
     first: int
     stop: int
-    count: int = 1
+    copies: int = 1
     source_shift: int = 0
     """The distance between two copies' sources."""
 
@@ -126,10 +150,10 @@ class Bands(NamedTuple):
 def bands(axis: Axis, table: Table, backward: bool, wanted: int) -> list[Bands]:
     """Covers an axis with bands, which for regular windows repeat about `wanted` times."""
     targets, rule = axis.size if backward else axis.length, axis.rule
-    whole = np.flatnonzero(table.count == rule.size) if isinstance(rule, Sliding) else ()
-    if wanted == 1 or not isinstance(rule, Sliding) or len(whole) == 0:
+    first, stop = _whole(axis, table)
+    if wanted == 1 or not isinstance(rule, Sliding) or first == stop:
         return [Bands(0, targets)]
-    first, stop, unit, shift = int(whole[0]), int(whole[-1]) + 1, 1, rule.stride
+    unit, shift = 1, rule.stride
     if backward:  # the cells that no clipped or missing window would reach
         first, stop = int(table.start[first]) + rule.extent - 1, int(table.start[stop - 1]) + 1
         unit, shift = rule.stride, 1

@@ -14,6 +14,8 @@ from keras_pooling.ops import dtypes
 Value: TypeAlias = Any
 Builder: TypeAlias = Any
 
+LINE = 64
+"""Bytes in a cache line."""
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 
@@ -26,12 +28,16 @@ def vector(dtype: str, lanes: int) -> ir.VectorType:
     return ir.VectorType(element(dtype), lanes)
 
 
+def literal(dtype: str, values: Sequence[float]) -> Value:
+    return ir.Constant(vector(dtype, len(values)), list(values))
+
+
 def constant(dtype: str, lanes: int, value: float) -> Value:
-    return ir.Constant(vector(dtype, lanes), [value] * lanes)
+    return literal(dtype, [value] * lanes)
 
 
 def shuffle(b: Builder, x: Value, y: Value, order: Sequence[int]) -> Value:
-    return b.shuffle_vector(x, y, ir.Constant(vector("int32", len(order)), list(order)))
+    return b.shuffle_vector(x, y, literal("int32", order))
 
 
 def splat(b: Builder, scalar: Value, source: str, target: str, lanes: int) -> Value:
@@ -80,15 +86,34 @@ def _address(b: Builder, base: Value, index: Value, dtype: str, lanes: int) -> V
     return b.bitcast(first, vector(dtype, lanes).as_pointer())
 
 
-def load(b: Builder, base: Value, index: Value, stored: str, dtype: str, lanes: int) -> Value:
-    return convert(b, b.load(_address(b, base, index, stored, lanes), align=1), stored, dtype)
+def load(
+    b: Builder, base: Value, index: Value, stored: str, dtype: str, order: Sequence[int]
+) -> Value:
+    """The elements at `index + order`, from whole vectors that reach no further than they do."""
+    span, lanes = max(order) + 1, len(order)
+    size = 2 ** (min(span, lanes).bit_length() - 1)
+    x = ir.Constant(vector(stored, lanes), None)
+    for first in range(0, span, size):
+        at = min(first, span - size)
+        piece = b.load(_address(b, base, b.add(index, index.type(at)), stored, size), align=1)
+        piece = shuffle(b, piece, piece, [lane % size for lane in range(lanes)])
+        taken = [lanes + e - at if first <= e < at + size else i for i, e in enumerate(order)]
+        x = shuffle(b, x, piece, taken)
+    return convert(b, x, stored, dtype)
 
 
-def store(
-    b: Builder, base: Value, index: Value, stored: str, dtype: str, x: Value, exact: bool = False
-) -> None:
+def store(b: Builder, base: Value, index: Value, stored: str, x: Value, streams: bool) -> None:
     address = _address(b, base, index, stored, x.type.count)
-    b.store(convert(b, x, dtype, stored, exact), address, align=1)
+    if not streams:
+        b.store(x, address, align=1)
+        return
+    offset = b.and_(b.ptrtoint(address, index.type), index.type(LINE - 1))
+    with b.if_else(b.icmp_unsigned("==", offset, index.type(0)), likely=True) as (aligned, other):
+        with aligned:
+            hint = b.module.add_metadata([ir.IntType(32)(1)])
+            b.store(x, address, align=LINE).set_metadata("nontemporal", hint)
+        with other:
+            b.store(x, address, align=1)
 
 
 def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
