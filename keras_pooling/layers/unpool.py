@@ -38,8 +38,8 @@ class MaxUnpooling(SpatialPooling):
         self.input_spec = None
         self.supports_masking = self.rank == 1
 
-    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
-        shapes: Any = input_shape
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> Shape:
+        shapes = input_shape
         if len(shapes) != 3 or any(
             not hasattr(s, "__len__") or len(s) != self.rank + 2 for s in shapes
         ):

@@ -119,6 +119,8 @@ def padding(value: Any, rank: int) -> str | Pads:
 
 
 def ratios(value: Any, rank: int) -> tuple[float, ...]:
+    if type(value) is float and 1 <= value < AXIS_LIMIT:
+        return (value,) * rank
     read: tuple[Any, ...] = tuple(map(real, per_axis("pooling_ratio", value, rank)))
     if not all(ratio is not None and 1 <= ratio < AXIS_LIMIT for ratio in read):
         raise refusal("pooling_ratio", "must hold numbers from 1 to the axis's length", value)

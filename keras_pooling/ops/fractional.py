@@ -141,4 +141,4 @@ def fractional_boundaries(
     lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     edges = fractional.draw(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
-    return tuple(xp.asarray(row + 0) for row in edges)  # copies: known draws are cached
+    return tuple(map(xp.asarray, edges))

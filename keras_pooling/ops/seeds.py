@@ -36,7 +36,9 @@ def pair(xp: Arrays, seed: Any) -> tuple[Array, Array]:
             rule = "is needed in a traced function, which would otherwise repeat one draw for good"
             raise refusal("seed", rule, seed)
         return fresh(), 0
-    parts = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
+    if type(seed) is int and 0 <= seed < LIMIT:
+        return seed, 0
+    parts: Any = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
     if hasattr(parts, "dtype") and tuple(parts.shape) == (2,):
         parts = parts[0], parts[1]
     elif not isinstance(parts, tuple | list):

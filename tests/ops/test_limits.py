@@ -48,9 +48,7 @@ def traced(op, size, shape):
     return tf.function(lambda x: op(x, size, 1, "same")).get_concrete_function(tf.TensorSpec(shape))
 
 
-@pytest.mark.parametrize(
-    ("op", "value"), [(ops.max_pool, 2), (ops.average_pool, -1)]
-)
+@pytest.mark.parametrize(("op", "value"), [(ops.max_pool, 2), (ops.average_pool, -1)])
 def test_a_huge_window_on_an_unknown_size(op, value):
     y = traced(op, 2**20, (None, None, 1))(tf.constant(X))
     agree("y", y.numpy(), signal([value] * 3), 1e-5)

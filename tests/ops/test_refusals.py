@@ -248,5 +248,5 @@ def test_a_gradient_of_the_wrong_shape(op, adapter):
         (batch, rows, columns, channels - 1),
         (batch, rows, columns),
     ]:
-        with pytest.raises((ValueError, RuntimeError), match="(?i)shape"):
+        with pytest.raises((ValueError, RuntimeError), match=r"(?i)shape"):
             adapter.vjp(lambda x: call(op, x), np.ones(shape, "float32"), X)

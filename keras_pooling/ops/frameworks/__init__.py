@@ -32,7 +32,8 @@ def _of_type(kind: type) -> Any:
 
 
 def of(x: Array) -> Any:
-    return _of_type(type(x))
+    kind: type = type(x)
+    return _of_type(kind)
 
 
 def adopt(x: Any) -> tuple[Any, Array]:

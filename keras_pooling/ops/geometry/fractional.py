@@ -22,7 +22,7 @@ class Target(NamedTuple):
 
 
 def target(rank: int, pooling_ratio: Any, output_size: Any, boundaries: Any) -> Target:
-    if sum(value is not None for value in (pooling_ratio, output_size, boundaries)) != 1:
+    if (pooling_ratio is None) + (output_size is None) + (boundaries is None) != 2:
         raise ValueError(
             "Give exactly one of `pooling_ratio`, `output_size` and `boundaries`. Received: "
             f"pooling_ratio={pooling_ratio!r}, output_size={output_size!r}, "
@@ -104,13 +104,8 @@ def draw(
 ) -> tuple[Array, ...]:
     """Each axis's edges: NumPy arrays if nothing that they depend on is traced."""
     known = all(type(number) is int for number in (*seed, *sizes, *lengths))
-    if known and samples is None:
-        return _cached_draw(HOST, seed, sizes, lengths, pseudo_random, None)
-    ip = HOST if known and type(samples) is int else xp
+    ip = HOST if known and (samples is None or type(samples) is int) else xp
     return sampler.draw(ip, seed, sizes, lengths, pseudo_random, samples)
-
-
-_cached_draw = functools.lru_cache(maxsize=64)(sampler.draw)
 
 
 def windows(
@@ -124,6 +119,20 @@ def windows(
 ) -> tuple[tuple[Axis, ...], tuple[Array, ...]]:
     """The axes, and their listings."""
     sizes = tuple(map(xp.fixed, sizes))
+    if goal.boundaries is None and samples is None and {*map(type, (*seed, *sizes))} == {int}:
+        return _known_windows(HOST, goal, sizes, seed, pseudo_random, overlapping, None)
+    return _windows(xp, goal, sizes, seed, pseudo_random, overlapping, samples)
+
+
+def _windows(
+    xp: Arrays,
+    goal: Target,
+    sizes: tuple[Size, ...],
+    seed: tuple[Array, Array],
+    pseudo_random: bool,
+    overlapping: bool,
+    samples: Size | None,
+) -> tuple[tuple[Axis, ...], tuple[Array, ...]]:
     checked = tuple(length(xp, goal, a, n) for a, n in enumerate(sizes))
     lengths = checked if goal.output_size is None else goal.output_size
     all_edges = goal.boundaries or draw(xp, seed, sizes, checked, pseudo_random, samples)
@@ -150,6 +159,9 @@ def windows(
         axes.append(Axis(None, n, m, span))
         listings.append(listing(ip, start, ip.minimum(end, last) - start + 1))
     return tuple(axes), tuple(listings)
+
+
+_known_windows = functools.lru_cache(maxsize=64)(_windows)
 
 
 def _widest(goal: Target, a: int, edges: Array, n: Size, m: Size) -> int | None:

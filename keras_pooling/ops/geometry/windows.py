@@ -27,6 +27,8 @@ class Rule(Protocol):
 
     def table(self, xp: Arrays, size: Size, length: Size) -> Table: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Axis(NamedTuple):
     rule: Rule | None

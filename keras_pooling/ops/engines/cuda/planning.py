@@ -73,7 +73,8 @@ def _divider(divisor: int) -> tuple[int, int, int]:
 
 def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Cuts a box of threads into launches: their first corners and extents."""
-    sizes, room = [], MOST_THREADS
+    sizes: list[int] = []
+    room = MOST_THREADS
     for extent in reversed(extents):
         sizes.insert(0, min(extent, room))
         room //= sizes[0]
@@ -135,7 +136,7 @@ class Planner:
         channels: int,
         divisor: int = 0,
     ) -> None:
-        sizes = [math.prod(line[side] for line in lines) for side in (5, 6)]
+        sizes = [math.prod(a.sources for a in lines), math.prod(a.targets for a in lines)]
         elements = self.samples * max(planes * max(sizes) * channels, 2 * max(sizes))
         variant = variant._replace(
             rank=len(lines), offset="int32" if elements < NARROW_OFFSETS else "int64"
