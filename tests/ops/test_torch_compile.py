@@ -63,3 +63,12 @@ def test_a_second_shape(pool):
 def test_no_seed_is_refused():
     with pytest.raises(Exception, match="`seed` is needed in a traced function"):
         compiled(lambda x: ops.fractional_max_pool(x, 1.5))(torch.tensor(X))
+
+
+@pytest.mark.parametrize(
+    ("op", "wanted"), [(ops.max_pool, [0, 1, 1, 0]), (ops.average_pool, [0.5] * 4)]
+)
+def test_a_compiled_function_may_run_the_backward_pass_of_the_kernels(op, wanted):
+    x = torch.tensor([1.0, 5.0, 3.0, 3.0]).reshape(1, 4, 1).requires_grad_()
+    torch.compile(lambda y: y.sum().backward(), backend="eager")(op(x, 2))
+    assert x.grad.ravel().tolist() == wanted

@@ -16,3 +16,8 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if "seed" in kwargs:  # a generator is no graph value, but its next state is
         kwargs = {**kwargs, "seed": seeds.advanced(kwargs["seed"])}
     return _node(name, *args, **kwargs)
+
+
+@torch.compiler.disable
+def untraced(function: Any, *args: Any) -> Any:
+    return function(*args)

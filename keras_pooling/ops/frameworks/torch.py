@@ -136,6 +136,10 @@ class _Pooling(torch.autograd.Function):
     def _linear(ctx: Any, primitive: Primitive, x: torch.Tensor | None) -> torch.Tensor | None:
         if x is None:
             return None
+        if torch.compiler.is_dynamo_compiling():  # a compiled function has called `backward`
+            from keras_pooling.ops.frameworks import dynamo
+
+            return dynamo.untraced(_Pooling._linear, ctx, primitive, x)
         kept = [a if t is None else t for t, a in zip(ctx.saved_tensors, ctx.on_host)]
         return _apply(ctx.step.then(primitive), x, *kept)[0]
 
