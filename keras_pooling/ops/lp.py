@@ -52,17 +52,13 @@ def lp_pool(
     axes = sliding.axes(xp, rules, source.sizes)
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
-    # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow even outside every window.
-    magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(x == 0, 0, x)))
     with np.errstate(all="ignore"):
-        if p == 1:
-            y = magnitudes.average(axes, divisor=1)
-        elif p > 2**60:  # no window has enough cells for this to differ from the maximum
-            y = magnitudes.maximum(axes)
-        else:
-            y = _norm(
-                magnitudes._replace(x=xp.constant(magnitudes.x)), x, Windows(source.first, axes), p
-            )
+        if p != 1 and p <= 2**60:  # past that, no window has enough cells to differ from a maximum
+            magnitudes = source._replace(x=abs(xp.constant(x)))
+            return xp.cast(_norm(magnitudes, x, Windows(source.first, axes), p), dtype)
+        # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
+        magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(x == 0, 0, x)))
+        y = magnitudes.average(axes, divisor=1) if p == 1 else magnitudes.maximum(axes)
         return xp.cast(y, dtype)
 
 
@@ -92,6 +88,7 @@ def _norm(magnitudes: pooling.Input, x: Array, windows: Windows, p: float) -> Ar
             powers = ratio * ratio
         else:
             powers = xp.where(ratio == 0, 0, abs(xp.where(ratio == 0, 1, ratio)) ** p)
-        total = xp.sum(xp.where(real, powers, 0), dim + 1)
+        full = axis.static and (table.count == axis.span).all()
+        total = xp.sum(powers if full else xp.where(real, powers, 0), dim + 1)
     usable = _usable(scale)
     return xp.where(usable, unit * xp.where(usable, total, 1) ** (1 / p), scale)
