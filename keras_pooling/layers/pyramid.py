@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
@@ -66,15 +64,15 @@ class SpatialPyramidPooling(SpatialPooling):
         else:
             masked = masking.masked_max if self._selects else masking.masked_mean
             y = masked(pool, x, masking.steps(self, x, mask))
+        xp = frameworks.of(y).arrays(y)  # on torch, `keras.ops` would narrow 64-bit types
         if self.data_format == "channels_first":
-            y = keras.ops.transpose(y, (0, *range(2, self.rank + 2), 1))
-        shape = keras.ops.shape(y)
-        return keras.ops.reshape(y, (shape[0], math.prod(level) * shape[-1]))
+            y = xp.transpose(y, (0, *range(2, self.rank + 2), 1))
+        shape = xp.shape(y)
+        return xp.reshape(y, (shape[0], math.prod(level) * shape[-1]))
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
         with step(training):
             levels = [self._level(inputs, level, mask) for level in self.levels]
-        # On torch, Keras's own `concatenate` narrows 64-bit types.
         return frameworks.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
 
 

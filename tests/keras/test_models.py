@@ -75,13 +75,14 @@ def test_time_distributed_pools_each_frame(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*float64")  # JAX narrows it, unless told otherwise
 def test_float64_is_as_exact_as_the_backend_allows():
-    x = 1 + tied((2, 3, 1), dtype="float64") * 2**-40
-    held = host(keras.ops.convert_to_tensor(x, "float64"))
-    pyramid = layers.SpatialPyramidPooling1D((3, 3), dtype="float64")
+    # Keras passes inputs through float32, so it is the thirds in the result that need 64 bits.
+    x = np.array([[[1.0], [4.0], [-1.0]], [[2.0], [0.0], [0.0]]])
+    held = host(keras.ops.convert_to_tensor(x.sum(1) / 3, "float64"))
+    pyramid = layers.SpatialPyramidPooling1D((1, 1), "average", dtype="float64")
     model = keras.Sequential([keras.Input((3, 1), dtype="float64"), pyramid])
     with use_engine("numpy"):
         for y in (host(model(x)), predict_averaged(model, x, 2, verbose=0)):
-            np.testing.assert_array_equal(y, np.tile(held[..., 0], 2), strict=True)
+            np.testing.assert_array_equal(y, np.tile(held, 2), strict=True)
 
 
 def test_empty_batch_gives_an_empty_result():
