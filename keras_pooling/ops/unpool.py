@@ -38,9 +38,11 @@ def _indices(source: pooling.Input, indices: Array, cells: Size) -> Array:
     foreign = own.module is not xp.module
     known = own.host(indices, wait=foreign)
     if known is not None and known.size and type(cells) is int:
-        for index in (int(known.min()), int(known.max())):
-            if not 0 <= index < cells:
-                raise refusal("indices", f"must lie in [0, {cells}), the output's cells", index)
+        # Read as unsigned, a negative index is larger than any other, so one pass finds either fault.
+        largest = known.view(f"u{known.itemsize}").max()
+        index = int(largest.view(known.dtype))
+        if not 0 <= index < cells:
+            raise refusal("indices", f"must lie in [0, {cells}), the output's cells", index)
     if foreign and known is None:
         raise refusal("indices", "must be of the input's framework when traced", indices, TypeError)
     wide = "int64" if dtype in ("uint32", "int64", "uint64") else "int32"

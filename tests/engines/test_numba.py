@@ -92,7 +92,7 @@ def test_vectors_run_along_the_rows_of_few_channels(variants, channels, stride):
         if channels == 3:
             NUMBA.check(Case("max_pool", x, {**options, "return_indices": True}))
     ops_reached = {v.form.op for v in variants if v.form.stride == stride}
-    assert ops_reached == {"max", "place", "sum", "spread"}
+    assert ops_reached == {"max", "sum", "spread"}
 
 
 @pytest.mark.parametrize("misalignment", [0, 1])

@@ -52,6 +52,8 @@ class Launch(NamedTuple):
     """From one band to the next."""
     regions: np.ndarray = np.zeros(9, np.int64)
     """The edges, in the scratch bytes, of the values and labels of four views."""
+    lead: int = 0
+    ratio: float = 0
     window: int = 0
     interior_start: int = 0
     interior_stop: int = 0
@@ -82,7 +84,7 @@ def _tile(lines: np.ndarray, job: int, launch: Any) -> tuple[Tile, int, int]:
 
     sample, ranges = job // groups, (column(0), column(1), column(2), column(3))
     cursors = cursor(a, sample), cursor(b, sample), cursor(c, sample)
-    tile = Tile(cursors, *ranges, launch.channels, launch.local != 0, launch.window)
+    tile = Tile(cursors, *ranges, launch.channels, launch.local != 0, launch.window, launch.lead, launch.ratio)
     return tile, sample, job % groups * launch.group
 
 
@@ -129,7 +131,7 @@ def kernel(variant: Variant) -> Callable[..., None]:
         size_in, size_out = a.sources * strides_in[0], a.targets * strides_out[0]
         while True:
             tile, sample, first = _tile(lines, claim(counter), launch)
-            cursors, lo, hi, low, high, _, local, _ = tile
+            cursors, lo, hi, low, high, _, local, _, _, _ = tile
             if sample >= launch.samples:
                 break
             count = min(launch.group, launch.planes - first)
@@ -140,7 +142,7 @@ def kernel(variant: Variant) -> Callable[..., None]:
                     rows[2, p] = plane * size_in + band * launch.source_shift
                     rows[3, p] = plane * size_out + band * launch.target_shift
                     rows[4, p] = band * launch.label_shift
-                tile = Tile(cursors, lo, hi, low, high, channels * launch.group, local, 0)
+                tile = Tile(cursors, lo, hi, low, high, channels * launch.group, local, 0, 0, 0.0)
                 inside, outside = woven(low, high, tile.channels), woven(lo, hi, tile.channels)
                 weave(source, rows[2], strides_in, low, high, source_tile)
                 if is_separable:

@@ -54,15 +54,11 @@ class Format(NamedTuple):
     @property
     def width(self) -> int:
         """Lanes in a register. LLVM would turn the choices of a single one into branches."""
-        return 4 if self.lanes == 1 and (self.selects or self.op == "place") else self.lanes
+        return 4 if self.lanes == 1 and self.selects else self.lanes
 
     def places(self) -> list[int]:
         """For each lane, how far its target is from the first lane's."""
         return [lane // self.channels if self.stride else 0 for lane in range(self.width)]
-
-    def phases(self) -> list[int]:
-        """Backward, for each lane, how much further into the same window it is than the first."""
-        return [place % max(self.stride, 1) for place in self.places()]
 
     def sources(self) -> list[int]:
         """For each lane, how many elements its source lies after the first lane's."""
@@ -200,7 +196,6 @@ def read(_: Any, source: View, index: Any, label: Any, weight: Any) -> Any:
             weights = vectors.splat(b, args[3], "float64", form.values, form.width)
             x = b.fmul(x, weights, flags=["contract"])
         elif form.op == "place":
-            labels = b.add(labels, vectors.literal(form.labels, form.phases()))
             x = b.select(b.icmp_unsigned("==", stored[0], labels), x, ir.Constant(x.type, None))
         elif stored:
             labels = b.add(stored[0], labels)
@@ -218,7 +213,8 @@ def within(_: Any, source: View, cell: Lanes, room: Any) -> Any:
         if not (form.backward and form.stride > 1):
             return args[1]
         limit = vectors.splat(b, args[2], "int64", "int32", form.width)
-        inside = b.icmp_signed("<", vectors.literal("int32", form.phases()), limit)
+        phases = vectors.literal("int32", [place % form.stride for place in form.places()])
+        inside = b.icmp_signed("<", phases, limit)
         x = b.extract_value(args[1], 0)
         return b.insert_value(args[1], b.select(inside, x, ir.Constant(x.type, None)), 0)
 
@@ -325,3 +321,17 @@ def turn(_: Any, source: View, rows: Any, target: View, columns: Any, shifts: An
 
     eight = types.UniTuple(types.int64, 8)
     return types.none(source, eight, target, eight, eight), build
+
+
+@intrinsic
+def prefetch(_: Any, source: View, index: Any, count: Any) -> Any:
+    """Starts to load `count` values, which need not exist."""
+    itemsize = _INDEX(dtypes.numpy_dtype(source.form.stored_values).itemsize)
+
+    def build(context: Any, b: Builder, signature: Any, args: Any) -> None:
+        first = b.add(b.extract_value(args[0], [0, 0]), b.mul(args[1], itemsize))
+        stop = b.add(first, b.mul(args[2], itemsize))
+        with cgutils.for_range_slice(b, first, stop, _INDEX(vectors.LINE)) as (address, _):
+            vectors.prefetch(b, address)
+
+    return types.none(source, types.int64, types.int64), build

@@ -26,7 +26,7 @@ Run: TypeAlias = tuple[list[Line], Launch]
 SMALL = 2**16
 """Below this many reads, any loop is quick, and the one that is quickest to compile serves."""
 JOB = 2**17
-"""Elements in a job, and the fewest that are worth waking a thread for."""
+"""The fewest elements that are worth waking a thread for. A job has one to four times as many."""
 WOVEN_TILE = 2**15
 SEPARABLE_TILE = 2**16
 WOVEN_LANES = 16
@@ -91,24 +91,29 @@ def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, ba
     axes, channels, lanes = list(axes), whole.channels, variant.form.lanes
     lengths = [line.targets for line in axes]
     lengths[slot] = band.stop - band.first
+    sources, targets = (math.prod(sizes) for sizes in zip(*((a.sources, a.targets) for a in axes)))
+    job = min(max(whole.samples * whole.planes * max(sources, targets) * channels / 32, JOB), 4 * JOB)
     if variant.woven:
         room = (SEPARABLE_TILE if variant.separable else WOVEN_TILE) / (lanes * channels)
     else:
-        room = SEPARABLE_TILE / lanes if variant.separable else JOB / channels
+        room = SEPARABLE_TILE / lanes if variant.separable else job / channels
     lengths = tiles.fit(axes, lengths, room, 256 / channels)
     for a, length in enumerate(lengths):
         axes[a] = tiles.cut(axes[a], length, *(band[:2] if a == slot else ()))
     size = max(math.prod(map(tiles.reach, axes, lengths)), math.prod(lengths)) * channels
     after = axes[slot + 1 :]
+    slab = math.prod(line.sources for line in after) * channels
     return axes, whole._replace(
         planes=whole.planes * band.copies,
-        group=lanes if variant.woven else max(int(JOB / size), 1),
+        group=lanes if variant.woven else max(int(job / size), 1),
         bands=band.copies,
-        source_shift=band.source_shift * math.prod(line.sources for line in after) * channels,
+        source_shift=band.source_shift * slab,
         target_shift=(band.stop - band.first)
         * math.prod(line.targets for line in after)
         * channels,
         label_shift=0 if whole.local else band.source_shift * axes[slot].radix,
+        lead=0 if variant.woven else axes[slot].span * slab + 1024,
+        ratio=sources / targets,
         regions=_regions(variant, axes, channels),
     )
 
@@ -122,10 +127,10 @@ def _along(
         return None
     inner = tiles.interior(axis, table, primitive.backward)
     elements = (inner.stop - inner.start) * channels
-    lanes = next((n for n in (64, 32, 16, 8) if elements >= 1.5 * n), 0)
-    targets = axis.size if primitive.backward else axis.length
-    if min(lanes, 16) < channels * inner.step or 4 * elements < 3 * targets * channels:
-        return None
+    lanes = next((n for n in (64, 32, 16, 8) if elements >= n), 0)
+    ends = (axis.size if primitive.backward else axis.length) * channels - elements
+    if min(lanes, 16) < channels * inner.step or 32 * ends > elements * axis.rule.stride**2:
+        return None  # an element at an end costs as much as a vector
     return axis.rule, inner, lanes
 
 
@@ -197,9 +202,8 @@ def _routes(
     if primitive is not Primitive.PLACE:
         return primitive is Primitive.PICK
     channels, reads = math.prod(shape[windows.stop :]), _reads(windows, tables)
-    few = channels < 16 and not _along(primitive, windows, tables[-1], channels)
-    few = few or math.prod(shape) < SMALL
-    return few or not windows.local or reads > 12 * math.prod(windows.lengths)
+    few = channels < 16 or math.prod(shape) < SMALL
+    return few or not windows.local or reads > 1.5 * min(channels, 32) * math.prod(windows.lengths)
 
 
 def plan(

@@ -9,6 +9,7 @@ from keras_pooling.ops.engines.numba.lanes import (
     is_strided,
     merge,
     nothing,
+    prefetch,
     read,
     scaled,
     width,
@@ -34,6 +35,8 @@ class Tile(NamedTuple):
     """Whether labels count from each window's first cell."""
     window: int
     """For strided views, the cells in a window of the last axis."""
+    lead: int
+    ratio: float
 
 
 @fused
@@ -87,6 +90,8 @@ def _target(
     divisor, corner = area * scale(line, k, divides), k0 * tile.local
     for vector in range(1 if is_strided(source) else (channels + lanes - 1) // lanes):
         c = 0 if is_strided(source) else min(vector * lanes, channels - lanes)
+        if not back and tile.lead:
+            prefetch(source, int((out + k * channels + c) * tile.ratio) + tile.lead, int(lanes * tile.ratio))
         result = nothing(source, rows[1, 0] + k0)
         for r in range(n):
             row, label, weight = rows[0, r] + c, rows[1, r], weights[r]
@@ -215,7 +220,7 @@ def separable(
     stack: Any,
 ) -> None:
     """One axis at a time, the last first, which keeps the first maximum in row-major order."""
-    lanes, (lines, first, stop, low, high, channels, local, _) = width(source), tile
+    lanes, (lines, first, stop, low, high, channels, local, _, _, _) = width(source), tile
     row = (stop[2] - first[2]) * lanes
     # `halfway` holds a plane for each source of the first axis, after one plane of source rows.
     plane, spare = (stop[1] - first[1]) * row, (high[1] - low[1]) * row

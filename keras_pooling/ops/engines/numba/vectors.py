@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from keras_pooling.ops import dtypes
 
@@ -114,6 +115,14 @@ def store(b: Builder, base: Value, index: Value, stored: str, x: Value, streams:
             b.store(x, address, align=LINE).set_metadata("nontemporal", hint)
         with other:
             b.store(x, address, align=1)
+
+
+def prefetch(b: Builder, address: Value) -> None:
+    """Asks for a cache line. No address can fault."""
+    int32 = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    b.call(function, [b.inttoptr(address, cgutils.voidptr_t), int32(0), int32(3), int32(1)])
 
 
 def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
