@@ -11,7 +11,10 @@ RUNS = {
     "keras on tensorflow": (["tests/keras"], {"KERAS_BACKEND": "tensorflow"}),
     "keras on jax": (["tests/keras"], {"KERAS_BACKEND": "jax"}),
     "keras on torch": (["tests/keras"], {"KERAS_BACKEND": "torch"}),
-    "engines, bounds checked": (["tests/engines", "tests/ops/test_properties.py"], {"NUMBA_BOUNDSCHECK": "1"}),
+    "engines, bounds checked": (
+        ["tests/engines", "tests/ops/test_properties.py"],
+        {"NUMBA_BOUNDSCHECK": "1"},
+    ),
     "project": (["tests/project"], {}),
 }
 

@@ -38,7 +38,7 @@ def _indices(source: pooling.Input, indices: Array, cells: Size) -> Array:
     foreign = own.module is not xp.module
     known = own.host(indices, wait=foreign)
     if known is not None and known.size and type(cells) is int:
-        # Read as unsigned, a negative index is larger than any other, so one pass finds either fault.
+        # Read as unsigned, a negative index is the largest, so one pass finds either fault.
         largest = known.view(f"u{known.itemsize}").max()
         index = int(largest.view(known.dtype))
         if not 0 <= index < cells:

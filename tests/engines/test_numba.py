@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import ops, use_engine
-from keras_pooling.ops.engines import numba
+from keras_pooling.ops.engines import numba, threads
 from keras_pooling.ops.engines.numba import gathering, planning, routing, runtime
 from tests import conformance
 from tests.conformance import Case
@@ -136,8 +136,8 @@ def test_other_types_on_vectors(variants, dtype, channels, op):
 def test_any_number_of_threads_gives_the_same_bits(variants, monkeypatch):
     x = np.random.default_rng(2).standard_normal((3, 30, 30, 37), "float32")
     runs = set()
-    for threads in ("1", "2", " 7 "):
-        monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", threads)
+    for count in ("1", "2", " 7 "):
+        monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", count)
         made = []
         for op, size in ("average_pool", 3), ("average_pool", 9), ("max_pool", 3), ("max_pool", 9):
             (y,), dx = NUMBA.vjp(
@@ -152,7 +152,7 @@ def test_any_number_of_threads_gives_the_same_bits(variants, monkeypatch):
 def test_a_bad_number_of_threads_is_refused(monkeypatch, value):
     monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", value)
     with pytest.raises(ValueError, match=f"KERAS_POOLING_NUM_THREADS='{value}'"):
-        runtime.threads()
+        threads.count()
 
 
 def test_large_views_are_read_in_pieces_or_in_place():

@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 
 import keras_pooling
 from keras_pooling import ops
+from keras_pooling.ops.engines import threads
 from tests.conformance import agree, data
 from tests.frameworks import EAGER, JIT
 
@@ -36,8 +38,8 @@ def test_eight_threads_at_once(adapter):
         barrier.wait()
         return work(number)
 
-    with ThreadPoolExecutor(8) as threads:
-        for number, result in enumerate(list(threads.map(together, range(8)))):
+    with ThreadPoolExecutor(8) as pool:
+        for number, result in enumerate(list(pool.map(together, range(8)))):
             assert result.tobytes() == work(number).tobytes()
 
 
@@ -51,18 +53,34 @@ def test_each_thread_has_its_own_engine():
             barrier.wait()
         return line.split(":")[0]
 
-    with ThreadPoolExecutor(3) as threads:
+    with ThreadPoolExecutor(3) as pool:
         names = ["numpy", "numba", "portable"]
-        assert list(threads.map(chosen, names)) == names
+        assert list(pool.map(chosen, names)) == names
+
+
+def test_work_is_shared_on_the_threads_of_torch(monkeypatch):
+    monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", "2")
+    seen = []
+
+    def work(_):
+        seen.append(threading.get_ident())
+        if threading.current_thread() is not threading.main_thread():
+            raise KeyError(threading.current_thread().name)
+
+    # Python calls a thread that it did not start a dummy.
+    with threads.borrowed(torch._C.__file__, 3), pytest.raises(KeyError, match="Dummy"):
+        threads.share(work, 8)
+    assert len(seen) == len(set(seen)) == 2
 
 
 FORKING = """
 import multiprocessing, os
 os.environ["KERAS_POOLING_NUM_THREADS"] = "2"
-import numpy as np
+import numpy as np, torch
 from keras_pooling import ops
 
-x = np.random.default_rng(0).standard_normal((8, 64, 64, 32), "float32")
+torch.set_num_threads(2)
+x = {kind}(np.random.default_rng(0).standard_normal((8, 64, 64, 32), "float32"))
 wanted = ops.max_pool(x, 3, 2)
 
 def work(_):
@@ -75,9 +93,11 @@ print(all(same), len(set(draws)), work(0)[0])
 """
 
 
-def test_forked_workers_after_the_parent_has_pooled():
+@pytest.mark.parametrize("kind", ["np.asarray", "torch.from_numpy"])
+def test_forked_workers_after_the_parent_has_pooled(kind):
     """Each worker also draws its own unseeded regions."""
-    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
+    script = FORKING.format(kind=kind)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["True", "4", "True"], done.stderr
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from keras_pooling.ops import arguments
+from keras_pooling.ops.engines import threads as threads  # it has to be there before any fork
 
 NAMES = ("auto", "numpy", "numba", "cuda", "portable")
 _VARIABLE = "KERAS_POOLING_ENGINE"

@@ -11,14 +11,15 @@ State: TypeAlias = tuple[Array, ...]
 Merge: TypeAlias = Callable[[State, State, Array | None], State]
 """`merge(earlier, later, real)` joins two runs of cells; `later` counts only where `real`."""
 
-_UNROLLED = 8
+UNROLLED = 8
+"""Windows up to this span are read cell by cell, and a short one repeats its last cell."""
 
 
 def unfolds(axis: Axis) -> bool:
     """Whether to lay wide windows out side by side, which is cheap unless they overlap much."""
     if axis.span is None:
         return True
-    if axis.span <= _UNROLLED:
+    if axis.span <= UNROLLED:
         return False
     if axis.static:
         return axis.length * axis.span <= 4 * axis.size
@@ -32,7 +33,7 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     """
     ip = namespace(xp, table.start)
     span: Size = axis.span
-    if span is None or (not axis.static and span > _UNROLLED and xp.open_sizes):
+    if span is None or (not axis.static and span > UNROLLED and xp.open_sizes):
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
         span = ip.cast(ip.maximum(longest, 1), ip.index)
     start, count = (ip.cast(row, ip.index)[..., None] for row in table[:2])
@@ -66,7 +67,7 @@ def fold(xp: Arrays, state: State, dim: int, axis: Axis, table: Table, merge: Me
         )
 
     total = take(state, start)
-    if axis.span <= _UNROLLED:
+    if axis.span <= UNROLLED:
         for tap in range(1, axis.span):
             total = join(total, state, tap, count > tap)
         return total

@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_pooling.ops import dtypes
 from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
-from keras_pooling.ops.engines.folding import State, fold, unfold, unfolds
-from keras_pooling.ops.geometry.windows import Table, Windows, along, transposed
+from keras_pooling.ops.engines.folding import UNROLLED, State, fold, unfold, unfolds
+from keras_pooling.ops.geometry.windows import Axis, Table, Windows, along, transposed
 from keras_pooling.ops.primitives import Primitive
 
 
@@ -88,6 +88,22 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             found = _recode(xp, found, flat, windows)
         found = found - _corners(xp, windows, tables, windows.radices, ndim, labels)
     return state[0], xp.cast(found, windows.winner_dtype)
+
+
+def finite_maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
+    """The maxima in far fewer ops, for input without NaN. The gradient is not the contract's."""
+    for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
+
+        def merge(earlier: State, later: State, real: Array | None, axis: Axis = axis) -> State:
+            larger = xp.maximum(earlier[0], later[0])
+            repeats = real is None or (axis.span or 0) <= UNROLLED  # a repeated cell does no harm
+            return (larger if repeats else xp.where(real, larger, earlier[0]),)
+
+        if unfolds(axis):
+            x = xp.max(unfold(xp, x, dim, axis, table)[0], dim + 1)
+        else:
+            (x,) = fold(xp, (x,), dim, axis, table, merge)
+    return x
 
 
 def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool) -> State:

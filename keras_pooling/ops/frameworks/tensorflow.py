@@ -82,32 +82,39 @@ def run(
 
 
 def _portable_max(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
-    """TensorFlow's own op wherever it is right, for it is much faster than gathers."""
-    xp = TENSORFLOW
+    """TensorFlow's own maxima wherever they are right, for they are much faster than selects."""
+    xp, stock = TENSORFLOW, TENSORFLOW.has_stock_op(x, windows)
+    static = all(axis.static for axis in windows.axes) and not any(map(tf.is_tensor, listings))
 
     def exact(x: tf.Tensor, windows: Windows, winners: bool) -> tf.Tensor:
         return portable.maxima(xp, x, windows, windows.tables(xp, listings), winners)[-1]
 
-    if under_xla() or not xp.has_stock_op(x, windows):
+    def quick(x: tf.Tensor) -> tf.Tensor:
+        if stock:
+            return xp.stock_pool(tf.nn.max_pool, x, windows)
+        return portable.finite_maxima(xp, x, windows, windows.tables(xp, listings))
+
+    if under_xla() or not (stock or static) or 0 in x.shape:
         return exact(x, windows, False)
 
     @tf.custom_gradient
     def pool(x: tf.Tensor) -> Any:
-        if windows.skip_nans:
-            y = xp.stock_pool(tf.nn.max_pool, x, windows)
+        if stock and windows.skip_nans:
+            y = quick(x)
         else:  # the op drops NaN and raises -inf; one sum finds out whether there is any
             y = tf.cond(
                 tf.abs(tf.reduce_sum(x)) < np.inf,
                 # tf2onnx forgets the shape of what a branch captures.
-                lambda: xp.stock_pool(tf.nn.max_pool, tf.ensure_shape(x, x.shape), windows),
-                lambda: exact(x, windows, False),
+                lambda: quick(tf.ensure_shape(x, x.shape)),
+                lambda: exact(tf.ensure_shape(x, x.shape), windows, False),
             )
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:  # the op's own is wrong for ties in 3-D
-            # A saved gradient can capture nothing but the function's input, so sizes are read anew.
-            rules: Any = tuple(axis.rule for axis in windows.axes)
-            axes = sliding.axes(xp, rules, xp.shape(x)[windows.first : windows.stop])
-            flat = windows._replace(axes=axes, indexed=True)
+            flat = windows._replace(indexed=True)
+            if not static:  # a saved gradient can capture only the input, so sizes are read anew
+                rules: Any = tuple(axis.rule for axis in windows.axes)
+                sizes = xp.shape(x)[windows.first : windows.stop]
+                flat = flat._replace(axes=sliding.axes(xp, rules, sizes))
             winners = exact(tf.stop_gradient(x), flat, True)
             return portable.place(xp, tf.convert_to_tensor(dy), flat, winners)
 

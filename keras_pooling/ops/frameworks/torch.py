@@ -12,7 +12,7 @@ from keras_pooling.ops import engines
 from keras_pooling.ops.arguments import refusal
 from keras_pooling.ops.arrays import Array
 from keras_pooling.ops.arrays.torch import TorchArrays, to_numpy, transformed
-from keras_pooling.ops.engines import portable
+from keras_pooling.ops.engines import portable, threads
 from keras_pooling.ops.frameworks import batching
 from keras_pooling.ops.geometry.windows import Windows
 from keras_pooling.ops.primitives import Primitive
@@ -115,9 +115,9 @@ class _Pooling(torch.autograd.Function):
             return tuple(_on_gpu(step, args[: step.operands], args[step.operands :]))
         host = [to_numpy(a) if torch.is_tensor(a) else a for a in args]
         kernels = engines.load(step.engine)
-        made = kernels.run(
-            step.primitive, step.windows, host[: step.operands], host[step.operands :]
-        )
+        operands, listings = host[: step.operands], host[step.operands :]
+        with threads.borrowed(torch._C.__file__, torch.get_num_threads()):
+            made = kernels.run(step.primitive, step.windows, operands, listings)
         return tuple(map(_from_numpy, made))
 
     @staticmethod

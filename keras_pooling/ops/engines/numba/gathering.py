@@ -52,8 +52,9 @@ class Launch(NamedTuple):
     """From one band to the next."""
     regions: np.ndarray = np.zeros(9, np.int64)
     """The edges, in the scratch bytes, of the values and labels of four views."""
-    lead: int = 0
     ratio: float = 0
+    lead: int = 0
+    """As in `Tile`."""
     window: int = 0
     interior_start: int = 0
     interior_stop: int = 0
@@ -61,7 +62,7 @@ class Launch(NamedTuple):
     """For a strided variant, the last axis's window and its `tiles.interior`."""
 
 
-LAUNCH = records.record_type(*Launch._fields)
+LAUNCH = records.record_type(*Launch._fields, floats=("ratio",))
 
 
 @step
@@ -84,7 +85,15 @@ def _tile(lines: np.ndarray, job: int, launch: Any) -> tuple[Tile, int, int]:
 
     sample, ranges = job // groups, (column(0), column(1), column(2), column(3))
     cursors = cursor(a, sample), cursor(b, sample), cursor(c, sample)
-    tile = Tile(cursors, *ranges, launch.channels, launch.local != 0, launch.window, launch.lead, launch.ratio)
+    tile = Tile(
+        cursors,
+        *ranges,
+        launch.channels,
+        launch.local != 0,
+        launch.window,
+        launch.ratio,
+        launch.lead,
+    )
     return tile, sample, job % groups * launch.group
 
 
@@ -142,7 +151,7 @@ def kernel(variant: Variant) -> Callable[..., None]:
                     rows[2, p] = plane * size_in + band * launch.source_shift
                     rows[3, p] = plane * size_out + band * launch.target_shift
                     rows[4, p] = band * launch.label_shift
-                tile = Tile(cursors, lo, hi, low, high, channels * launch.group, local, 0, 0, 0.0)
+                tile = Tile(cursors, lo, hi, low, high, channels * launch.group, local, 0, 0.0, 0)
                 inside, outside = woven(low, high, tile.channels), woven(lo, hi, tile.channels)
                 weave(source, rows[2], strides_in, low, high, source_tile)
                 if is_separable:

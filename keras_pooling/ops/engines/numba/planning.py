@@ -10,7 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from keras_pooling.ops import dtypes
-from keras_pooling.ops.engines.numba import gathering, records, routing, runtime, tiles
+from keras_pooling.ops.engines import threads
+from keras_pooling.ops.engines.numba import gathering, records, routing, tiles
 from keras_pooling.ops.engines.numba.gathering import LAUNCH, Launch, Variant
 from keras_pooling.ops.engines.numba.lanes import Format
 from keras_pooling.ops.engines.numba.tiles import Bands, Line
@@ -92,7 +93,9 @@ def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, ba
     lengths = [line.targets for line in axes]
     lengths[slot] = band.stop - band.first
     sources, targets = (math.prod(sizes) for sizes in zip(*((a.sources, a.targets) for a in axes)))
-    job = min(max(whole.samples * whole.planes * max(sources, targets) * channels / 32, JOB), 4 * JOB)
+    job = min(
+        max(whole.samples * whole.planes * max(sources, targets) * channels / 32, JOB), 4 * JOB
+    )
     if variant.woven:
         room = (SEPARABLE_TILE if variant.separable else WOVEN_TILE) / (lanes * channels)
     else:
@@ -101,6 +104,7 @@ def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, ba
     for a, length in enumerate(lengths):
         axes[a] = tiles.cut(axes[a], length, *(band[:2] if a == slot else ()))
     size = max(math.prod(map(tiles.reach, axes, lengths)), math.prod(lengths)) * channels
+    dense = 2 * math.prod(line.span for line in axes) * targets > sources  # most cells are read
     after = axes[slot + 1 :]
     slab = math.prod(line.sources for line in after) * channels
     return axes, whole._replace(
@@ -112,7 +116,7 @@ def _launch(variant: Variant, whole: Launch, axes: Sequence[Line], slot: int, ba
         * math.prod(line.targets for line in after)
         * channels,
         label_shift=0 if whole.local else band.source_shift * axes[slot].radix,
-        lead=0 if variant.woven else axes[slot].span * slab + 1024,
+        lead=axes[slot].span * slab + 1024 if dense else 0,
         ratio=sources / targets,
         regions=_regions(variant, axes, channels),
     )
@@ -243,6 +247,6 @@ def _bind(kernel: Callable[..., None], variant: Variant, axes: list[Line], launc
             notes = np.empty((5, rows), np.int64), np.empty(rows)
             kernel(x, y, winners, *packed, scratch, *notes, counter)
 
-        runtime.share(work, most)
+        threads.share(work, most)
 
     return run

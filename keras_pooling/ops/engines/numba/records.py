@@ -14,8 +14,8 @@ from keras_pooling.ops.engines.numba.runtime import step
 from keras_pooling.ops.engines.numba.tiles import Line
 
 
-def record_type(*fields: str) -> np.dtype:
-    return np.dtype([(field, np.float64 if field == "ratio" else np.int64) for field in fields], align=True)
+def record_type(*fields: str, floats: tuple[str, ...] = ()) -> np.dtype:
+    return np.dtype([(field, "f8" if field in floats else "i8") for field in fields], align=True)
 
 
 LINE = record_type(*Line._fields, "tile_count", "target_pitch", "window_pitch")

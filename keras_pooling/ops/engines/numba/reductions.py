@@ -35,8 +35,9 @@ class Tile(NamedTuple):
     """Whether labels count from each window's first cell."""
     window: int
     """For strided views, the cells in a window of the last axis."""
-    lead: int
     ratio: float
+    lead: int
+    """The input is prefetched `lead` elements past `ratio` times the target's offset; 0 is off."""
 
 
 @fused
@@ -90,8 +91,12 @@ def _target(
     divisor, corner = area * scale(line, k, divides), k0 * tile.local
     for vector in range(1 if is_strided(source) else (channels + lanes - 1) // lanes):
         c = 0 if is_strided(source) else min(vector * lanes, channels - lanes)
-        if not back and tile.lead:
-            prefetch(source, int((out + k * channels + c) * tile.ratio) + tile.lead, int(lanes * tile.ratio))
+        if not back and tile.lead:  # one stream in order, which windows of several rows are not
+            prefetch(
+                source,
+                int((out + k * channels + c) * tile.ratio) + tile.lead,
+                int(lanes * tile.ratio),
+            )
         result = nothing(source, rows[1, 0] + k0)
         for r in range(n):
             row, label, weight = rows[0, r] + c, rows[1, r], weights[r]

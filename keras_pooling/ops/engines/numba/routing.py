@@ -9,6 +9,7 @@ import numba
 import numpy as np
 
 from keras_pooling.ops import dtypes
+from keras_pooling.ops.engines import threads
 from keras_pooling.ops.engines.numba import runtime, tiles
 from keras_pooling.ops.engines.numba.lanes import Format, extent, merge, nothing, read, view, write
 from keras_pooling.ops.engines.numba.runtime import STANDARD_FLOATS, claim, swap_float_mode
@@ -167,6 +168,6 @@ def plan(
     def run(source: np.ndarray, target: np.ndarray, winners: np.ndarray) -> None:
         x, y = (target, source) if places else (source, target)
         codes = winners.view(winner_dtype)
-        runtime.share(lambda jobs: kernel(x, y, codes, route, np.empty(room, np.uint8), jobs), most)
+        threads.share(lambda jobs: kernel(x, y, codes, route, np.empty(room, np.uint8), jobs), most)
 
     return run

@@ -1,12 +1,10 @@
-"""Compiles kernels, keeps them on disk, and runs them on several threads."""
+"""Compiles kernels and keeps them on disk, and gives them what they need of the processor."""
 
 import contextlib
 import functools
 import hashlib
-import os
 import platform
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from keras_pooling.ops.arguments import refusal
-
 X86 = platform.machine().lower() in ("x86_64", "amd64")
-_THREADS = "KERAS_POOLING_NUM_THREADS"
 
 # Kernels allocate nothing, so they do without Numba's reference counts and its slow compilation.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -107,39 +102,3 @@ def empty(shape: Sequence[int], dtype: np.dtype, size: int) -> np.ndarray:
         return np.empty(shape, dtype)
     memory = np.empty(size + 63, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
-
-
-def threads() -> int:
-    value = os.environ.get(_THREADS, "").strip()
-    if not value:
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        return len(cores) if cores else os.cpu_count() or 1
-    if not (value.isascii() and value.isdigit() and 1 <= int(value) <= 4096):
-        raise refusal(_THREADS, "must be a whole number from 1 to 4096", value)
-    return int(value)
-
-
-@functools.cache
-def _pool(size: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size, "keras_pooling")
-
-
-if hasattr(os, "register_at_fork"):  # a forked child has the pool but none of its threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
-
-
-def share(work: Callable[[np.ndarray], None], most: int) -> None:
-    """Runs `work(counter)` on up to `most` threads, this one among them."""
-    counter = np.zeros(1, np.int64)
-    if most < 2:
-        return work(counter)
-    helpers, size = [], threads()
-    with contextlib.suppress(RuntimeError):  # once Python is shutting down, no thread will help
-        for _ in range(min(most, size) - 1):
-            helpers.append(_pool(size - 1).submit(work, counter))
-    try:
-        work(counter)
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
