@@ -11,15 +11,15 @@ $(BIN)/python:
 
 # The pin comes first so that no later requirement brings in another build of torch.
 .venv/has-torch: | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 	touch $@
 
 .venv/demo-%: pyproject.toml $(if $(filter torch,$(KERAS_BACKEND)),.venv/has-torch) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*,examples]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*,examples]'
 	touch $@
 
 .venv/dev: pyproject.toml .venv/has-torch
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(BACKENDS:%=.venv/demo-%)
 
 demo: .venv/demo-$(KERAS_BACKEND)

@@ -6,16 +6,22 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 # Keras fixes its backend at import, so each backend needs a process of its own.
+# The longest runs come first.
+PROPERTIES = "tests/ops/test_properties.py"
 RUNS = {
-    "ops": (["tests/ops", "tests/compat"], {}),
+    "ops": (["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"], {}),
+    "engines, bounds checked": (["tests/engines", PROPERTIES], {"NUMBA_BOUNDSCHECK": "1"}),
     "keras on tensorflow": (["tests/keras"], {"KERAS_BACKEND": "tensorflow"}),
     "keras on jax": (["tests/keras"], {"KERAS_BACKEND": "jax"}),
-    "keras on torch": (["tests/keras"], {"KERAS_BACKEND": "torch"}),
-    "engines, bounds checked": (
-        ["tests/engines", "tests/ops/test_properties.py"],
-        {"NUMBA_BOUNDSCHECK": "1"},
-    ),
     "project": (["tests/project"], {}),
+    "keras on torch": (["tests/keras"], {"KERAS_BACKEND": "torch"}),
+}
+# The runs share the cores, so idle threads must not spin; and the programs that XLA compiles here
+# are too small to repay LLVM's optimiser.
+SETTINGS = {
+    "KERAS_BACKEND": "jax",
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
 }
 
 
@@ -23,7 +29,7 @@ def run(name):
     paths, variables = RUNS[name]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths],
-        env={**os.environ, "KERAS_BACKEND": "jax", **variables},
+        env={**os.environ, **SETTINGS, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

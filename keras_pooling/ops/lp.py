@@ -9,7 +9,10 @@ from keras_pooling.ops.arguments import Padding, Sizes
 from keras_pooling.ops.arrays import Array
 from keras_pooling.ops.engines.folding import unfold
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Windows
+from keras_pooling.ops.geometry.windows import Axis, Windows
+
+_TAME = 2.0**48
+"""Within this factor of 1, a square root has three derivatives that fit in float32."""
 
 
 @pooling.op
@@ -53,6 +56,8 @@ def lp_pool(
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
     with np.errstate(all="ignore"):
+        if p == 2 and (y := _unscaled(source._replace(x=x), axes)) is not None:
+            return xp.cast(y, dtype)
         if p != 1 and p <= 2**60:  # past that, no window has enough cells to differ from a maximum
             magnitudes = source._replace(x=abs(xp.constant(x)))
             return xp.cast(_norm(magnitudes, x, Windows(source.first, axes), p), dtype)
@@ -60,6 +65,25 @@ def lp_pool(
         magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(x == 0, 0, x)))
         y = magnitudes.average(axes, divisor=1) if p == 1 else magnitudes.maximum(axes)
         return xp.cast(y, dtype)
+
+
+def _unscaled(source: pooling.Input, axes: tuple[Axis, ...]) -> Array | None:
+    """The 2-norm in a few passes, if the values are on the host and none is extreme."""
+    xp, x = source.xp, source.x
+    if xp.tracing() or xp.host(x) is None or 0 in source.shape:
+        return None
+    squares = x * x
+    if not np.max(xp.host(squares)) < _TAME:  # false for NaN too
+        return None
+    total = source._replace(x=squares).average(axes, divisor=1)
+    faint = np.less(xp.host(total), 1 / _TAME)
+    if not faint.any():
+        return total**0.5
+    largest = source._replace(x=abs(xp.constant(x))).maximum(axes)
+    if np.any(np.logical_and(faint, xp.host(largest))):  # not just windows of zeros
+        return None
+    zero = xp.cast(largest == 0, xp.dtype(total))
+    return (total + zero) ** 0.5 * (1 - zero)
 
 
 def _usable(scale: Array) -> Array:

@@ -87,6 +87,12 @@ def test_a_window_of_zeros_has_no_lp_gradient(p, adapter, name):
         check(case, adapter)
 
 
+@pytest.mark.parametrize("odd", [1.0, 0.0, 1e-30, 1e-8, 1e8, 1e30, np.inf, np.nan])
+def test_the_2_norm_is_right_beside_one_odd_window(uncompiled, odd):
+    x = signal([3, -4, 0, 0, odd, -odd, odd])  # the last cell is in no window
+    check(Case("lp_pool", x, {"pool_size": 2}), uncompiled)
+
+
 def test_a_long_float32_sum_does_not_drift(uncompiled):
     x = np.full((1, 2**18, 2), 0.1, "float32")
     (y,) = uncompiled.call(lambda x: ops.adaptive_average_pool(x, 1), x)

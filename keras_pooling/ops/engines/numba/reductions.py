@@ -193,14 +193,19 @@ def _slide(
             first, count = taps(line, i)
             last = first + (count - 1) * step
             result = nothing(source, 0)
-            if count > 0 and first >= pivot:
+            if count <= 5:  # too few to repay the stack
+                for t in range(count):
+                    w = first + t * step
+                    cell = read(source, at + w * pitch, w * radix, scale(line, w, weighs))
+                    result = cell if t == 0 else merge(result, cell)
+            elif first >= pivot:
                 base, pivot, end = first, last + step, last + step
                 for t in range(count):
                     w = last - t * step
                     cell = read(source, at + w * pitch, w * radix, scale(line, w, weighs))
                     result = merge(cell, result)
                     write(stack, (w - base) * lanes, result, 0, 1.0)
-            elif count > 0:
+            else:
                 while end <= last:
                     weight = scale(line, end, weighs)
                     cell = read(source, at + end * pitch, end * radix, weight)
