@@ -1,6 +1,7 @@
 """Lp pooling."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -72,15 +73,16 @@ def _unscaled(source: pooling.Input, axes: tuple[Axis, ...]) -> Array | None:
     xp, x = source.xp, source.x
     if xp.tracing() or xp.host(x) is None or 0 in source.shape:
         return None
+    host: Callable[[Array], Array] = xp.host
     squares = x * x
-    if not np.max(xp.host(squares)) < _TAME:  # false for NaN too
+    if not np.max(host(squares)) < _TAME:  # false for NaN too
         return None
     total = source._replace(x=squares).average(axes, divisor=1)
-    faint = np.less(xp.host(total), 1 / _TAME)
+    faint = np.less(host(total), 1 / _TAME)
     if not faint.any():
         return total**0.5
     largest = source._replace(x=abs(xp.constant(x))).maximum(axes)
-    if np.any(np.logical_and(faint, xp.host(largest))):  # not just windows of zeros
+    if np.any(np.logical_and(faint, host(largest))):  # not just windows of zeros
         return None
     zero = xp.cast(largest == 0, xp.dtype(total))
     return (total + zero) ** 0.5 * (1 - zero)

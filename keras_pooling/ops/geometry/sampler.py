@@ -6,17 +6,20 @@ The generator is counter-based and works on 31-bit words with `+`, `*`, `//` and
 what every graph format has, and it needs neither 64-bit types on JAX nor unsigned ones on torch.
 """
 
-import numpy as np
-
 from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
 
 # The first 31 bits of the fractions of the square roots of 2, 3, 5 and 7.
 _ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
 
 
+def _word(xp: Arrays, x: Array) -> Array:
+    """A number as one word. On the host it stays an int, which is many times faster."""
+    return int(x) if xp is HOST else xp.reshape(xp.asarray(x, xp.word), (1,))
+
+
 def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
     """A permutation of the 31-bit words, chosen by `key`."""
-    modulus = xp.asarray(2**31, xp.word)
+    modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
     for constant in _ROUNDS:
         x = (x + key + constant) % modulus
         x = x * (2 * x + 1) % modulus  # one to one, and not linear
@@ -25,9 +28,9 @@ def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
 
 
 def _stream(xp: Arrays, seed: Array, draw: Array, samples: Size | None) -> Array:
-    """The key of one draw, shaped `(1,)`; or of that draw for each sample, `(samples, 1)`."""
-    modulus = xp.asarray(2**31, xp.word)
-    seed, draw = (xp.reshape(xp.asarray(part, xp.word), (1,)) % modulus for part in (seed, draw))
+    """The key of one draw; or of that draw for each sample, shaped `(samples, 1)`."""
+    modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
+    seed, draw = (_word(xp, part) % modulus for part in (seed, draw))
     key = _scramble(xp, draw, _scramble(xp, seed, 0))
     if samples is None:
         return key
@@ -36,7 +39,7 @@ def _stream(xp: Arrays, seed: Array, draw: Array, samples: Size | None) -> Array
 
 def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: bool) -> Array:
     """The `m + 1` edges of `m` windows over `n` cells, for each key."""
-    key = _scramble(xp, xp.asarray(np.array([axis]), xp.word), key)
+    key = _scramble(xp, _word(xp, axis), key)
     step, longer = n // m, n % m
     ip = HOST if type(m) is int and type(n) is int else xp
     i = ip.arange(m + 1)
