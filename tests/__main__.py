@@ -20,6 +20,7 @@ RUNS = {
 # are too small to repay LLVM's optimiser.
 SETTINGS = {
     "KERAS_BACKEND": "jax",
+    "PYTHONDONTWRITEBYTECODE": "",  # `make` installs none, and many processes import the same
     "OMP_WAIT_POLICY": "PASSIVE",
     "XLA_FLAGS": "--xla_backend_optimization_level=0",
 }
