@@ -11,7 +11,10 @@ PROPERTIES = "tests/ops/test_properties.py"
 RUNS = {
     "ops": (["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"], {}),
     "engines, bounds checked": (["tests/engines", PROPERTIES], {"NUMBA_BOUNDSCHECK": "1"}),
-    "keras on tensorflow": (["tests/keras"], {"KERAS_BACKEND": "tensorflow"}),
+    "keras on tensorflow": (
+        ["tests/keras"],
+        {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "1"},
+    ),
     "keras on jax": (["tests/keras"], {"KERAS_BACKEND": "jax"}),
     "project": (["tests/project"], {}),
     "keras on torch": (["tests/keras"], {"KERAS_BACKEND": "torch"}),

@@ -84,6 +84,10 @@ _TEN = signal(np.random.default_rng(0).permutation(100).reshape(10, 10) - 50)
 # fmt: off
 ROWS = [
     _row("same-average", _MEAN, [10, 20], [15], pool_size=3, strides=2, padding="same"),
+    Case(_MEAN, signal([1, 2, 3, 7]), {**_SAME, "pool_size": 5}, "window-over-the-axis",
+         dy=np.array([3, 4, 4, 3]), values=[2, 3.25, 3.25, 4], gradient=[3, 4, 4, 3]),
+    _row("volume-with-gaps", _MAX, signal(np.arange(8).reshape(8, 1, 1)), [1, 5],
+         pool_size=(2, 1, 1), strides=4, padding="same"),
     _row("padding-not-counted", _MEAN, [1, 2], [1.5, 2], **_SAME),
     _row("padding-counted", _MEAN, [1, 2], [1.5, 1], **_SAME, count_include_pad=True),
     _row("sum", _MEAN, [[1, 2], [3, 4]], [10, 6, 7, 4], **_SAME, divisor_override=1),

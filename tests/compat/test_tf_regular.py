@@ -80,7 +80,10 @@ def test_every_spelling_of_a_window(rank, kind):
     for name in (f"{kind}_pool", f"{kind}_pool{rank}d"):
         ours, theirs = getattr(tf_nn, name), getattr(tf.nn, name)
         for arguments in itertools.product(ksizes, [None, 4, spatial[::-1]], ["VALID", "SAME"]):
-            close(ours(x, *arguments), theirs(x, *arguments))
+            # Without oneDNN, TensorFlow's 3-D kernel shifts "SAME" windows that leave gaps.
+            shifted = rank == 3 and arguments[1] is not None and arguments[2] == "SAME"
+            oracle = XLA.compiled(theirs) if shifted else theirs
+            close(ours(x, *arguments), oracle(x, *arguments))
         expected = first(theirs(x, spatial, 2, "SAME"))
         close(ours(first(x), [1, 1, *spatial], 2, "SAME", FORMATS[rank][1]), expected)
 

@@ -68,6 +68,13 @@ def test_under_xla(op, options):
     check(Case(op, x, options), OneGraph(-1, xla=True))
 
 
+def test_an_average_whose_window_is_longer_than_some_inputs():
+    adapter, rng = OneGraph(-1), np.random.default_rng(0)
+    options = {"pool_size": (5, 9), "strides": (1, 2), "padding": "same"}
+    for shape in ((2, 4, 12, 3), (2, 12, 7, 3), (1, 12, 12, 3)):
+        check(Case("average_pool", data(rng, shape, "float32"), options), adapter)
+
+
 def test_adaptive_average_of_an_unknown_length():
     case = Case("adaptive_average_pool", signal([1, 2, 3, 4, 5]), {"output_size": 3})
     case.values = [1.5, 3, 4.5]

@@ -28,8 +28,7 @@ def run(
         x = xp.cast(x, dtypes.widened(dtype))
         y = xp.stock_average(x, windows)
         if y is None:
-            tables = windows.tables(xp, listings)
-            y = windows.divide(xp, _total(xp, x, windows, tables), tables)
+            y = averages(xp, x, windows, windows.tables(xp, listings))
         return (xp.cast(y, dtype),)
     if primitive is Primitive.MAX and dtype in dtypes.FLOATS:
         y = xp.stock_max(xp.ordered(x), windows)
@@ -117,6 +116,10 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
         spoiled = xp.max(xp.cast(nans, "int32"), dim) > 0
         best, hits = xp.where(spoiled, np.nan, best), nans | (hits & ~spoiled[keep])
     return best, xp.min(xp.where(hits, labels, int(np.iinfo(xp.dtype(labels)).max)), dim)
+
+
+def averages(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
+    return windows.divide(xp, _total(xp, x, windows, tables), tables)
 
 
 def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:

@@ -13,8 +13,7 @@ from keras_pooling.ops import dtypes, engines, primitives
 from keras_pooling.ops.arguments import refusal
 from keras_pooling.ops.arrays import Array
 from keras_pooling.ops.arrays.tensorflow import TENSORFLOW, TensorFlowArrays, device_type, under_xla
-from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.frameworks import tensorflow_stock
 from keras_pooling.ops.geometry.windows import Windows
 from keras_pooling.ops.primitives import Primitive
 
@@ -73,54 +72,10 @@ def run(
     engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
     if engine != "portable":
         made = _differentiable(engine, primitive, windows, x, (*operands[1:], *listings))
-    elif primitive is Primitive.MAX and x.dtype.is_floating:
-        made = [tf.cast(_portable_max(TENSORFLOW.ordered(x), windows, listings), x.dtype)]
     else:
-        made = portable.run(TENSORFLOW, primitive, windows, operands, listings)
+        made = tensorflow_stock.run(primitive, windows, operands, listings)
     shape, _ = primitives.results(primitive, windows, x.shape, x.dtype.name)
     return [TENSORFLOW.with_shape(result, shape) for result in made]
-
-
-def _portable_max(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
-    """TensorFlow's own maxima wherever they are right, for they are much faster than selects."""
-    xp, stock = TENSORFLOW, TENSORFLOW.has_stock_op(x, windows)
-    static = all(axis.static for axis in windows.axes) and not any(map(tf.is_tensor, listings))
-
-    def exact(x: tf.Tensor, windows: Windows, winners: bool) -> tf.Tensor:
-        return portable.maxima(xp, x, windows, windows.tables(xp, listings), winners)[-1]
-
-    def quick(x: tf.Tensor) -> tf.Tensor:
-        if stock:
-            return xp.stock_pool(tf.nn.max_pool, x, windows)
-        return portable.finite_maxima(xp, x, windows, windows.tables(xp, listings))
-
-    if under_xla() or not (stock or static) or 0 in x.shape:
-        return exact(x, windows, False)
-
-    @tf.custom_gradient
-    def pool(x: tf.Tensor) -> Any:
-        if stock and windows.skip_nans:
-            y = quick(x)
-        else:  # the op drops NaN and raises -inf; one sum finds out whether there is any
-            y = tf.cond(
-                tf.abs(tf.reduce_sum(x)) < np.inf,
-                # tf2onnx forgets the shape of what a branch captures.
-                lambda: quick(tf.ensure_shape(x, x.shape)),
-                lambda: exact(tf.ensure_shape(x, x.shape), windows, False),
-            )
-
-        def gradient(dy: tf.Tensor) -> tf.Tensor:  # the op's own is wrong for ties in 3-D
-            flat = windows._replace(indexed=True)
-            if not static:  # a saved gradient can capture only the input, so sizes are read anew
-                rules: Any = tuple(axis.rule for axis in windows.axes)
-                sizes = xp.shape(x)[windows.first : windows.stop]
-                flat = flat._replace(axes=sliding.axes(xp, rules, sizes))
-            winners = exact(tf.stop_gradient(x), flat, True)
-            return portable.place(xp, tf.convert_to_tensor(dy), flat, winners)
-
-        return y, gradient
-
-    return pool(x)
 
 
 def _differentiable(
