@@ -83,9 +83,9 @@ def start(rounds):
         with tempfile.TemporaryDirectory() as cache:
             for state, most in (("cold", 5), ("warm", 1)):
                 command = [sys.executable, "-c", _FIRST_CALL.format(call=call)]
-                seconds = subprocess.check_output(
-                    command, env=os.environ | {"NUMBA_CACHE_DIR": cache}
-                )
+                # `make` installs no bytecode, so the cold call has to be free to leave some.
+                env = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+                seconds = subprocess.check_output(command, env=env)
                 report(f"{call}, {state} cache", float(seconds), "s", most)
 
 
