@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from keras_pooling import _registration, ops
 from keras_pooling.ops.engines import use_engine
-from keras_pooling.ops.pooling import explain
+from keras_pooling.ops.entry import explain
 
 if TYPE_CHECKING:
     from keras_pooling import compat, layers, plotting
-    from keras_pooling.layers.averaging import predict_averaged
+    from keras_pooling.models.averaging import predict_averaged
 
 __version__ = "0.1.0"
 __all__ = ["compat", "explain", "layers", "ops", "plotting", "predict_averaged", "use_engine"]
@@ -25,7 +25,7 @@ def __getattr__(name: str) -> Any:
     if name in ("compat", "layers", "plotting"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "predict_averaged":
-        return importlib.import_module(f"{__name__}.layers.averaging").predict_averaged
+        return importlib.import_module(f"{__name__}.models.averaging").predict_averaged
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -11,7 +11,7 @@ _LAYERS = "keras_pooling.layers"
 
 
 class _AfterKeras:
-    """An import finder that loads the layers as soon as Keras has loaded."""
+    """An import finder that loads the layers as soon as Keras has loaded, and then leaves."""
 
     searching = False
 
@@ -28,6 +28,7 @@ class _AfterKeras:
 
             def load_both(module: ModuleType) -> None:
                 load_keras(module)
+                sys.meta_path.remove(self)
                 importlib.import_module(_LAYERS)
 
             spec.loader.exec_module = load_both  # type: ignore[method-assign]

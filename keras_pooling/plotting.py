@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import arguments, pooling
-from keras_pooling.ops.arrays import HOST, Array
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import fractional
 
 __all__ = ["draw_regions"]
@@ -70,7 +72,7 @@ def draw_regions(
 
 
 def _pixels(image: Array) -> np.ndarray:
-    _, xp, x = pooling.read(image, "a layer", "image")
+    _, xp, x = entry.read(image, "a layer", "image")
     pixels = xp.host(x, wait=True)
     if pixels is None:
         raise arguments.refusal("image", "must have values, not be traced", image, TypeError)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_pooling import ops
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import sampler
 
 

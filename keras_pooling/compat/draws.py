@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from keras_pooling.ops import seeds
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays import Array, Size
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array, Size
 
 _FROZEN = "is needed in a traced JAX function, which would otherwise repeat one draw for good"
 

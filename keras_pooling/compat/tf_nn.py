@@ -5,18 +5,20 @@ Signatures and results are TensorFlow's. Ties, NaN and gradients follow `keras_p
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from keras_pooling.compat import draws, tf_arguments, tf_edges
 from keras_pooling.compat.tf_arguments import VECTORISED, Layout, renamed
 from keras_pooling.compat.tf_reductions import Stage, reduce
-from keras_pooling.ops import arguments, frameworks, pooling
-from keras_pooling.ops.arguments import Padding, Sizes, refusal
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import backends, entry
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Padding, Sizes, refusal
+from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.geometry import fractional, sliding
-from keras_pooling.ops.geometry.windows import along
+from keras_pooling.ops.geometry.tables import along
 
 __all__ = [
     "avg_pool",
@@ -34,21 +36,21 @@ __all__ = [
 ]
 
 
-class MaxPoolWithArgmax(NamedTuple):
-    output: Array
-    argmax: Array
+class MaxPoolWithArgmax(NamedTuple, Generic[ArrayT]):
+    output: ArrayT
+    argmax: ArrayT
 
 
-class FractionalPool(NamedTuple):
-    output: Array
-    row_pooling_sequence: Array
-    col_pooling_sequence: Array
+class FractionalPool(NamedTuple, Generic[ArrayT]):
+    output: ArrayT
+    row_pooling_sequence: ArrayT
+    col_pooling_sequence: ArrayT
 
 
-def _source(x: Any, data_format: Any, rank: int | None, layer: str) -> tuple[pooling.Input, Layout]:
+def _source(x: Any, data_format: Any, rank: int | None, layer: str) -> tuple[entry.Input, Layout]:
     """The input and its layout. Under `NCHW_VECT_C` the outer channel axis joins the batch."""
     if type(x).__name__ != "KerasTensor":
-        _, xp, x = pooling.read(x, layer)
+        _, xp, x = entry.read(x, layer)
         shape = xp.shape(x)
         form = tf_arguments.layout(data_format, rank, len(shape))
         vectorised = form.name == VECTORISED
@@ -60,8 +62,8 @@ def _source(x: Any, data_format: Any, rank: int | None, layer: str) -> tuple[poo
         if vectorised:
             x = xp.reshape(x, (shape[0] * shape[1], *shape[2:]))
         elif form.channels_first:
-            return pooling.spatial(x, "channels_first", layer), form
-    return pooling.spatial(x, "channels_last", layer), form
+            return entry.spatial(x, "channels_first", layer), form
+    return entry.spatial(x, "channels_last", layer), form
 
 
 def _pool(
@@ -75,9 +77,9 @@ def _pool(
     dilations: Any = None,
     ksize_name: str = "ksize",
 ) -> Array:
-    framework = frameworks.of(x)
+    backend = backends.of(x)
     if getattr(getattr(x, "dtype", None), "name", None) == "qint8":
-        tf = framework.arrays(x).module
+        tf = backend.arrays(x).module
         rest = ksize, strides, padding, data_format, dilations, ksize_name
         return tf.bitcast(_pool(average, rank, tf.bitcast(x, tf.int8), *rest), tf.qint8)
     with renamed(inputs="input", pool_size=ksize_name, dilation_rate="dilations"):
@@ -99,13 +101,13 @@ def _pool(
             stages.append(Stage(dim, sliding.axes(xp, across, (channels,))))
     y = reduce(source, stages, average)
     if form.name == VECTORISED:
-        return xp.reshape(y, (*xp.shape(frameworks.adopt(x)[1])[:2], *xp.shape(y)[1:]))
+        return xp.reshape(y, (*xp.shape(backends.adopt(x)[1])[:2], *xp.shape(y)[1:]))
     return y
 
 
-@pooling.op
+@entry.op
 def pool(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     window_shape: Sizes,
     pooling_type: str,
     strides: Sizes | None = None,
@@ -113,7 +115,7 @@ def pool(
     data_format: str | None = None,
     dilations: Sizes | None = None,
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.pool`, with `pooling_type` `"MAX"` or `"AVG"`. Strides default to 1.
 
     Unlike TensorFlow's, it takes dilations with any strides and padding.
@@ -123,15 +125,15 @@ def pool(
     return _pool(average, None, input, *windows, "window_shape")
 
 
-@pooling.op
+@entry.op
 def max_pool(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = None,
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.max_pool`, over 1 to 3 spatial axes, the channel axis, or both.
 
     Args:
@@ -152,100 +154,100 @@ def max_pool(
     return _pool(False, None, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def max_pool1d(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = "NWC",
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.max_pool1d`."""
     return _pool(False, 1, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def max_pool2d(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = "NHWC",
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.max_pool2d`."""
     return _pool(False, 2, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def max_pool3d(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = "NDHWC",
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.max_pool3d`."""
     return _pool(False, 3, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def avg_pool(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = None,
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.avg_pool`, with the arguments of `max_pool`. Integers keep their type and truncate."""
     return _pool(True, None, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def avg_pool1d(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = "NWC",
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.avg_pool1d`."""
     return _pool(True, 1, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def avg_pool2d(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = "NHWC",
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.avg_pool2d`."""
     return _pool(True, 2, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def avg_pool3d(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None = "NDHWC",
     name: str | None = None,
-) -> Array:
+) -> ArrayT:
     """`tf.nn.avg_pool3d`."""
     return _pool(True, 3, input, ksize, strides, padding, data_format)
 
 
-@pooling.op
+@entry.op
 def max_pool_with_argmax(
-    input: Array,
+    input: ArrayT | Sequence[Any],
     ksize: Sizes,
     strides: Sizes | None,
     padding: Padding,
@@ -253,7 +255,7 @@ def max_pool_with_argmax(
     output_dtype: Any = "int64",
     include_batch_in_index: bool = False,
     name: str | None = None,
-) -> MaxPoolWithArgmax:
+) -> MaxPoolWithArgmax[ArrayT]:
     """`tf.nn.max_pool_with_argmax`: the maxima, and `(y * width + x) * channels + c` for each.
 
     With `include_batch_in_index`, `y` is `b * height + y`.
@@ -291,7 +293,7 @@ def _fractional(
     pseudo_random: Any,
     overlapping: Any,
     pair: tuple[int, int] | None,
-) -> FractionalPool:
+) -> FractionalPool[Any]:
     with renamed(inputs="value"):
         source, _ = _source(value, None, 2, f"Fractional{'Average' if average else 'Max'}Pooling")
         xp, sizes = source.xp, tuple(map(source.xp.fixed, source.sizes))
@@ -322,9 +324,9 @@ def _fractional(
     return FractionalPool(y, *(xp.asarray(row, "int64") for row in edges))
 
 
-@pooling.op
+@entry.op
 def fractional_max_pool(
-    value: Array,
+    value: ArrayT | Sequence[Any],
     pooling_ratio: Any,
     pseudo_random: bool = False,
     overlapping: bool = False,
@@ -333,7 +335,7 @@ def fractional_max_pool(
     *,
     deterministic: bool | None = None,
     seed2: int = 0,
-) -> FractionalPool:
+) -> FractionalPool[ArrayT]:
     """`tf.nn.fractional_max_pool`, with TensorFlow's very edges for the same seed.
 
     Args:
@@ -362,9 +364,9 @@ def fractional_max_pool(
     return _fractional(False, value, pooling_ratio, pseudo_random, overlapping, pair)
 
 
-@pooling.op
+@entry.op
 def fractional_avg_pool(
-    value: Array,
+    value: ArrayT | Sequence[Any],
     pooling_ratio: Any,
     pseudo_random: bool = False,
     overlapping: bool = False,
@@ -373,7 +375,7 @@ def fractional_avg_pool(
     *,
     deterministic: bool | None = None,
     seed2: int = 0,
-) -> FractionalPool:
+) -> FractionalPool[ArrayT]:
     """`tf.nn.fractional_avg_pool`, with the arguments of `fractional_max_pool`."""
     pair = tf_arguments.seed_pair(seed, seed2, deterministic)
     return _fractional(True, value, pooling_ratio, pseudo_random, overlapping, pair)

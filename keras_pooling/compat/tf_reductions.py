@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keras_pooling.ops import dtypes, pooling
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines.folding import unfold
-from keras_pooling.ops.geometry.windows import Axis, Windows, along
+from keras_pooling.ops.geometry.tables import along, tables_of
 
 
 class Stage(NamedTuple):
@@ -17,7 +19,7 @@ class Stage(NamedTuple):
     listings: Sequence[Array] = ()
 
 
-def reduce(source: pooling.Input, stages: Sequence[Stage], average: bool) -> Array:
+def reduce(source: entry.Input, stages: Sequence[Stage], average: bool) -> Array:
     x = source.x
     if average and source.xp.dtype(x) in dtypes.INTEGERS:
         return _truncated_mean(source, stages)
@@ -28,12 +30,12 @@ def reduce(source: pooling.Input, stages: Sequence[Stage], average: bool) -> Arr
     return x
 
 
-def _truncated_mean(source: pooling.Input, stages: Sequence[Stage]) -> Array:
+def _truncated_mean(source: entry.Input, stages: Sequence[Stage]) -> Array:
     """In integers throughout: the kernels sum in floats, which round above 2**24."""
     xp, ndim = source.xp, len(source.shape)
     total, cells = xp.cast(source.x, xp.index), 1
     for first, axes, listings in stages:
-        tables = Windows(first, axes).tables(xp, listings)
+        tables = tables_of(xp, Windows(first, axes), listings)
         for dim, (axis, table) in enumerate(zip(axes, tables), first):
             taken, real = unfold(xp, total, dim, axis, table)
             total = xp.sum(xp.where(real, taken, 0), dim + 1)

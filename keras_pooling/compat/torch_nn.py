@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from keras_pooling.compat import draws
-from keras_pooling.ops import arguments, dtypes, pooling
-from keras_pooling.ops.arguments import AXIS_LIMIT, Sizes, refusal
-from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
-from keras_pooling.ops.geometry.windows import Axis, listing, namespace
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis
+from keras_pooling.ops.geometry.tables import listing, namespace
 
 __all__ = ["fractional_max_pool2d", "fractional_max_pool3d"]
 
@@ -22,7 +25,7 @@ def _lengths(
     xp: Arrays, sizes: tuple[Size, ...], output_size: Any, output_ratio: Any
 ) -> tuple[Size, ...]:
     if output_size is not None:
-        return pooling.open_sizes(xp, "output_size", output_size, len(sizes))
+        return entry.open_sizes(xp, "output_size", output_size, len(sizes))
     if output_ratio is None:
         raise refusal("output_size", "or `output_ratio` must be given", output_size)
 
@@ -31,8 +34,8 @@ def _lengths(
         return refusal("output_ratio", rule, output_ratio)
 
     lengths = []
-    for n, entry in zip(sizes, arguments.per_axis("output_ratio", output_ratio, len(sizes))):
-        ratio = arguments.real(entry)
+    for n, given in zip(sizes, arguments.per_axis("output_ratio", output_ratio, len(sizes))):
+        ratio = arguments.real(given)
         if ratio is None or not 0 < ratio <= 1:
             raise error()
         m = int(n * ratio) if type(n) is int else xp.cast(xp.cast(n, "float64") * ratio, "int64")
@@ -42,7 +45,7 @@ def _lengths(
 
 def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) -> Array:
     """A row of numbers for each channel of each sample: in NumPy, if they are known."""
-    _, own, samples = pooling.read(given, "a `FractionalMaxPooling` layer", "_random_samples")
+    _, own, samples = entry.read(given, "a `FractionalMaxPooling` layer", "_random_samples")
     batch, channels, rank = shape
     found = own.shape(samples)
 
@@ -107,7 +110,7 @@ def _pool(
     return_indices: Any,
     samples: Any,
 ) -> Any:
-    framework, xp, x = pooling.read(inputs, f"`FractionalMaxPooling{rank}D`", "input")
+    backend, xp, x = entry.read(inputs, f"`FractionalMaxPooling{rank}D`", "input")
     shape = xp.shape(x)
     lead, sizes = shape[:-rank], shape[-rank:]
     if len(lead) not in (1, 2) or any(type(n) is int and n >= AXIS_LIMIT for n in sizes):
@@ -139,7 +142,7 @@ def _pool(
             for column, n, m, k in zip(columns, sizes, checked, widths)
         ]
     planes = (batch * channels, *sizes, 1)
-    source = pooling.Input(framework, xp, xp.reshape(x, planes), planes, 1, sizes)
+    source = entry.Input(backend, xp, xp.reshape(x, planes), planes, 1, sizes)
     axes = tuple(Axis(None, n, m, k) for n, m, k in zip(sizes, lengths, widths))
     made = source.maximum(axes, listings, return_indices=indexed)
     if not indexed:
@@ -148,7 +151,7 @@ def _pool(
     return y, xp.cast(cells, "int64")
 
 
-@pooling.op
+@entry.op
 def fractional_max_pool2d(
     input: Array,
     kernel_size: Sizes,
@@ -180,7 +183,7 @@ def fractional_max_pool2d(
     return _pool(2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples)
 
 
-@pooling.op
+@entry.op
 def fractional_max_pool3d(
     input: Array,
     kernel_size: Sizes,

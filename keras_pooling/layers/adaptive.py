@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
-from keras_pooling.ops import arguments
-from keras_pooling.ops.arguments import Sizes
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Sizes
 
 
 class AdaptivePooling(WindowPooling):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, TypeAlias
 
 import keras
 
-from keras_pooling.ops import arguments, dtypes
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arrays import Array
 
 Shape: TypeAlias = tuple[int | None, ...]
 
@@ -15,7 +15,7 @@ saveable = keras.saving.register_keras_serializable("keras_pooling")
 
 _training_step: Any = contextlib.nullcontext
 if keras.backend.backend() == "tensorflow":
-    from keras_pooling.ops.frameworks import tensorflow
+    from keras_pooling.ops.backends import tensorflow
 
     _training_step = tensorflow.training_step
 

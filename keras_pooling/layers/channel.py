@@ -7,8 +7,8 @@ import keras
 
 from keras_pooling import ops
 from keras_pooling.layers.base import Pooling, Shape, saveable, step
-from keras_pooling.ops import arguments
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import sliding
 
 

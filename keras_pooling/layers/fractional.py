@@ -10,9 +10,10 @@ import keras
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
-from keras_pooling.ops import arguments, seeds
-from keras_pooling.ops.arguments import Sizes, refusal
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops import seeds
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import fractional
 
 inference_draw = contextvars.ContextVar("inference_draw", default=0)
@@ -85,6 +86,10 @@ class FractionalPooling(WindowPooling):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "deterministic": self.deterministic}
+
+    def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
+        # A repeated call would draw other regions. The backward pass keeps no input in any case.
+        return layer_call
 
     def _lengths(self, sizes: Shape) -> Sequence[int | None]:
         goal = fractional.target(self.rank, self.pooling_ratio, self.output_size, self.boundaries)

@@ -1,21 +1,17 @@
 """Keras masks in the 1-D layers: a masked step counts for nothing."""
 
-import contextvars
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
 
 from keras_pooling.layers.base import SpatialPooling, step
-from keras_pooling.ops import dtypes, frameworks
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import backends
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
-
-# Keras asks for a layer's mask after the call, by when a fractional layer's draw is spent. So the
-# call leaves its op here. The pooled mask itself could not leave a rematerialised call.
-_handed_on = contextvars.ContextVar[tuple[Any, Any]]("pool", default=(None, None))
 
 
 def steps(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
@@ -38,8 +34,8 @@ def _channel_axis(layer: SpatialPooling) -> int:
 
 def filled(x: Array, kept: Array, value: float = 0) -> Array:
     # Keras's own `where` turns an infinity that it does not select into NaN, once in ONNX.
-    framework, x = frameworks.adopt(x)
-    xp = framework.arrays(x)
+    backend, x = backends.adopt(x)
+    xp = backend.arrays(x)
     return xp.where(kept, x, bool(value) if xp.dtype(x) == "bool" else value)
 
 
@@ -66,6 +62,19 @@ def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False)
     return keras.ops.cast(y, dtype)
 
 
+class _Masker(keras.Layer):
+    """Puts a given mask on a tensor, which in Keras's public API only a layer can do."""
+
+    def call(self, inputs: Array, mask: Array) -> Array:
+        return inputs
+
+    def compute_mask(self, inputs: Array, mask: Array) -> Array:
+        return mask
+
+
+_masker = _Masker(name="pooled_mask", autocast=False)
+
+
 class WindowPooling(SpatialPooling):
     """A layer that gives one value per window. In 1-D it takes a mask and passes one on."""
 
@@ -88,8 +97,15 @@ class WindowPooling(SpatialPooling):
             if mask is None or self.rank > 1:
                 return pool(inputs)
             outputs = self._masked(pool, inputs, steps(self, inputs, mask))
-        _handed_on.set((self, pool))
+            if training:
+                # Regions may be drawn for this call alone, so `compute_mask` would come too late.
+                # Keras keeps the mask that an output already has.
+                _masker(keras.tree.flatten(outputs)[0], mask=self._pooled_mask(pool, inputs, mask))
         return outputs
+
+    def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
+        found = pool(keras.ops.cast(steps(self, inputs, mask), "float32"))
+        return keras.ops.squeeze(keras.tree.flatten(found)[0] > 0, _channel_axis(self))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if mask is None or self.rank > 1:
@@ -98,9 +114,5 @@ class WindowPooling(SpatialPooling):
             (length,) = self._lengths(tuple(inputs.shape)[self._spatial])
             pooled = keras.KerasTensor((inputs.shape[0], length), "bool")
         else:
-            caller, pool = _handed_on.get()
-            _handed_on.set((None, None))
-            pool = pool if caller is self else self._bound(training=False)
-            found = pool(keras.ops.cast(steps(self, inputs, mask), "float32"))
-            pooled = keras.ops.squeeze(keras.tree.flatten(found)[0] > 0, _channel_axis(self))
+            pooled = self._pooled_mask(self._bound(training=False), inputs, mask)
         return (pooled, None) if self.return_indices else pooled

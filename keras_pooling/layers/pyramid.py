@@ -8,9 +8,10 @@ from typing import Any
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
-from keras_pooling.ops import arguments, frameworks
-from keras_pooling.ops.arguments import Sizes, refusal
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import backends
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arrays import Array
 
 
 class SpatialPyramidPooling(SpatialPooling):
@@ -64,7 +65,7 @@ class SpatialPyramidPooling(SpatialPooling):
         else:
             masked = masking.masked_max if self._selects else masking.masked_mean
             y = masked(pool, x, masking.steps(self, x, mask))
-        xp = frameworks.of(y).arrays(y)  # on torch, `keras.ops` would narrow 64-bit types
+        xp = backends.of(y).arrays(y)  # on torch, `keras.ops` would narrow 64-bit types
         if self.data_format == "channels_first":
             y = xp.transpose(y, (0, *range(2, self.rank + 2), 1))
         shape = xp.shape(y)
@@ -73,7 +74,7 @@ class SpatialPyramidPooling(SpatialPooling):
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
         with step(training):
             levels = [self._level(inputs, level, mask) for level in self.levels]
-        return frameworks.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
+        return backends.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
 
 
 @saveable

@@ -9,9 +9,9 @@ from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
-from keras_pooling.ops import arguments
-from keras_pooling.ops.arguments import Padding, Sizes
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Padding, Sizes
+from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import sliding
 
 _WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")

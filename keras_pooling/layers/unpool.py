@@ -8,9 +8,9 @@ import keras
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
-from keras_pooling.ops import dtypes
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array
 
 
 class MaxUnpooling(SpatialPooling):

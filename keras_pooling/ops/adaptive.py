@@ -1,22 +1,48 @@
 """Pooling to a given output size, with torch's windows."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, overload
 
-from keras_pooling.ops import arguments, pooling
-from keras_pooling.ops.arguments import Sizes
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Sizes
+from keras_pooling.ops.core.arrays import ArrayT
+from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
-from keras_pooling.ops.geometry.windows import Axis
 
 
-def _axes(source: pooling.Input, output_size: Sizes) -> tuple[Axis, ...]:
+def _axes(source: entry.Input, output_size: Sizes) -> tuple[Axis, ...]:
     lengths = arguments.sizes("output_size", output_size, source.rank)
     return tuple(adaptive.axis(source.xp, n, m) for n, m in zip(source.sizes, lengths))
 
 
-@pooling.op
+@overload
 def adaptive_max_pool(
-    inputs: Array,
+    inputs: ArrayT | Sequence[Any],
+    output_size: Sizes,
+    data_format: str = "channels_last",
+    *,
+    return_indices: Literal[False] = False,
+) -> ArrayT: ...
+@overload
+def adaptive_max_pool(
+    inputs: ArrayT | Sequence[Any],
+    output_size: Sizes,
+    data_format: str = "channels_last",
+    *,
+    return_indices: Literal[True],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def adaptive_max_pool(
+    inputs: ArrayT | Sequence[Any],
+    output_size: Sizes,
+    data_format: str = "channels_last",
+    *,
+    return_indices: bool,
+) -> Any: ...
+@entry.op
+def adaptive_max_pool(
+    inputs: ArrayT | Sequence[Any],
     output_size: Sizes,
     data_format: str = "channels_last",
     *,
@@ -41,14 +67,14 @@ def adaptive_max_pool(
         >>> ops.adaptive_max_pool(np.arange(5).reshape(1, 5, 1), 3).ravel().tolist()
         [1, 3, 4]
     """
-    source = pooling.spatial(inputs, data_format, "AdaptiveMaxPooling")
+    source = entry.spatial(inputs, data_format, "AdaptiveMaxPooling")
     return source.maximum(_axes(source, output_size), return_indices=return_indices)
 
 
-@pooling.op
+@entry.op
 def adaptive_average_pool(
-    inputs: Array, output_size: Sizes, data_format: str = "channels_last"
-) -> Array:
+    inputs: ArrayT | Sequence[Any], output_size: Sizes, data_format: str = "channels_last"
+) -> ArrayT:
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
-    source = pooling.spatial(inputs, data_format, "AdaptiveAveragePooling")
+    source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling")
     return source.average(_axes(source, output_size))

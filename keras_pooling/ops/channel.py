@@ -1,11 +1,15 @@
 """Pooling across channels."""
 
-from keras_pooling.ops import dtypes, pooling
-from keras_pooling.ops.arrays import Array
+from collections.abc import Sequence
+from typing import Any
+
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.geometry import sliding
 
 
-def _pool(source: pooling.Input, pool_size: int, strides: int | None, average: bool) -> Array:
+def _pool(source: entry.Input, pool_size: int, strides: int | None, average: bool) -> Array:
     xp, x = source.xp, source.x
     rules = sliding.rules(1, pool_size, strides)
     if type(source.sizes[0]) is int and source.sizes[0] == 0:
@@ -14,10 +18,13 @@ def _pool(source: pooling.Input, pool_size: int, strides: int | None, average: b
     return source.average(axes) if average else source.maximum(axes)
 
 
-@pooling.op
+@entry.op
 def channel_max_pool(
-    inputs: Array, pool_size: int, strides: int | None = None, data_format: str = "channels_last"
-) -> Array:
+    inputs: ArrayT | Sequence[Any],
+    pool_size: int,
+    strides: int | None = None,
+    data_format: str = "channels_last",
+) -> ArrayT:
     """The maximum of each group of neighbouring channels: maxout.
 
     Args:
@@ -34,14 +41,17 @@ def channel_max_pool(
         >>> ops.channel_max_pool([[1, 5, 3, 2]], 2).tolist()
         [[5, 3]]
     """
-    source = pooling.channels(inputs, data_format, "ChannelMaxPooling")
+    source = entry.channels(inputs, data_format, "ChannelMaxPooling")
     return _pool(source, pool_size, strides, average=False)
 
 
-@pooling.op
+@entry.op
 def channel_average_pool(
-    inputs: Array, pool_size: int, strides: int | None = None, data_format: str = "channels_last"
-) -> Array:
+    inputs: ArrayT | Sequence[Any],
+    pool_size: int,
+    strides: int | None = None,
+    data_format: str = "channels_last",
+) -> ArrayT:
     """The mean of each group of neighbouring channels. Arguments are as in `channel_max_pool`."""
-    source = pooling.channels(inputs, data_format, "ChannelAveragePooling")
+    source = entry.channels(inputs, data_format, "ChannelAveragePooling")
     return _pool(source, pool_size, strides, average=True)

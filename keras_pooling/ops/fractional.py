@@ -1,17 +1,19 @@
 """Fractional pooling (B. Graham, "Fractional Max-Pooling", arXiv 1412.6071)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
-from keras_pooling.ops import arguments, frameworks, pooling, seeds
-from keras_pooling.ops.arguments import Sizes, refusal
-from keras_pooling.ops.arrays import HOST, Array
+from keras_pooling.ops import backends, entry, seeds
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import fractional
-from keras_pooling.ops.geometry.windows import Axis
 
 
 def _windows(
-    source: pooling.Input,
+    source: entry.Input,
     target: tuple[Any, Any, Any],
     pseudo_random: Any,
     overlapping: Any,
@@ -32,9 +34,51 @@ def _windows(
     )
 
 
-@pooling.op
+@overload
 def fractional_max_pool(
-    inputs: Array,
+    inputs: ArrayT | Sequence[Any],
+    pooling_ratio: float | Sequence[float] | None = None,
+    *,
+    output_size: Sizes | None = None,
+    boundaries: Sequence[Any] | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: Any = None,
+    data_format: str = "channels_last",
+    return_indices: Literal[False] = False,
+    per_sample: bool = False,
+) -> ArrayT: ...
+@overload
+def fractional_max_pool(
+    inputs: ArrayT | Sequence[Any],
+    pooling_ratio: float | Sequence[float] | None = None,
+    *,
+    output_size: Sizes | None = None,
+    boundaries: Sequence[Any] | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: Any = None,
+    data_format: str = "channels_last",
+    return_indices: Literal[True],
+    per_sample: bool = False,
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def fractional_max_pool(
+    inputs: ArrayT | Sequence[Any],
+    pooling_ratio: float | Sequence[float] | None = None,
+    *,
+    output_size: Sizes | None = None,
+    boundaries: Sequence[Any] | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    seed: Any = None,
+    data_format: str = "channels_last",
+    return_indices: bool,
+    per_sample: bool = False,
+) -> Any: ...
+@entry.op
+def fractional_max_pool(
+    inputs: ArrayT | Sequence[Any],
     pooling_ratio: float | Sequence[float] | None = None,
     *,
     output_size: Sizes | None = None,
@@ -74,15 +118,15 @@ def fractional_max_pool(
         >>> ops.fractional_max_pool(np.zeros((8, 25, 25, 3)), 2**0.5, seed=0).shape
         (8, 17, 17, 3)
     """
-    source = pooling.spatial(inputs, data_format, "FractionalMaxPooling")
+    source = entry.spatial(inputs, data_format, "FractionalMaxPooling")
     target = pooling_ratio, output_size, boundaries
     axes, listings = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
     return source.maximum(axes, listings, return_indices=return_indices)
 
 
-@pooling.op
+@entry.op
 def fractional_average_pool(
-    inputs: Array,
+    inputs: ArrayT | Sequence[Any],
     pooling_ratio: float | Sequence[float] | None = None,
     *,
     output_size: Sizes | None = None,
@@ -92,14 +136,14 @@ def fractional_average_pool(
     seed: Any = None,
     data_format: str = "channels_last",
     per_sample: bool = False,
-) -> Array:
+) -> ArrayT:
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
-    source = pooling.spatial(inputs, data_format, "FractionalAveragePooling")
+    source = entry.spatial(inputs, data_format, "FractionalAveragePooling")
     target = pooling_ratio, output_size, boundaries
     return source.average(*_windows(source, target, pseudo_random, overlapping, seed, per_sample))
 
 
-@pooling.op
+@entry.op
 def fractional_boundaries(
     input_size: Sizes, output_size: Sizes, *, pseudo_random: bool = False, seed: Any = None
 ) -> tuple[Array, ...]:
@@ -131,12 +175,12 @@ def fractional_boundaries(
     xp = HOST
     for value in (*given, *(seed if isinstance(seed, tuple | list) else [seed])):
         if hasattr(value, "dtype") and xp is HOST:
-            framework, value = frameworks.adopt(value)
-            xp = framework.arrays(value)
+            backend, value = backends.adopt(value)
+            xp = backend.arrays(value)
     if seed is None:
-        xp = frameworks.tracer() or xp
-    sizes = pooling.open_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
-    wanted = pooling.open_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
+        xp = backends.tracer() or xp
+    sizes = entry.open_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
+    wanted = entry.open_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
     goal = fractional.Target(None, wanted, None)
     lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)

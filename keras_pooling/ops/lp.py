@@ -1,24 +1,27 @@
 """Lp pooling."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import arguments, dtypes, pooling
-from keras_pooling.ops.arguments import Padding, Sizes
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import Padding, Sizes
+from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines.folding import unfold
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Axis, Windows
+from keras_pooling.ops.geometry.tables import tables_of
 
 _TAME = 2.0**48
 """Within this factor of 1, a square root has three derivatives that fit in float32."""
 
 
-@pooling.op
+@entry.op
 def lp_pool(
-    inputs: Array,
+    inputs: ArrayT | Sequence[Any],
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
@@ -27,7 +30,7 @@ def lp_pool(
     p: float = 2,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
-) -> Array:
+) -> ArrayT:
     """The norm `sum(abs(x) ** p) ** (1 / p)` of each window, with no overflow on the way.
 
     Args:
@@ -50,7 +53,7 @@ def lp_pool(
         >>> ops.lp_pool(np.array([3.0, -4.0]).reshape(1, 2, 1), 2).item()
         5.0
     """
-    source = pooling.spatial(inputs, data_format, "LpPooling")
+    source = entry.spatial(inputs, data_format, "LpPooling")
     xp, p = source.xp, arguments.exponent(p)
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
     axes = sliding.axes(xp, rules, source.sizes)
@@ -68,7 +71,7 @@ def lp_pool(
         return xp.cast(y, dtype)
 
 
-def _unscaled(source: pooling.Input, axes: tuple[Axis, ...]) -> Array | None:
+def _unscaled(source: entry.Input, axes: tuple[Axis, ...]) -> Array | None:
     """The 2-norm in a few passes, if the values are on the host and none is extreme."""
     xp, x = source.xp, source.x
     if xp.tracing() or xp.host(x) is None or 0 in source.shape:
@@ -92,11 +95,11 @@ def _usable(scale: Array) -> Array:
     return (scale > 0) & (scale < math.inf)
 
 
-def _norm(magnitudes: pooling.Input, x: Array, windows: Windows, p: float) -> Array:
+def _norm(magnitudes: entry.Input, x: Array, windows: Windows, p: float) -> Array:
     """Axis by axis, keeps each window's largest magnitude and its sum of powers in that unit."""
     xp, total = magnitudes.xp, None
     scale, unit = magnitudes.x, x
-    for a, table in reversed(list(enumerate(windows.tables(xp, ())))):
+    for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
         axis, dim = windows.axes[a], windows.first + a
         scale = magnitudes._replace(x=scale, first=dim).maximum((axis,))
         old, real = unfold(xp, unit, dim, axis, table)

@@ -1,16 +1,57 @@
 """Max and average pooling over regular windows."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, overload
 
-from keras_pooling.ops import arguments, pooling
-from keras_pooling.ops.arguments import Padding, Sizes
-from keras_pooling.ops.arrays import Array
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Padding, Sizes
+from keras_pooling.ops.core.arrays import ArrayT
 from keras_pooling.ops.geometry import sliding
 
 
-@pooling.op
+@overload
 def max_pool(
-    inputs: Array,
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: Literal[False] = False,
+) -> ArrayT: ...
+@overload
+def max_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: Literal[True],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def max_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: bool,
+) -> Any: ...
+@entry.op
+def max_pool(
+    inputs: ArrayT | Sequence[Any],
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
@@ -46,15 +87,15 @@ def max_pool(
         >>> ops.max_pool(x, 2, ceil_mode=True).ravel().tolist()
         [5, 3, 4]
     """
-    source = pooling.spatial(inputs, data_format, "MaxPooling")
+    source = entry.spatial(inputs, data_format, "MaxPooling")
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
     axes = sliding.axes(source.xp, rules, source.sizes)
     return source.maximum(axes, (), propagate_nans, return_indices)
 
 
-@pooling.op
+@entry.op
 def average_pool(
-    inputs: Array,
+    inputs: ArrayT | Sequence[Any],
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
@@ -64,7 +105,7 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     divisor_override: int | None = None,
-) -> Array:
+) -> ArrayT:
     """The mean of each window's real cells. Windows are placed as in `max_pool`.
 
     Args:
@@ -88,7 +129,7 @@ def average_pool(
         >>> ops.average_pool(x, 2, 1, "same").ravel().tolist()
         [1.5, 2.0]
     """
-    source = pooling.spatial(inputs, data_format, "AveragePooling")
+    source = entry.spatial(inputs, data_format, "AveragePooling")
     rules = sliding.rules(
         source.rank, pool_size, strides, padding, dilation_rate, ceil_mode, count_include_pad
     )

@@ -3,9 +3,10 @@
 import random
 from typing import Any
 
-from keras_pooling.ops import arguments, dtypes, frameworks
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays import Array, Arrays
+from keras_pooling.ops import backends
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array, Arrays
 
 LIMIT = 2**31
 _RULE = "must be an int in [0, 2**31), a (seed, draw) pair of them, or a `SeedGenerator`"
@@ -59,8 +60,8 @@ def pair(xp: Arrays, seed: Any) -> tuple[Array, Array]:
 def _known(xp: Arrays, value: Any, seed: Any) -> Any:
     if not hasattr(value, "dtype"):
         return value
-    framework, value = frameworks.adopt(value)
-    own = framework.arrays(value)
+    backend, value = backends.adopt(value)
+    own = backend.arrays(value)
     if own.dtype(value) not in dtypes.INTEGERS:
         raise refusal("seed", _RULE, seed)
     foreign = own.module is not xp.module

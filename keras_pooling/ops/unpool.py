@@ -1,13 +1,17 @@
 """Max unpooling: the `place` primitive, with the caller's indices as winners."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from keras_pooling.ops import dtypes, pooling
-from keras_pooling.ops.arguments import Sizes, refusal
-from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
-from keras_pooling.ops.geometry.windows import Axis, Table, Windows
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT, Size
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis, Table, Windows
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,9 @@ class Anywhere:
         return Table(start, start + size, start + size)
 
 
-def _indices(source: pooling.Input, indices: Array, cells: Size) -> Array:
+def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
     xp = source.xp
-    _, own, indices = pooling.read(indices, "a `MaxUnpooling` layer", "indices")
+    _, own, indices = entry.read(indices, "a `MaxUnpooling` layer", "indices")
     dtype, shape = own.dtype(indices), own.shape(indices)
     if dtype not in dtypes.INTEGERS:
         raise TypeError(f"`indices` must hold integers. Received: indices.dtype={dtype}")
@@ -51,10 +55,13 @@ def _indices(source: pooling.Input, indices: Array, cells: Size) -> Array:
     return indices if all(type(size) is int for size in shape) else xp.reshape(indices, shape)
 
 
-@pooling.op
+@entry.op
 def max_unpool(
-    inputs: Array, indices: Array, output_size: Sizes, data_format: str = "channels_last"
-) -> Array:
+    inputs: ArrayT | Sequence[Any],
+    indices: Array,
+    output_size: Sizes,
+    data_format: str = "channels_last",
+) -> ArrayT:
     """Writes each value at its index, into zeros. Values that share an index add up.
 
     Args:
@@ -74,15 +81,15 @@ def max_unpool(
         >>> ops.max_unpool(*ops.max_pool(x, 2, return_indices=True), 4).ravel().tolist()
         [0, 5, 3, 0]
     """
-    source = pooling.spatial(inputs, data_format, "MaxUnpooling")
+    source = entry.spatial(inputs, data_format, "MaxUnpooling")
     xp, x, dtype = source.xp, source.x, source.xp.dtype(source.x)
-    sizes = pooling.open_sizes(xp, "output_size", output_size, source.rank)
+    sizes = entry.open_sizes(xp, "output_size", output_size, source.rank)
     axes = tuple(Axis(Anywhere(), n, m, None) for n, m in zip(sizes, source.sizes))
     operands = (
         xp.cast(x, "int32") if dtype == "bool" else x,
         _indices(source, indices, math.prod(sizes)),
     )
-    (y,) = source.framework.run(
+    (y,) = source.backend.run(
         Primitive.PLACE, Windows(source.first, axes, indexed=True), operands, ()
     )
     return xp.cast(y, dtype)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from keras_pooling import use_engine
 from keras_pooling.compat import torch_nn
-from keras_pooling.ops import pooling
+from keras_pooling.ops import entry
 from tests.frameworks import EAGER, GRAPH, JIT, NUMPY, ROUTES, TORCH, XLA
 
 
@@ -141,7 +141,7 @@ def test_listings_are_legal_for_samples_that_cannot_be_checked(monkeypatch, dtyp
         return found
 
     found = []
-    monkeypatch.setattr(pooling.Input, "maximum", listings)
+    monkeypatch.setattr(entry.Input, "maximum", listings)
     wild = [np.nan, np.inf, -np.inf, -3.5, 6e4, 1, 0, 0.999]
     u = np.array([wild, wild[::-1]]).T[None].astype(dtype)
     tables = JIT.call(traced, np.zeros((1, 8, 7, 70_001), dtype), u)

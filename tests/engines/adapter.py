@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from keras_pooling.ops.frameworks import numpy as numpy_framework
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.backends import numpy as numpy_backend
+from keras_pooling.ops.core.primitives import Primitive
 from tests import conformance
 from tests.frameworks import NumPy
 
@@ -21,7 +21,7 @@ class Engine(NumPy):
 
     def scope(self, arrays):
         self.spy = mock.Mock(side_effect=self.run)
-        return mock.patch.object(numpy_framework, "run", self.spy)
+        return mock.patch.object(numpy_backend, "run", self.spy)
 
     def pull(self, function, x, dy):
         results = function(x)

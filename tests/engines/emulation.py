@@ -57,7 +57,7 @@ class HostQueue:
         weakref.finalize(memory, _LIBC.free, address)
         ctypes.memset(address, 0x7B, size)
         array = np.frombuffer(memory, kind)[offset:].reshape(shape)
-        return cuda.Buffer(address + offset * kind.itemsize, tuple(shape), dtype, array)
+        return cuda.Buffer(address + offset * kind.itemsize, tuple(shape), dtype, array, self)
 
     def upload(self, array, offset=0):
         buffer = self.allocate(array.shape, array.dtype.name, offset)
@@ -78,7 +78,7 @@ def engine(offset=0):
     def run(primitive, windows, operands, listings):
         queue = HostQueue()
         buffers = [queue.upload(operand, offset) for operand in operands]
-        return [np.array(b.owner) for b in cuda.run(queue, primitive, windows, buffers, listings)]
+        return [np.array(b.owner) for b in cuda.run(primitive, windows, buffers, listings)]
 
     return Engine("emulated CUDA", run)
 

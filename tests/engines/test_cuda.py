@@ -12,13 +12,14 @@ import pytest
 from cuda.bindings import nvrtc
 
 from keras_pooling.ops import engines
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Site
+from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning
 from keras_pooling.ops.engines.cuda.variants import Variant
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Axis, Windows
-from keras_pooling.ops.primitives import Primitive
 from keras_pooling.ops.unpool import Anywhere
 from tests.conformance import DTYPES, FLOATS
 
@@ -97,7 +98,7 @@ def test_the_address_in_a_dlpack_capsule():
 
 @pytest.mark.parametrize("device", ["ROCm", "tpu", "mps"])
 def test_other_accelerators_get_stock_ops(device):
-    site = engines.Site(device, "a tensor")
+    site = Site(device, "a tensor")
     assert engines.choose(site, "float32", "auto") == (
         "portable",
         f"there are no kernels for {device}",

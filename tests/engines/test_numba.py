@@ -180,10 +180,11 @@ def test_denormals_count_where_the_caller_flushes_them():
 def test_the_bounds_check_catches_an_overrun():
     script = """
 import numpy as np
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.engines import numba
-from keras_pooling.ops.geometry.windows import Axis, Windows
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.primitives import Primitive
 illegal = np.array([[3], [2]], "int32")
 numba.run(Primitive.MAX, Windows(1, (Axis(None, 4, 1, 2),)), [np.zeros((1, 4, 1), "f4")], [illegal])
 """

@@ -1,5 +1,6 @@
 """In the 1-D layers a masked step counts for nothing, and the pooled mask is passed on."""
 
+import contextlib
 import itertools
 
 import keras
@@ -250,3 +251,19 @@ def test_mask_of_a_wrong_shape_is_refused():
 def test_keras_warns_that_higher_ranks_drop_a_mask(kind):
     with pytest.warns(UserWarning, match="does not support masking"):
         kind()(keras.layers.Masking()(tied((1, 4, 4, 1))))
+
+
+def test_rematerialised_fractional_layer_draws_once_a_step():
+    def trained(scope):
+        with scope:
+            pool = layers.FractionalAveragePooling1D(output_size=7, seed=2)
+        dense = keras.layers.Dense(2, kernel_initializer="identity")
+        stack = [keras.Input((STEPS, 2)), keras.layers.Masking(), dense, pool, WithMask()]
+        model = keras.Sequential(stack)
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+        losses = [model.train_on_batch(PADDED, np.zeros((3, 7, 3))) for _ in range(3)]
+        return [*losses, *host(dense.kernel).ravel(), host(pool.seed_generator.state)[1]]
+
+    plain = trained(contextlib.nullcontext())
+    np.testing.assert_allclose(trained(keras.RematScope("full")), plain, rtol=1e-6)
+    assert plain[-1] == 3

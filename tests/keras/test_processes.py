@@ -119,3 +119,15 @@ for name in ("layers", "predict_averaged"):
     result, *errors = python(code, backend, missing=BACKENDS)
     assert result == "[[5, 3]]"
     assert [f"keras-pooling[{backend}]" in error for error in errors] == [True, True]
+
+
+def test_the_import_hook_leaves_once_keras_has_loaded():
+    code = """
+import sys
+before = len(sys.meta_path)
+import keras_pooling
+(hook,) = sys.meta_path[: len(sys.meta_path) - before]
+import keras
+print(hook in sys.meta_path, bool(keras.saving.get_registered_object("keras_pooling>LpPooling1D")))
+"""
+    assert python(code, "jax") == ["False True"]

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_pooling import layers, ops
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.core.primitives import Primitive
 from tests.keras.catalogue import host, tied
 
 

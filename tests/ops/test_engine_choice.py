@@ -11,6 +11,7 @@ import torch
 import keras_pooling
 from keras_pooling import explain, ops, use_engine
 from keras_pooling.ops import engines
+from keras_pooling.ops.backends import probing
 from tests.conformance import Case, check, signal
 from tests.frameworks import ADAPTERS, EAGER, GRAPH, JAX, JIT, NUMPY, ROUTES, TENSORFLOW, TORCH, XLA
 
@@ -119,7 +120,42 @@ def test_meta_tensors_get_their_shape_whatever_the_engine(engine):
     assert (y.shape, y.device.type) == ((2, 6, 6, 3), "meta")
 
 
-def test_jax_falls_back_with_a_warning_if_its_callback_has_moved(monkeypatch, kernel_calls):
+@pytest.fixture
+def probed_anew():
+    probing.obstacle.cache_clear()
+    yield
+    probing.obstacle.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("adapter", "owner", "name"),
+    [
+        (TORCH, torch._C, "_get_dispatch_mode"),
+        (TORCH, torch._C._functorch, "is_legacy_batchedtensor"),
+        (TENSORFLOW, tf.experimental.dlpack, "from_dlpack"),
+        (GRAPH, tf.__internal__, "get_enclosing_xla_context"),
+        (XLA, tf.__internal__, "get_enclosing_xla_context"),
+        (JAX, jax.interpreters.batching, "primitive_batchers"),
+        (JIT, jax.interpreters.mlir, "lower_fun"),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_a_missing_private_api_costs_one_warning_and_the_kernels(
+    adapter, owner, name, monkeypatch, kernel_calls, probed_anew
+):
+    monkeypatch.delattr(owner, name)
+    with pytest.warns(UserWarning, match="falls back to stock ops") as caught:
+        check(CASE, adapter)
+        check(Case("fractional_average_pool", X, {"pooling_ratio": 1.3, "seed": 0}), adapter)
+    assert sum("falls back" in str(warning.message) for warning in caught) == 1
+    with use_engine("numba"), pytest.raises(RuntimeError, match=f"cannot serve .*{name}"):
+        adapter.call(CASE, X)
+    assert kernel_calls == []
+
+
+def test_jax_falls_back_with_a_warning_if_its_callback_has_moved(
+    monkeypatch, kernel_calls, probed_anew
+):
     monkeypatch.setitem(sys.modules, "jax.experimental.buffer_callback", None)
     jax.clear_caches()
     with pytest.warns(UserWarning, match="falls back to stock ops"):

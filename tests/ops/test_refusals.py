@@ -10,10 +10,10 @@ import torch
 
 from keras_pooling import ops
 from keras_pooling.ops import engines
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Windows
-from keras_pooling.ops.primitives import Primitive
 from tests.conformance import OPS
 from tests.frameworks import ADAPTERS, EAGER, JAX, TENSORFLOW, TORCH
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 import torch
 
 from keras_pooling import ops
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import sampler
 from tests.conformance import Case, agree, data
 from tests.frameworks import ADAPTERS, EAGER, GRAPH, JIT, TORCH, TRACED, XLA

@@ -4,7 +4,7 @@ from matplotlib.image import imread
 
 from examples import demo
 from keras_pooling.ops import engines
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.core.primitives import Primitive
 
 
 def test_the_demo_learns_on_the_engine_that_it_names(tmp_path, monkeypatch, capsys):

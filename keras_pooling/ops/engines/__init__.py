@@ -3,29 +3,17 @@
 import contextlib
 import contextvars
 import functools
-import importlib
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from keras_pooling.ops import arguments
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.protocols import Engine, Site
 from keras_pooling.ops.engines import threads as threads  # it has to be there before any fork
 
 NAMES = ("auto", "numpy", "numba", "cuda", "portable")
 _VARIABLE = "KERAS_POOLING_ENGINE"
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
-
-
-class Site(NamedTuple):
-    """Where an input lives, as far as the choice of engine goes."""
-
-    device: str
-    """"cpu", "cuda", or the framework's name for any other."""
-    what: str
-    barred: str | None = None
-    """Why no kernel of ours can run here."""
-    unwise: str | None = None
-    """Why kernels run here only on request."""
 
 
 def use_engine(name: str) -> contextlib.AbstractContextManager[None]:
@@ -61,8 +49,19 @@ def requested() -> str:
 
 
 @functools.cache
-def load(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
+def load(name: str) -> Engine[Any]:
+    """An engine with kernels. Numba and CuPy take long to import, so each waits for its turn."""
+    if name == "numba":
+        from keras_pooling.ops.engines import numba
+
+        return numba
+    if name == "cuda":
+        from keras_pooling.ops.engines import cuda
+
+        return cuda
+    from keras_pooling.ops.engines import numpy
+
+    return numpy
 
 
 def _obstacle(name: str, site: Site, dtype: str) -> str | None:

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.windows import Axis, Table, along, namespace
+from keras_pooling.ops.geometry.tables import along, namespace
 
 State: TypeAlias = tuple[Array, ...]
 Merge: TypeAlias = Callable[[State, State, Array | None], State]
@@ -39,7 +41,9 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     start, count = (ip.cast(row, ip.index)[..., None] for row in table[:2])
     taps = ip.arange(span)
     *samples, length = ip.shape(table.start)
-    cells = ip.reshape(start + ip.minimum(count - 1, taps) * axis.step, (*samples, length * span))
+    cells = ip.reshape(
+        start + ip.minimum(count - 1, taps) * axis.dilation, (*samples, length * span)
+    )
     shape = xp.shape(x)
     taken = xp.take(x, cells, dim)
     after = len(shape) - dim - 1
@@ -61,7 +65,7 @@ def fold(xp: Arrays, state: State, dim: int, axis: Axis, table: Table, merge: Me
     def join(total: State, runs: State, tap: Array, real: Array) -> State:
         if ip is HOST and not real.any():
             return total
-        later = take(runs, start + ip.minimum(count - 1, tap) * axis.step)
+        later = take(runs, start + ip.minimum(count - 1, tap) * axis.dilation)
         return merge(
             total, later, None if ip is HOST and real.all() else along(xp, real, dim, ndim)
         )
@@ -79,5 +83,5 @@ def fold(xp: Arrays, state: State, dim: int, axis: Axis, table: Table, merge: Me
         total = join(total, runs, (count - 1) % width + 1, (count - 1) // width % 2 == 1)
         if 2 * width >= axis.span:
             return total
-        ahead = sp.minimum(sp.arange(axis.size) + width * axis.step, axis.size - 1)
+        ahead = sp.minimum(sp.arange(axis.size) + width * axis.dilation, axis.size - 1)
         runs, width = merge(runs, take(runs, ahead), None), 2 * width

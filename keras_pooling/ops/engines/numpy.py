@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops import dtypes, primitives
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core import dtypes, primitives
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry.windows import Windows
-from keras_pooling.ops.primitives import Primitive
 
 
 def obstacle(dtype: str) -> str | None:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops import dtypes
-from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis, Table, Windows
 from keras_pooling.ops.engines.folding import UNROLLED, State, fold, unfold, unfolds
-from keras_pooling.ops.geometry.windows import Axis, Table, Windows, along, transposed
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.geometry.tables import along, divided, tables_of, transposed
 
 
 def run(
@@ -23,18 +25,11 @@ def run(
     listings: Sequence[Array],
 ) -> tuple[Array, ...]:
     x, dtype = operands[0], xp.dtype(operands[0])
+    tables = tables_of(xp, windows, listings)
     if primitive is Primitive.SUM:
         dtype = dtypes.averaged(dtype)
         x = xp.cast(x, dtypes.widened(dtype))
-        y = xp.stock_average(x, windows)
-        if y is None:
-            y = averages(xp, x, windows, windows.tables(xp, listings))
-        return (xp.cast(y, dtype),)
-    if primitive is Primitive.MAX and dtype in dtypes.FLOATS:
-        y = xp.stock_max(xp.ordered(x), windows)
-        if y is not None:
-            return (xp.cast(y, dtype),)
-    tables = windows.tables(xp, listings)
+        return (xp.cast(averages(xp, x, windows, tables), dtype),)
     if primitive is Primitive.MAX or primitive is Primitive.ARGMAX:
         y, *winners = maxima(xp, xp.ordered(x), windows, tables, primitive is Primitive.ARGMAX)
         return (xp.restored(y, dtype), *winners)
@@ -119,7 +114,7 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
 
 
 def averages(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
-    return windows.divide(xp, _total(xp, x, windows, tables), tables)
+    return divided(xp, windows, _total(xp, x, windows, tables), tables)
 
 
 def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
@@ -140,7 +135,7 @@ def _spread(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -> Arra
     """A sum over the transposed tables, which have to be on the host."""
     axes, flipped = zip(*map(transposed, windows.axes, tables))
     filled = [table._replace(count=np.maximum(table.count, 1)) for table in flipped]
-    x = _total(xp, windows.divide(xp, y, tables), windows._replace(axes=axes), filled)
+    x = _total(xp, divided(xp, windows, y, tables), windows._replace(axes=axes), filled)
     for dim, table in enumerate(flipped, windows.first):
         if not table.count.all():
             x = xp.where(along(xp, table.count > 0, dim, len(x.shape)), x, 0)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops.arguments import refusal
+from keras_pooling.ops.core.arguments import refusal
 
 _VARIABLE = "KERAS_POOLING_NUM_THREADS"
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

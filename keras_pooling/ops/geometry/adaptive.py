@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays import Arrays, Size
-from keras_pooling.ops.geometry.windows import Axis, Table
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Arrays, Size
+from keras_pooling.ops.core.windows import Axis, Table
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pooling.ops import arguments, dtypes
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import sampler
-from keras_pooling.ops.geometry.windows import Axis, listing, namespace
+from keras_pooling.ops.geometry.tables import listing, namespace
 
 
 class Target(NamedTuple):
@@ -161,7 +163,7 @@ def _windows(
     return tuple(axes), tuple(listings)
 
 
-_known_windows = functools.lru_cache(maxsize=64)(_windows)
+_known_windows: Any = functools.lru_cache(maxsize=64)(_windows)
 
 
 def _widest(goal: Target, a: int, edges: Array, n: Size, m: Size) -> int | None:

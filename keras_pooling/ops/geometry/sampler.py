@@ -6,7 +6,8 @@ The generator is counter-based and works on 31-bit words with `+`, `*`, `//` and
 what every graph format has, and it needs neither 64-bit types on JAX nor unsigned ones on torch.
 """
 
-from keras_pooling.ops.arrays import HOST, Array, Arrays, Size
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.host import HOST
 
 # The first 31 bits of the fractions of the square roots of 2, 3, 5 and 7.
 _ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
@@ -40,7 +41,7 @@ def _stream(xp: Arrays, seed: Array, draw: Array, samples: Size | None) -> Array
 def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: bool) -> Array:
     """The `m + 1` edges of `m` windows over `n` cells, for each key."""
     key = _scramble(xp, _word(xp, axis), key)
-    step, longer = n // m, n % m
+    narrow, longer = n // m, n % m
     ip = HOST if type(m) is int and type(n) is int else xp
     i = ip.arange(m + 1)
 
@@ -52,17 +53,17 @@ def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: b
         # u's range makes w uniform on the integers below `choices`.
         choices = ip.minimum(ip.asarray(2 * m - longer, ip.index), m + longer)
         w = _scramble(xp, key, key) % word(choices)
-        inner = word(step * i + longer * i // m) + (word(longer * i % m) + w) // word(m)
+        inner = word(narrow * i + longer * i // m) + (word(longer * i % m) + w) // word(m)
         drawn = xp.minimum(inner * word(ip.minimum(i, 1)), word(n))
     else:
-        # The steps with the lowest ranks are the long ones. A permutation gives no equal ranks.
+        # The windows with the lowest ranks are the wide ones. A permutation gives no equal ranks.
         ranks = _scramble(xp, word(i[:-1]), key)
         bar = xp.take(
             xp.sort(ranks), ip.reshape(ip.asarray(longer, ip.index), (1,)), len(ranks.shape) - 1
         )
-        long_steps = xp.cumsum(xp.cast(ranks < bar, "int32"))
-        before = xp.take(long_steps, ip.maximum(i - 1, 0), len(ranks.shape) - 1)
-        drawn = word(step * i) + word(before) * word(ip.minimum(i, 1))
+        wide_so_far = xp.cumsum(xp.cast(ranks < bar, "int32"))
+        before = xp.take(wide_so_far, ip.maximum(i - 1, 0), len(ranks.shape) - 1)
+        drawn = word(narrow * i) + word(before) * word(ip.minimum(i, 1))
     return xp.cast(drawn, "int32")
 
 

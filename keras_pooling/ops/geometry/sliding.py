@@ -4,10 +4,12 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from keras_pooling.ops import arguments
-from keras_pooling.ops.arguments import AXIS_LIMIT, refusal
-from keras_pooling.ops.arrays import HOST, Arrays, Size
-from keras_pooling.ops.geometry.windows import Axis, Table, Windows, host_table
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.core.arrays import Arrays, Size
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis, Table
+from keras_pooling.ops.geometry.tables import host_table
 
 
 class Sliding(NamedTuple):
@@ -129,71 +131,10 @@ def _axis(xp: Arrays, made: tuple[Sliding, ...], a: int, n: Size) -> Axis:
     if static and length >= AXIS_LIMIT:
         raise refusal("padding", "must leave an output axis shorter than 2**31", rule.pads)
     length = xp.require_size(length, too_large)
-    step = rule.dilation
-    span = min(rule.size, -(-n // step)) if static else rule.size
-    axis = Axis(rule, n, length, span, step, step // math.gcd(step, rule.stride))
-    if step > 1 and rule.pads != (0, 0) and not (static and step <= n):
+    dilation = rule.dilation
+    span = min(rule.size, -(-n // dilation)) if static else rule.size
+    axis = Axis(rule, n, length, span, dilation, dilation // math.gcd(dilation, rule.stride))
+    if dilation > 1 and rule.pads != (0, 0) and not (static and dilation <= n):
         table = host_table(axis) if static else rule.table(xp, n, length)
         axis = axis._replace(length=xp.require(xp.min(table.count, 0) > 0, length, too_sparse))
     return axis
-
-
-class Stencil(NamedTuple):
-    """One axis as a framework's own pooling op takes it."""
-
-    size: int
-    stride: int
-    before: int
-    after: int
-
-
-def _ordinary(windows: Windows) -> list[Sliding] | None:
-    """The rules, if undilated and of a size that a cell-by-cell op handles in good time."""
-    found = []
-    for axis in windows.axes:
-        rule = axis.rule
-        if not isinstance(rule, Sliding) or rule.dilation > 1:
-            return None
-        if max(rule.size, rule.stride) > (2 * axis.size + 1 if axis.static else 256):
-            return None
-        found.append(rule)
-    return found if math.prod(rule.size for rule in found) <= 4096 else None
-
-
-def stencils(windows: Windows) -> list[Stencil] | None:
-    """The windows with explicit padding, the ceil-mode overhang included."""
-    found = _ordinary(windows)
-    if found is None or not all(axis.static for axis in windows.axes):
-        return None
-    made = []
-    for rule, axis in zip(found, windows.axes):
-        before, _ = rule.padding(HOST, axis.size, axis.length)
-        after = (axis.length - 1) * rule.stride + rule.size - before - axis.size
-        made.append(Stencil(rule.size, rule.stride, before, max(after, 0)))
-    return made
-
-
-def named_padding(windows: Windows) -> str | None:
-    """Which of "valid" and "same" gives these windows, if either does."""
-    found = _ordinary(windows)
-    if found is None:
-        return None
-
-    def matches(rule: Sliding, axis: Axis, pads: tuple[int, int] | None) -> bool:
-        if not axis.static:
-            return rule.pads == pads and (pads is None or not rule.ceil_mode)
-        named, n, m = Sliding(rule.size, rule.stride, pads=pads), axis.size, axis.length
-        return named.length(n) == m and named.padding(HOST, n, m)[0] == rule.padding(HOST, n, m)[0]
-
-    for name, pads in (("valid", (0, 0)), ("same", None)):
-        if all(matches(rule, axis, pads) for rule, axis in zip(found, windows.axes)):
-            return name
-    return None
-
-
-def counts_padding(windows: Windows) -> bool:
-    """Whether padding adds to any divisor."""
-    return any(
-        isinstance(axis.rule, Sliding) and axis.rule.count_include_pad and axis.rule.pads != (0, 0)
-        for axis in windows.axes
-    )

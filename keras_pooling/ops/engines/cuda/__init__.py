@@ -6,20 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops import primitives
+from keras_pooling.ops.core import primitives
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.cuda import driver
 from keras_pooling.ops.engines.cuda.driver import (
     Buffer,
     Queue,
     capsule_pointer,
-    describe,
     device_of,
 )
 from keras_pooling.ops.engines.cuda.planning import Address, Plan, Planner
-from keras_pooling.ops.geometry.windows import Windows
-from keras_pooling.ops.primitives import Primitive
 
-__all__ = ["Buffer", "Queue", "capsule_pointer", "describe", "device_of", "obstacle", "run"]
+__all__ = ["Buffer", "Queue", "capsule_pointer", "device_of", "obstacle", "run"]
 
 
 def obstacle(dtype: str) -> str | None:
@@ -43,7 +42,6 @@ def _prepare(
 
 
 def run(
-    queue: Queue,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Buffer],
@@ -51,13 +49,14 @@ def run(
     outputs: Sequence[Buffer] | None = None,
 ) -> Sequence[Buffer]:
     x = operands[0]
+    queue = x.queue
     primitives.check(primitive, windows, [operand.shape for operand in operands])
     shape, types = primitives.results(primitive, windows, x.shape, x.dtype)
     with queue.current():
         outputs = outputs or [queue.allocate(shape, dtype) for dtype in types]
         if math.prod(shape) == 0:
             return outputs
-        winners = (*operands[1:], *outputs[1:], Buffer(0, (), "uint8", None))[0]
+        winners = (*operands[1:], *outputs[1:], Buffer(0, (), "uint8", None, queue))[0]
         buffers = {"source": x, "target": outputs[0], "winners": winners}
         aligned = not any(buffer.pointer % 16 for buffer in buffers.values())
         samples = tuple(math.prod(t.shape[:-2]) for t in listings)

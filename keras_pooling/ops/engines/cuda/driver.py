@@ -18,6 +18,8 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     owner: Any
+    queue: "Queue"
+    """Where work on it is ordered."""
 
 
 @functools.cache
@@ -52,11 +54,6 @@ def _struct(words: int) -> np.dtype:
     return np.dtype([("words", np.int64, (words,))])
 
 
-def describe(array: Any) -> Buffer:
-    """A contiguous CuPy array."""
-    return Buffer(array.data.ptr, array.shape, array.dtype.name, array)
-
-
 class Queue:
     """A framework's stream on one device, and its way to allocate there."""
 
@@ -78,15 +75,19 @@ class Queue:
         with cuda.Device(self.device), cuda.Stream.from_external(self):
             yield
 
+    def describe(self, array: Any) -> Buffer:
+        """A contiguous CuPy array."""
+        return Buffer(array.data.ptr, array.shape, array.dtype.name, array, self)
+
     def allocate(self, shape: Sequence[int], dtype: str) -> Buffer:
         if self._allocate is not None:
             return self._allocate(shape, dtype)
         array = _cupy().empty(shape, "uint16" if dtype == "bfloat16" else dtype)
-        return describe(array)._replace(dtype=dtype)
+        return self.describe(array)._replace(dtype=dtype)
 
     def upload(self, array: np.ndarray) -> Buffer:
         """CuPy stages pageable memory in a pinned buffer, so this waits for nothing."""
-        return describe(_cupy().asarray(array, order="C"))
+        return self.describe(_cupy().asarray(array, order="C"))
 
     def launch(self, variant: Variant, threads: int, words: Sequence[int]) -> None:
         argument = np.array(words, np.int64).view(_struct(len(words)))  # passed by value
@@ -97,8 +98,8 @@ class Queue:
             _cupy().cuda.runtime.streamSynchronize(self.stream)
 
 
-def device_of(buffer: Buffer) -> int:
-    return int(_cupy().cuda.runtime.pointerGetAttributes(buffer.pointer).device)
+def device_of(pointer: int) -> int:
+    return int(_cupy().cuda.runtime.pointerGetAttributes(pointer).device)
 
 
 class _DLTensor(ctypes.Structure):

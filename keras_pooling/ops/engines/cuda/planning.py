@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from keras_pooling.ops import dtypes
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines.cuda.variants import Variant
-from keras_pooling.ops.geometry.windows import Axis, Windows, host_table, transposed
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.geometry.tables import host_table, transposed
 
 MOST_THREADS = 2**30
 """In one launch, so that a thread's number can be taken apart in 32 bits."""
@@ -107,7 +108,9 @@ class Planner:
             name, row, pitch, span = f"table{a}", 2, 0, int(host_table(axis).count.max())
             self.plan.tables[name] = np.stack(host_table(axis))
         table, divisors = Address(name), Address(name, 4 * row * axis.length)
-        return Line(table, pitch, table, divisors, pitch, *line[5:7], axis.step, line.radix, span)
+        return Line(
+            table, pitch, table, divisors, pitch, *line[5:7], axis.dilation, line.radix, span
+        )
 
     def _backward(self, a: int, axis: Axis, line: Line) -> Line:
         name, n, m = f"cover{a}", axis.size, axis.length
@@ -115,7 +118,7 @@ class Planner:
         if axis.rule is not None and axis.span is not None:
             flipped, table = transposed(axis, host_table(axis))
             self.plan.tables[name] = np.stack(table[:2])
-            return line._replace(step=flipped.step, span=int(table.count.max()))
+            return line._replace(step=flipped.dilation, span=int(table.count.max()))
         samples = self.listed[a] if axis.rule is None else 1
         self.plan.scratch[name] = samples * 2 * n, "int32"
         listing: Word = Address(f"listing{a}") if axis.rule is None else 0

@@ -8,11 +8,12 @@ import numba
 import numpy as np
 from llvmlite import binding
 
-from keras_pooling.ops import dtypes, primitives
-from keras_pooling.ops.arrays import HOST
+from keras_pooling.ops.core import dtypes, primitives
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.numba import planning, runtime
-from keras_pooling.ops.geometry.windows import Windows
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.geometry.tables import tables_of
 
 _NO_WINNERS = np.empty(0, np.uint8)
 _PIECE = 2**20
@@ -52,7 +53,7 @@ def _prepare(
             raise ValueError(
                 f"Per-sample windows must match the batch. Received: shape={shapes[0]}"
             )
-        tables = windows.tables(HOST, [t[0] if len(t) == 1 else t for t in rows])
+        tables = tables_of(HOST, windows, [t[0] if len(t) == 1 else t for t in rows])
         plan = planning.plan(primitive, windows, tables, shapes[0], names[0], names[-1])
     return shape, [dtypes.numpy_dtype(name) for name in types], plan
 

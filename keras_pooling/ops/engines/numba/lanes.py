@@ -13,7 +13,7 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from keras_pooling.ops import dtypes
+from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.engines.numba import vectors
 from keras_pooling.ops.engines.numba.vectors import Builder, Value
 

@@ -9,7 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from keras_pooling.ops import dtypes
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Table, Windows
 from keras_pooling.ops.engines import threads
 from keras_pooling.ops.engines.numba import gathering, records, routing, tiles
 from keras_pooling.ops.engines.numba.gathering import LAUNCH, Launch, Variant
@@ -17,8 +19,6 @@ from keras_pooling.ops.engines.numba.lanes import Format
 from keras_pooling.ops.engines.numba.tiles import Bands, Line
 from keras_pooling.ops.engines.numba.vectors import LINE
 from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.windows import Table, Windows
-from keras_pooling.ops.primitives import Primitive
 
 Plan: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 """A function of the bytes of the operand, the result and the winners."""

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from keras_pooling.ops import dtypes
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.windows import Table, Windows
 from keras_pooling.ops.engines import threads
 from keras_pooling.ops.engines.numba import runtime, tiles
 from keras_pooling.ops.engines.numba.lanes import Format, extent, merge, nothing, read, view, write
 from keras_pooling.ops.engines.numba.runtime import STANDARD_FLOATS, claim, swap_float_mode
-from keras_pooling.ops.geometry.windows import Table, Windows
 
 BAND = 2**16
 """Elements that are zeroed at a time, so that they are still cached when values arrive."""
@@ -117,7 +117,7 @@ def _bands(places: bool, windows: Windows, table: Table, channels: int, planes: 
     """Cuts the first axis: for place, by cells, so that no two jobs add to the same one."""
     axis, slab = windows.axes[0], math.prod(windows.sizes[1:]) * channels
     start = table.start.reshape(-1, axis.length)
-    end = start + (table.count.reshape(start.shape) - 1) * axis.step
+    end = start + (table.count.reshape(start.shape) - 1) * axis.dilation
     if places:
         extent = int((end - start).max()) + 1
         length = max(BAND // slab, 4 * (extent - 1), 1)  # windows on an edge are visited twice

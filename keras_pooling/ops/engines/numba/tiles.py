@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_pooling.ops.core.windows import Axis, Table, Windows
 from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.windows import Axis, Table, Windows, transposed
+from keras_pooling.ops.geometry.tables import transposed
 
 
 class Line(NamedTuple):
@@ -66,7 +67,7 @@ def lines(windows: Windows, tables: Sequence[Table], backward: bool, scaled: boo
         start, count = _rows(table.start, np.int32), _rows(table.count, np.int32)
         made[SLOTS[windows.rank][a]] = Line(
             *(start, count, origin, scale if scaled else UNIT.scale, UNIT.tiles),
-            *(axis.size, axis.length, int(count.max()), axis.step, axis.period),
+            *(axis.size, axis.length, int(count.max()), axis.dilation, axis.period),
             windows.radices[a],
         )
     return made

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from keras_pooling.ops import dtypes
+from keras_pooling.ops.core import dtypes
 
 Value: TypeAlias = Any
 Builder: TypeAlias = Any

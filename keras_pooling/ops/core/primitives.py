@@ -2,10 +2,13 @@
 
 import enum
 from collections.abc import Sequence
+from typing import TypeVar
 
-from keras_pooling.ops import dtypes
-from keras_pooling.ops.arrays import Size
-from keras_pooling.ops.geometry.windows import Windows
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Size
+from keras_pooling.ops.core.windows import Windows
+
+T = TypeVar("T")
 
 
 class Primitive(enum.Enum):
@@ -30,6 +33,19 @@ class Primitive(enum.Enum):
     @property
     def reads_winners(self) -> bool:
         return self is Primitive.PICK or self is Primitive.PLACE
+
+    @property
+    def operands(self) -> int:
+        return 1 + self.reads_winners
+
+    def split(self, args: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """The operands, and the listings that follow them."""
+        return args[: self.operands], args[self.operands :]
+
+    @property
+    def differentiated(self) -> "Primitive":
+        """What runs in its place when a derivative will be taken: a maximum keeps its winners."""
+        return Primitive.ARGMAX if self is Primitive.MAX else self
 
     @property
     def derivative(self) -> "Primitive":

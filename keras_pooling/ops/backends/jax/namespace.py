@@ -4,21 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 
-from keras_pooling.ops import dtypes
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays.numpy import Array, Arrays, Size
-from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Windows
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.host import NumPyLike
 
 
 def _available(dtype: str) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtypes.numpy_dtype(dtype))
 
 
-class JaxArrays(Arrays):
+class JaxArrays(NumPyLike):
     word = "uint32"
 
     def tracing(self) -> bool:
@@ -72,17 +72,6 @@ class JaxArrays(Arrays):
             return jnp.zeros(size, x.dtype).at[cells].add(values)
 
         return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
-
-    def stock_average(self, x: Array, windows: Windows) -> Array | None:
-        stencils = sliding.stencils(windows)
-        if stencils is None:
-            return None
-        before, after = windows.first, x.ndim - windows.stop
-        size = (1,) * before + tuple(s.size for s in stencils) + (1,) * after
-        strides = (1,) * before + tuple(s.stride for s in stencils) + (1,) * after
-        pads = ((0, 0),) * before + tuple((s.before, s.after) for s in stencils) + ((0, 0),) * after
-        total = jax.lax.reduce_window(x, 0.0, jax.lax.add, size, strides, pads)
-        return windows.divide(self, total, windows.tables(self, ()))
 
 
 JAX = JaxArrays(jnp)

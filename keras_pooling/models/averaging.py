@@ -8,7 +8,8 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.fractional import inference_draw
-from keras_pooling.ops import arguments, dtypes, seeds
+from keras_pooling.ops import seeds
+from keras_pooling.ops.core import arguments, dtypes
 
 
 class _Averaged(keras.Model):

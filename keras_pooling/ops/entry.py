@@ -5,16 +5,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from keras_pooling.ops import arguments, dtypes, engines, frameworks
-from keras_pooling.ops.arguments import AXIS_LIMIT, refusal
-from keras_pooling.ops.arrays import Array, Arrays, Size
-from keras_pooling.ops.geometry.windows import Axis, Windows
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops import backends, engines, seeds
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Backend
+from keras_pooling.ops.core.registry import OPS
+from keras_pooling.ops.core.windows import Axis, Windows
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-OPS: dict[str, Callable[..., Any]] = {}
 
 
 def _unconverted(function: Callable[P, R]) -> Callable[P, R]:
@@ -33,33 +34,35 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
-            from keras_pooling.ops.frameworks import dynamo
+            from keras_pooling.ops.backends.torch import dynamo
 
-            return dynamo.call(name, args, kwargs)
+            if "seed" in kwargs:  # a generator is no graph value, but its next state is
+                kwargs["seed"] = seeds.advanced(kwargs["seed"])
+            return dynamo.call(name, *args, **kwargs)
         return function(*args, **kwargs)
 
     return wrapper
 
 
-def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Any, Arrays, Array]:
-    """The framework, the namespace and the array of an argument."""
+def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays, Array]:
+    """The backend, the namespace and the array of an argument."""
     if type(inputs).__name__ == "KerasTensor":
         rule = f"is symbolic. To build a model, use {layer} from `keras_pooling.layers`"
         raise refusal(name, rule, inputs, TypeError)
-    framework, x = frameworks.adopt(inputs)
-    xp = framework.arrays(x)
+    backend, x = backends.adopt(inputs)
+    xp = backend.arrays(x)
     if xp.dtype(x) not in dtypes.SUPPORTED:
         raise TypeError(
             f"`{name}` must hold floats of 16 to 64 bits, integers or bools. "
             f"Received: {name}.dtype={xp.dtype(x)}"
         )
-    return framework, xp, x
+    return backend, xp, x
 
 
 class Input(NamedTuple):
     """A checked input, and the axes of it that are pooled."""
 
-    framework: Any
+    backend: Backend
     xp: Arrays
     x: Array
     shape: tuple[Size, ...]
@@ -81,27 +84,27 @@ class Input(NamedTuple):
         skip_nans = not arguments.flag("propagate_nans", propagate_nans)
         windows = Windows(self.first, axes, skip_nans, None, indexed)
         primitive = Primitive.ARGMAX if indexed else Primitive.MAX
-        results = self.framework.run(primitive, windows, (self.x,), listings)
+        results = self.backend.run(primitive, windows, (self.x,), listings)
         return tuple(results) if indexed else results[0]
 
     def average(
         self, axes: tuple[Axis, ...], listings: Sequence[Array] = (), divisor: int | None = None
     ) -> Array:
         windows = Windows(self.first, axes, False, divisor)
-        return self.framework.run(Primitive.SUM, windows, (self.x,), listings)[0]
+        return self.backend.run(Primitive.SUM, windows, (self.x,), listings)[0]
 
 
 def _checked(
     inputs: Any, layer: str, least_rank: int
-) -> tuple[Any, Arrays, Array, tuple[Size, ...]]:
-    framework, xp, x = read(inputs, layer)
+) -> tuple[Backend, Arrays, Array, tuple[Size, ...]]:
+    backend, xp, x = read(inputs, layer)
     shape = xp.shape(x)
     if not least_rank <= len(shape) - 2 <= 3:
         raise _misshapen(f"have a batch axis, {least_rank} to 3 spatial axes and a channel axis", x)
     for size in shape:
         if type(size) is int and size >= AXIS_LIMIT:
             raise _misshapen("have axes shorter than 2**31", x)
-    return framework, xp, x, shape
+    return backend, xp, x, shape
 
 
 def _misshapen(rule: str, x: Array) -> ValueError:
@@ -113,20 +116,20 @@ def spatial(inputs: Any, data_format: Any, layer: str) -> Input:
     first = 1 if arguments.data_format(data_format) == "channels_last" else 2
     if type(inputs).__name__ == "KerasTensor":
         layer = f"`{layer}{min(max(len(inputs.shape) - 2, 1), 3)}D`"
-    framework, xp, x, shape = _checked(inputs, layer, 1)
+    backend, xp, x, shape = _checked(inputs, layer, 1)
     sizes = shape[first : first + len(shape) - 2]
     for size in sizes:
         if type(size) is int and size == 0:
             raise _misshapen("have at least one cell on each spatial axis", x)
-    return Input(framework, xp, x, shape, first, sizes)
+    return Input(backend, xp, x, shape, first, sizes)
 
 
 def channels(inputs: Any, data_format: Any, layer: str) -> Input:
     """An input to pool over its channel axis."""
     last = arguments.data_format(data_format) == "channels_last"
-    framework, xp, x, shape = _checked(inputs, f"`{layer}`", 0)
+    backend, xp, x, shape = _checked(inputs, f"`{layer}`", 0)
     first = len(shape) - 1 if last else 1
-    return Input(framework, xp, x, shape, first, (shape[first],))
+    return Input(backend, xp, x, shape, first, (shape[first],))
 
 
 def open_sizes(
@@ -134,9 +137,9 @@ def open_sizes(
 ) -> tuple[Size, ...]:
     """A size argument whose entries may be sizes that a trace leaves open."""
     read = []
-    for entry in arguments.per_axis(name, value, rank):
-        size = xp.open_size(entry)
-        size = arguments.whole(entry, 1, most) if size is None else size
+    for given in arguments.per_axis(name, value, rank):
+        size = xp.open_size(given)
+        size = arguments.whole(given, 1, most) if size is None else size
         if size is None:
             limit = "2**24" if most == arguments.SIZE_LIMIT else most
             raise refusal(name, f"must hold whole numbers from 1 to {limit}", value)
@@ -159,7 +162,7 @@ def explain(inputs: Any) -> str:
         >>> keras_pooling.explain(np.zeros((1, 4, 1), "float32"))
         'numba: for a NumPy array, because it is the fastest on this device'
     """
-    framework, xp, x = read(inputs, "a layer")
-    site = framework.site(x)
+    backend, xp, x = read(inputs, "a layer")
+    site = backend.site(x)
     name, reason = engines.choose(site, xp.dtype(x), engines.requested())
     return f"{name}: for {site.what}, because {reason}"

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from keras_pooling.ops import engines
-from keras_pooling.ops.arguments import refusal
-from keras_pooling.ops.arrays import HOST, Arrays
-from keras_pooling.ops.geometry.windows import Windows
-from keras_pooling.ops.primitives import Primitive
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Arrays
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Site
+from keras_pooling.ops.core.windows import Windows
 
-_SITE = engines.Site("cpu", "a NumPy array")
+_SITE = Site("cpu", "a NumPy array")
 
 
 def adopt(x: Any) -> np.ndarray:
@@ -29,7 +31,7 @@ def arrays(x: np.ndarray) -> Arrays:
     return HOST
 
 
-def site(x: np.ndarray) -> engines.Site:
+def site(x: np.ndarray) -> Site:
     return _SITE
 
 

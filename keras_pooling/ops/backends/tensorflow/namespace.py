@@ -1,29 +1,21 @@
 """The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
 
 import math
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops import dtypes
-from keras_pooling.ops.arrays.numpy import Array, Arrays, Size
-from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Windows
+from keras_pooling.ops.backends.tensorflow.unstable import under_xla
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.host import NumPyLike
 
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
-
-
-def under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def _exporting_onnx() -> bool:
-    """Whether Keras's ONNX exporter is tracing. It leaves no mark but its frame on the stack."""
-    return any(frame.f_code.co_name == "export_onnx" for frame, _ in traceback.walk_stack(None))
+_MOST_SELECT_AXES = 5
+"""LiteRT's limit."""
 
 
 def device_type(x: tf.Tensor) -> str:
@@ -38,7 +30,7 @@ def _known(shape: Sequence[Size]) -> list[int | None]:
     return [size if isinstance(size, int) and size >= 0 else None for size in shape]
 
 
-class TensorFlowArrays(Arrays):
+class TensorFlowArrays(NumPyLike):
     open_sizes = True
 
     def shape(self, x: Array) -> tuple[Size, ...]:
@@ -105,7 +97,7 @@ class TensorFlowArrays(Arrays):
         if floating and known is not None and not tf.is_tensor(y):
             y = np.where(known, np.nan, y)
         parts = [condition, self.asarray(x, dtype), self.asarray(y, dtype)]
-        if max(part.shape.rank for part in parts) > 5:  # more axes than LiteRT selects on
+        if max(part.shape.rank for part in parts) > _MOST_SELECT_AXES:
             return self._flat_where(parts)
         if floating and known is None:
             parts[0] = self.isnan(tf.where(condition, np.nan, 0.0))
@@ -155,38 +147,6 @@ class TensorFlowArrays(Arrays):
         flat = tf.reshape(self._flat(cells, size), [-1])
         total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
-
-    def stock_average(self, x: Array, windows: Windows) -> Array | None:
-        plain = windows.divisor is None and not sliding.counts_padding(windows)
-        if plain and self.has_stock_op(x, windows):
-            return self.stock_pool(tf.nn.avg_pool, x, windows)
-        return None
-
-    def has_stock_op(self, x: Array, windows: Windows) -> bool:
-        fits = x.dtype == tf.float32 and x.shape.rank == windows.rank + 2 and 0 not in x.shape
-        padding = sliding.named_padding(windows)
-        if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
-            axes: Any = windows.axes
-            fits = fits and all(a.static or a.rule.stride <= a.rule.size for a in axes)
-        return fits and padding is not None
-
-    def stock_pool(self, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
-        rank, padding = windows.rank, str(sliding.named_padding(windows)).upper()
-        rules: list[Any] = [axis.rule for axis in windows.axes]
-        if windows.first == 2:  # the CPU kernels are channels-last only
-            x = tf.transpose(x, [0, *range(2, rank + 2), 1])
-        sizes, strides = [r.size for r in rules], [r.stride for r in rules]
-        if rank < 3 or under_xla() or _exporting_onnx():
-            y = pool(x, sizes, strides, padding)
-        else:  # LiteRT has no 3-D pooling, so planes are pooled first and then the depth
-            batch, depth, *plane, channels = self.shape(x)
-            _, *pooled = windows.lengths
-            y = self.reshape(x, (batch * depth, *plane, channels))
-            y = pool(y, sizes[1:], strides[1:], padding)
-            y = self.reshape(y, (batch, depth, pooled[0] * pooled[1], channels))
-            y = pool(y, [sizes[0], 1], [strides[0], 1], padding)
-            y = self.reshape(y, (batch, *windows.lengths, channels))
-        return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if windows.first == 2 else y
 
 
 TENSORFLOW = TensorFlowArrays(tf)

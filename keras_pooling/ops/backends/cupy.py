@@ -5,13 +5,16 @@ from typing import Any
 
 import cupy
 
-from keras_pooling.ops import dtypes, engines
-from keras_pooling.ops.arrays import Array, Arrays
+from keras_pooling.ops import engines
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.host import NumPyLike
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Site
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import cuda, portable
-from keras_pooling.ops.geometry.windows import Windows
-from keras_pooling.ops.primitives import Primitive
 
-_ARRAYS = Arrays(cupy)
+_ARRAYS = NumPyLike(cupy)
 
 
 def adopt(x: Any) -> Array:
@@ -22,9 +25,9 @@ def arrays(x: Array) -> Arrays:
     return _ARRAYS
 
 
-def site(x: Array) -> engines.Site:
+def site(x: Array) -> Site:
     device = "ROCm" if cupy.cuda.runtime.is_hip else "cuda"
-    return engines.Site(device, f"a CuPy array on GPU {x.device.id}")
+    return Site(device, f"a CuPy array on GPU {x.device.id}")
 
 
 def run(
@@ -36,7 +39,7 @@ def run(
         if engine == "portable":
             return portable.run(_ARRAYS, primitive, windows, operands, listings)
         queue = cuda.Queue(x.device.id, cupy.cuda.get_current_stream().ptr)
-        buffers = [cuda.describe(cupy.asarray(a, order="C")) for a in (*operands, *listings)]
+        buffers = [queue.describe(cupy.asarray(a, order="C")) for a in (*operands, *listings)]
         count = len(operands)
-        made = cuda.run(queue, primitive, windows, buffers[:count], buffers[count:])
+        made = cuda.run(primitive, windows, buffers[:count], buffers[count:])
         return [buffer.owner.view(dtypes.numpy_dtype(buffer.dtype)) for buffer in made]

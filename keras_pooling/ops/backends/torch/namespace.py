@@ -1,23 +1,18 @@
 """The namespace for torch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
-from keras_pooling.ops import dtypes
-from keras_pooling.ops.arrays.numpy import Array, Arrays, Size
-from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.windows import Windows
+from keras_pooling.ops.backends.torch import unstable
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.host import NumPyLike
 
 _SIGN = -(2**63)
-
-
-def transformed() -> bool:
-    """Whether a `torch.func` transform is running."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def to_numpy(x: torch.Tensor) -> np.ndarray:
@@ -27,7 +22,7 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
     return x.numpy()
 
 
-class TorchArrays(Arrays):
+class TorchArrays(NumPyLike):
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch)
         self.device = device
@@ -41,23 +36,10 @@ class TorchArrays(Arrays):
         return str(x.dtype).removeprefix("torch.")
 
     def tracing(self) -> bool:
-        return (
-            torch.jit.is_tracing()
-            or torch.compiler.is_compiling()
-            or (
-                torch._C._len_torch_dispatch_stack() > 0
-                and any(
-                    torch._C._get_dispatch_mode(key) is not None
-                    for key in (
-                        torch._C._TorchDispatchModeKey.FAKE,
-                        torch._C._TorchDispatchModeKey.PROXY,
-                    )
-                )
-            )
-        )
+        return torch.jit.is_tracing() or torch.compiler.is_compiling() or unstable.recording()
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
-        if self.tracing() or transformed() or x.is_meta or not (wait or x.is_cpu):
+        if self.tracing() or unstable.transformed() or x.is_meta or not (wait or x.is_cpu):
             return None
         return to_numpy(x.cpu())
 
@@ -136,49 +118,9 @@ class TorchArrays(Arrays):
             return self.scatter(x.long(), cells, size).to(x.dtype)
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
 
-    def stock_max(self, x: Array, windows: Windows) -> Array | None:
-        # torch's op keeps the last NaN of a window, so it serves only where NaN is skipped.
-        if not windows.skip_nans:
-            return None
-        if not torch.onnx.is_in_onnx_export():  # there, NaN is left to the runtime's `MaxPool`
-            x = torch.where(x.isnan(), -np.inf, x)
-        return self._stock("max", x, windows)
 
-    def stock_average(self, x: Array, windows: Windows) -> Array | None:
-        pads_count = windows.divisor is None and sliding.counts_padding(windows)
-        if windows.divisor is not None or pads_count:
-            return None
-        return self._stock("avg", x, windows, count_include_pad=False)
+_on_device = functools.cache(TorchArrays)
 
-    def _stock(self, kind: str, x: Array, windows: Windows, **options: bool) -> Array | None:
-        stencils = sliding.stencils(windows)
-        if stencils is None or x.ndim != windows.rank + 2 or 0 in self.shape(x)[1:]:
-            return None
-        overhangs = any(s.size > n for s, n in zip(stencils, windows.sizes))
-        if overhangs and (kind, windows.rank) == ("avg", 3):  # refused even where padding covers it
-            return None
-        # torch pads both ends alike. Whole strides of extra padding give extra windows in front,
-        # and `ceil_mode` one more behind; the surplus is cut off.
-        for ceil_mode in (False, True):
-            extra = [
-                max(0, -((s.before - s.after + ceil_mode * (s.stride - 1)) // s.stride))
-                for s in stencils
-            ]
-            pads = [s.before + count * s.stride for s, count in zip(stencils, extra)]
-            if all(pad <= s.size // 2 for pad, s in zip(pads, stencils)):
-                break
-        else:
-            return None
-        pool = getattr(functional, f"{kind}_pool{windows.rank}d")
-        y = pool(
-            x.permute(0, x.ndim - 1, *range(1, x.ndim - 1)) if windows.first == 1 else x,
-            [s.size for s in stencils],
-            [s.stride for s in stencils],
-            pads,
-            ceil_mode=ceil_mode,
-            **options,
-        )
-        for dim, (count, length) in enumerate(zip(extra, windows.lengths), 2):
-            if self.shape(y)[dim] != length:
-                y = y.narrow(dim, count, length)
-        return y.permute(0, *range(2, y.ndim), 1) if windows.first == 1 else y
+
+def arrays(x: torch.Tensor | None) -> TorchArrays:
+    return _on_device(torch.device("cpu") if x is None else x.device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from keras_pooling.ops.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 
 class Merged(NamedTuple):

@@ -1,0 +1,72 @@
+"""Finds the backend of an array. A framework is imported only once one of its arrays is seen.
+
+TensorFlow, JAX and torch each have a folder with the same files:
+
+- `__init__`: the `Backend` protocol, and with it the choice of engine;
+- `namespace`: the array namespace;
+- `stock`: the `portable` engine, on the framework's own pooling ops where those are right;
+- `derivatives`: the primitives' derivative and batching rules;
+- `buffers`: the way from a tensor's memory to an engine, and back;
+- `unstable`: every private or unstable API that the others need.
+"""
+
+import functools
+import sys
+from typing import Any
+
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.protocols import Backend
+
+
+def _load(package: str) -> Backend | None:
+    """The backend for a package's arrays. Being spelled out, each is checked as a `Backend`."""
+    if package == "tensorflow":
+        from keras_pooling.ops.backends import tensorflow
+
+        return tensorflow
+    if package in ("jax", "jaxlib"):
+        from keras_pooling.ops.backends import jax
+
+        return jax
+    if package == "torch":
+        from keras_pooling.ops.backends import torch
+
+        return torch
+    if package == "cupy":
+        from keras_pooling.ops.backends import cupy
+
+        return cupy
+    return None
+
+
+@functools.cache
+def _of_type(kind: type) -> Backend:
+    for base in kind.__mro__:
+        if backend := _load(base.__module__.partition(".")[0]):
+            return backend
+    from keras_pooling.ops.backends import numpy
+
+    return numpy
+
+
+def of(x: Array) -> Backend:
+    kind: type = type(x)
+    return _of_type(kind)
+
+
+def adopt(x: Any) -> tuple[Backend, Array]:
+    """The backend of `x`, and `x` as its plain kind of array."""
+    if type(x).__module__.startswith("keras.") and hasattr(x, "value"):  # a Keras variable
+        x = x.value
+    backend = of(x)
+    return backend, backend.adopt(x)
+
+
+def tracer() -> Arrays | None:
+    """The namespace of a framework that is tracing right now, for calls that take no tensor."""
+    for package in ("jax", "tensorflow", "torch"):
+        if sys.modules.get(package) is not None and (backend := _load(package)):
+            xp = backend.arrays(None)
+            if xp.tracing():
+                return xp
+    return None

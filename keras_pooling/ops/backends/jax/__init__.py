@@ -1,0 +1,38 @@
+"""JAX. Our primitive picks its engine when it is lowered, and so never enters an export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from keras_pooling.ops import engines
+from keras_pooling.ops.backends.jax import derivatives, stock, unstable
+from keras_pooling.ops.backends.jax.buffers import site as site
+from keras_pooling.ops.backends.jax.namespace import JAX
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+
+
+def adopt(x: Any) -> Array:
+    if not isinstance(x, jax.Array):
+        if not hasattr(x, "__array__"):
+            raise refusal("inputs", "must be a dense array", x, TypeError)
+        return jax.numpy.asarray(x)
+    return x
+
+
+def arrays(x: Array) -> Arrays:
+    return JAX
+
+
+def run(
+    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> Sequence[Array]:
+    name, x = engines.requested(), operands[0]
+    if unstable.obstacle():
+        name, _ = engines.choose(site(x), x.dtype.name, name)
+    if name == "portable" or not all(axis.static for axis in windows.axes):
+        return stock.run(primitive, windows, operands, listings)
+    return derivatives.apply(*operands, *listings, name=name, kind=primitive, windows=windows)

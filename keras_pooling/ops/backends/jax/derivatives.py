@@ -1,0 +1,82 @@
+"""One JAX primitive for all of ours, with its derivative and batching rules.
+
+Its parameters are `name`, the engine that was asked for, `kind`, our primitive, and `windows`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from keras_pooling.ops import engines
+from keras_pooling.ops.backends import batching
+from keras_pooling.ops.backends.jax import buffers, unstable
+from keras_pooling.ops.backends.jax.namespace import JAX
+from keras_pooling.ops.core import dtypes, primitives
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+
+
+def apply(*args: Array, **params: Any) -> Sequence[Array]:
+    """`args` are the operands and then the listings."""
+    return _primitive()(*args, **params)
+
+
+_compiled = jax.jit(apply, static_argnames=("name", "kind", "windows"))
+
+
+@functools.cache
+def _primitive() -> Callable[..., Sequence[Array]]:
+    return unstable.define_primitive(
+        "keras_pooling",
+        eager=_eager,
+        abstract=_abstract,
+        lowered=buffers.lowered,
+        jvp=_jvp,
+        transpose=_transpose,
+        batch=_batch,
+    )
+
+
+def _eager(*args: Array, name: str, kind: Primitive, windows: Windows) -> Sequence[Array]:
+    x = jax.numpy.asarray(args[0])
+    engine, _ = engines.choose(buffers.site(x), x.dtype.name, name)
+    if engine in ("portable", "cuda"):
+        return _compiled(*args, name=name, kind=kind, windows=windows)
+    return buffers.eager(engine, kind, windows, args)
+
+
+def _abstract(x: Any, *_: Any, name: str, kind: Primitive, windows: Windows) -> list[Any]:
+    shape, types = primitives.results(kind, windows, x.shape, x.dtype.name)
+    if "int64" in types[1:] and not jax.config.jax_enable_x64:
+        raise refusal("inputs", "needs `jax_enable_x64` for over 2**31 cells a channel", x.shape)
+    return [x.update(shape=shape, dtype=dtypes.numpy_dtype(t), weak_type=False) for t in types]
+
+
+def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **params: Any) -> Any:
+    made = apply(*args, kind=kind.differentiated, **params)
+    slopes = [unstable.zero_like(result) for result in made]
+    if not unstable.is_zero(tangents[0]):
+        others = (*made[1:], *args[1:])
+        (slopes[0],) = apply(tangents[0], *others, kind=kind.derivative, **params)
+    count = 2 if kind is Primitive.ARGMAX else 1
+    return made[:count], slopes[:count]
+
+
+def _transpose(
+    cotangents: Sequence[Any], x: Any, *others: Array, kind: Primitive, **params: Any
+) -> list[Any]:
+    gradient = None
+    if not unstable.is_zero(cotangents[0]):
+        (gradient,) = apply(cotangents[0], *others, kind=kind.transpose, **params)
+    return [gradient, *[None] * len(others)]
+
+
+def _batch(args: Sequence[Array], dims: Sequence[Any], *, kind: Primitive, **params: Any) -> Any:
+    size = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+    mapped = batching.merge(JAX, args, dims, kind.operands, size)
+    made = apply(*mapped.arrays, kind=kind, **params)
+    return [mapped.split(result) for result in made], [0] * len(made)

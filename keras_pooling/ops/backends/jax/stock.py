@@ -1,0 +1,39 @@
+"""The `portable` engine on JAX, with `reduce_window` for regular sums."""
+
+from collections.abc import Sequence
+
+import jax
+
+from keras_pooling.ops.backends import stencils
+from keras_pooling.ops.backends.jax.namespace import JAX
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import portable
+from keras_pooling.ops.geometry.tables import divided, tables_of
+
+
+def run(
+    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> Sequence[Array]:
+    if primitive is Primitive.SPREAD:
+        return [_spread(operands[0], windows, listings)]
+    if primitive is Primitive.SUM and (axes := stencils.explicit(windows)):
+        return [_average(operands[0], windows, axes)]
+    return portable.run(JAX, primitive, windows, operands, listings)
+
+
+def _average(x: Array, windows: Windows, axes: Sequence[stencils.Stencil]) -> Array:
+    dtype, others = dtypes.averaged(x.dtype.name), [stencils.Stencil(1, 1, 0, 0)] * x.ndim
+    sizes, strides, before, after = zip(*windows.shape(others, axes))
+    x = JAX.cast(x, dtypes.widened(dtype))
+    total = jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, tuple(zip(before, after)))
+    return JAX.cast(divided(JAX, windows, total, tables_of(JAX, windows, ())), dtype)
+
+
+def _spread(y: Array, windows: Windows, listings: Sequence[Array]) -> Array:
+    wide = JAX.ordered(y)
+    cells = jax.ShapeDtypeStruct(windows.shape(y.shape, windows.sizes), wide.dtype)
+    spread = jax.linear_transpose(lambda x: run(Primitive.SUM, windows, [x], listings)[0], cells)
+    return spread(wide)[0].astype(y.dtype)

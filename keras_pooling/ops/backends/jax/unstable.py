@@ -1,0 +1,106 @@
+"""Every part of JAX that we need and that JAX does not promise to keep."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from keras_pooling.ops.backends import probing
+from keras_pooling.ops.core.arrays import Array
+
+
+class Program(NamedTuple):
+    """The program that a primitive is being lowered into."""
+
+    platform: str
+    exported: bool
+    sharded: bool
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    """The shapes and types of both."""
+
+
+def _program(context: Any) -> Program:
+    module = context.module_context
+    return Program(
+        platform=module.platforms[0],
+        exported=module.lowering_parameters.for_export,
+        sharded=getattr(module.axis_context, "num_devices", None) != 1,
+        operands=context.avals_in,
+        results=context.avals_out,
+    )
+
+
+def define_primitive(
+    name: str,
+    *,
+    eager: Callable[..., Sequence[Array]],
+    abstract: Callable[..., Any],
+    lowered: Callable[..., Callable[..., Sequence[Array]]],
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+) -> Callable[..., Sequence[Array]]:
+    """A new primitive with several results. `lowered(program, **params)` gives its body."""
+    from jax.extend import core
+    from jax.interpreters import ad, batching, mlir
+
+    def lower(context: Any, *args: Any, **params: Any) -> Any:
+        body = lowered(_program(context), **params)
+        return mlir.lower_fun(body, multiple_results=True)(context, *args)
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, lower)
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.primitive_batchers[primitive] = batch
+    return primitive.bind
+
+
+@functools.cache
+def _zero() -> Any:
+    from jax.interpreters import ad
+
+    return ad.Zero
+
+
+def zero_like(x: Array) -> Any:
+    """A tangent that is known to be zero."""
+    return _zero()(jax.typeof(x).to_tangent_aval())
+
+
+def is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, _zero())
+
+
+def callback(function: Callable[..., None], results: Sequence[Any]) -> Callable[..., Any]:
+    """Calls `function(context, outputs, *operands)` on a program's own buffers."""
+    from jax.experimental.buffer_callback import buffer_callback
+
+    return buffer_callback(function, results)
+
+
+def _probe() -> None:
+    """Lowers a primitive that copies its operand through a callback, without compiling it."""
+
+    def unused(*_: Any) -> Any: ...
+
+    bind = define_primitive(
+        "keras_pooling_probe",
+        eager=unused,
+        abstract=lambda x: [x.update(weak_type=False)],
+        lowered=lambda program: callback(unused, program.results),
+        jvp=unused,
+        transpose=unused,
+        batch=unused,
+    )
+    jax.jit(lambda x: (zero_like(x), bind(x))[1]).lower(jax.ShapeDtypeStruct((), "float32"))
+
+
+def obstacle() -> str | None:
+    """Why the kernels cannot be reached, if they cannot."""
+    return probing.obstacle(f"JAX {jax.__version__}", _probe)

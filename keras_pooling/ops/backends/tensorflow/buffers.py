@@ -1,0 +1,100 @@
+"""Hands the memory of TensorFlow's tensors to an engine, eagerly or from inside a graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_pooling.ops import engines
+from keras_pooling.ops.backends.tensorflow import unstable
+from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW
+from keras_pooling.ops.core import dtypes, primitives
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+
+_WORTH_BORROWING = 2**16
+"""Fewer bytes are copied sooner than they are passed through DLPack."""
+_ALIGNMENT = 64
+
+_UNSAVEABLE = (
+    "This graph calls keras_pooling's kernels through Python, which a saved model cannot do. "
+    "Export the model with training=False, or trace it under keras_pooling.use_engine('portable')."
+)
+
+
+def run(
+    engine: str, primitive: Primitive, windows: Windows, x: tf.Tensor, others: Sequence[Array]
+) -> Sequence[tf.Tensor]:
+    if tf.executing_eagerly():
+        return _eager(engine, primitive, windows, (x, *others))
+    unstable.forbid_saving(_UNSAVEABLE)
+
+    def callback(sizes: tf.Tensor, *args: tf.Tensor) -> Sequence[tf.Tensor]:
+        known = zip(windows.axes, sizes.numpy().tolist())
+        axes = tuple(axis._replace(size=n, length=m) for axis, (n, m) in known)
+        return _eager(engine, primitive, windows._replace(axes=axes), args)
+
+    sizes = tf.cast(
+        tf.convert_to_tensor([(axis.size, axis.length) for axis in windows.axes], tf.int64),
+        tf.int64,
+    )
+    shape, types = primitives.results(primitive, windows, x.shape, x.dtype.name)
+    args = [tf.stop_gradient(TENSORFLOW.asarray(a)) for a in (sizes, x, *others)]
+    made = tf.py_function(callback, args, [tf.as_dtype(dtype) for dtype in types])
+    return [TENSORFLOW.with_shape(result, shape) for result in made]
+
+
+def _eager(
+    engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
+) -> Sequence[tf.Tensor]:
+    count = primitive.operands
+    if engine == "cuda":
+        return _on_gpu(primitive, windows, args[:count], args[count:])
+    host = [_to_numpy(a) if tf.is_tensor(a) else a for a in args]
+    made = engines.load(engine).run(primitive, windows, host[:count], host[count:])
+    return [_from_numpy(result) for result in made]
+
+
+def _to_numpy(x: tf.Tensor) -> np.ndarray:
+    if x.dtype == tf.bfloat16:  # the buffer protocol has no such type
+        return _to_numpy(tf.bitcast(x, tf.uint16)).view(dtypes.numpy_dtype("bfloat16"))
+    return np.asarray(memoryview(x))
+
+
+def _from_numpy(x: np.ndarray) -> tf.Tensor:
+    # TensorFlow aborts on borrowed memory that is not aligned like its own.
+    if x.nbytes < _WORTH_BORROWING or x.ctypes.data % _ALIGNMENT or not x.flags.c_contiguous:
+        return tf.constant(x)
+    if x.dtype.kind not in "fiub":
+        return tf.bitcast(_from_numpy(x.view(np.uint16)), tf.bfloat16)
+    return unstable.from_dlpack(x.__dlpack__())
+
+
+def _on_gpu(
+    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> Sequence[tf.Tensor]:
+    from keras_pooling.ops.engines import cuda
+
+    device = operands[0].backing_device
+
+    def capsule(x: Array) -> Any:
+        with tf.device(device):  # TensorFlow keeps int32 on the host; other types stay put
+            moved = tf.identity(tf.bitcast(x, tf.float32) if x.dtype == tf.int32 else x)
+        return unstable.to_dlpack(moved)
+
+    capsules = [capsule(x) for x in operands]
+    queue = cuda.Queue(cuda.device_of(cuda.capsule_pointer(capsules[0])), 0)
+    buffers = [
+        cuda.Buffer(cuda.capsule_pointer(owner), tuple(x.shape), x.dtype.name, owner, queue)
+        for x, owner in zip(operands, capsules)
+    ]
+    tables = [t.numpy() if tf.is_tensor(t) else t for t in listings]
+    # TensorFlow does not disclose its stream, so both sides wait for the device.
+    unstable.wait_for_devices()
+    made = cuda.run(primitive, windows, buffers, tables)
+    queue.wait()
+    return [
+        tf.bitcast(unstable.from_dlpack(b.owner.__dlpack__()), tf.as_dtype(b.dtype)) for b in made
+    ]

@@ -1,0 +1,95 @@
+"""One `autograd.Function` for all the primitives, with their derivative and batching rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from keras_pooling.ops.backends import batching
+from keras_pooling.ops.backends.torch import buffers, stock, unstable
+from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+
+
+@dataclass
+class Call:
+    """The arguments that are no arrays. Unlike a tuple, `torch.func` leaves it whole."""
+
+    engine: str
+    primitive: Primitive
+    windows: Windows
+
+    def of(self, primitive: Primitive) -> "Call":
+        return Call(self.engine, primitive, self.windows)
+
+
+def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]:
+    """`others` are the winners, if the primitive reads any, and the listings."""
+    if unstable.is_batched_gradient(x):
+        operands, listings = call.primitive.split((x, *others))
+        listings = tuple(t.cpu().numpy() if torch.is_tensor(t) else t for t in listings)
+        return stock.run(call.primitive, call.windows, operands, listings)
+    recorded = x.requires_grad and torch.is_grad_enabled()
+    if not (recorded or unstable.transformed() or forward_ad.unpack_dual(x).tangent is not None):
+        return _Pooling.forward(call, x, *others)
+    if call.primitive is Primitive.MAX:
+        return _Pooling.apply(call.of(Primitive.ARGMAX), x, *others)[:1]
+    return _Pooling.apply(call, x, *others)
+
+
+class _Pooling(torch.autograd.Function):
+    """Any primitive. Its derivatives are primitives too, so they go to every order."""
+
+    @staticmethod
+    def forward(call: Call, *args: Array) -> tuple[torch.Tensor, ...]:
+        return tuple(buffers.run(call.engine, call.primitive, call.windows, args))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.call, _, *others = inputs
+        kept = [*output[1:], *others]  # the winners, if any, and the listings
+        ctx.others = len(others)
+        ctx.on_host = [None if torch.is_tensor(a) else a for a in kept]
+        tensors = [a if torch.is_tensor(a) else None for a in kept]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def _linear(ctx: Any, primitive: Primitive, x: torch.Tensor | None) -> torch.Tensor | None:
+        if x is None:
+            return None
+        if torch.compiler.is_dynamo_compiling():  # a compiled function has called `backward`
+            from keras_pooling.ops.backends.torch import dynamo
+
+            return dynamo.untraced(_Pooling._linear, ctx, primitive, x)
+        kept = [a if t is None else t for t, a in zip(ctx.saved_tensors, ctx.on_host)]
+        return apply(ctx.call.of(primitive), x, *kept)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None, *_: Any) -> tuple[Any, ...]:
+        return (
+            None,
+            _Pooling._linear(ctx, ctx.call.primitive.transpose, gradient),
+            *[None] * ctx.others,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: torch.Tensor | None, *__: Any) -> tuple[Any, ...]:
+        # torch turns forward mode off in here, which would zero a `jvp` of this `jvp`.
+        with unstable.forward_mode():
+            result = _Pooling._linear(ctx, ctx.call.primitive.derivative, tangent)
+        return (result, None) if ctx.call.primitive is Primitive.ARGMAX else (result,)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], call: Call, *args: Array) -> tuple[Any, Any]:
+        mapped = batching.merge(
+            arrays(args[0]), args, dims[1:], call.primitive.operands, info.batch_size
+        )
+        made = apply(call, *mapped.arrays)
+        return tuple(map(mapped.split, made)), (0,) * len(made)

@@ -1,0 +1,79 @@
+"""The `portable` engine on torch, with torch's own pooling ops where they are right."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from keras_pooling.ops.backends import stencils
+from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import portable
+
+
+def run(
+    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> Sequence[torch.Tensor]:
+    x, y = operands[0], None
+    xp = arrays(x)
+    dtype = xp.dtype(x)
+    if primitive is Primitive.SUM:
+        dtype = dtypes.averaged(dtype)
+        y = _average(xp, xp.cast(x, dtypes.widened(dtype)), windows)
+    elif primitive is Primitive.MAX and dtype in dtypes.FLOATS:
+        y = _maximum(xp, xp.ordered(x), windows)
+    if y is None:
+        return portable.run(xp, primitive, windows, operands, listings)
+    return [xp.cast(y, dtype)]
+
+
+def _maximum(xp: Arrays, x: Array, windows: Windows) -> Array | None:
+    # torch's op keeps the last NaN of a window, so it serves only where NaN is skipped.
+    if not windows.skip_nans:
+        return None
+    if not torch.onnx.is_in_onnx_export():  # there, NaN is left to the runtime's `MaxPool`
+        x = torch.where(x.isnan(), -np.inf, x)
+    return _pool(xp, "max", x, windows)
+
+
+def _average(xp: Arrays, x: Array, windows: Windows) -> Array | None:
+    if windows.divisor is not None or stencils.counts_padding(windows):
+        return None
+    return _pool(xp, "avg", x, windows, count_include_pad=False)
+
+
+def _pool(xp: Arrays, kind: str, x: Array, windows: Windows, **options: bool) -> Array | None:
+    axes = stencils.explicit(windows)
+    if axes is None or x.ndim != windows.rank + 2 or 0 in xp.shape(x)[1:]:
+        return None
+    overhangs = any(s.size > n for s, n in zip(axes, windows.sizes))
+    if overhangs and (kind, windows.rank) == ("avg", 3):  # refused even where padding covers it
+        return None
+    # torch pads both ends alike. Whole strides of extra padding give extra windows in front,
+    # and `ceil_mode` one more behind; the surplus is cut off.
+    for ceil_mode in (False, True):
+        extra = [
+            max(0, -((s.before - s.after + ceil_mode * (s.stride - 1)) // s.stride)) for s in axes
+        ]
+        pads = [s.before + count * s.stride for s, count in zip(axes, extra)]
+        if all(pad <= s.size // 2 for pad, s in zip(pads, axes)):
+            break
+    else:
+        return None
+    pool = getattr(functional, f"{kind}_pool{windows.rank}d")
+    y = pool(
+        x.permute(0, x.ndim - 1, *range(1, x.ndim - 1)) if windows.first == 1 else x,
+        [s.size for s in axes],
+        [s.stride for s in axes],
+        pads,
+        ceil_mode=ceil_mode,
+        **options,
+    )
+    for dim, (count, length) in enumerate(zip(extra, windows.lengths), 2):
+        if xp.shape(y)[dim] != length:
+            y = y.narrow(dim, count, length)
+    return y.permute(0, *range(2, y.ndim), 1) if windows.first == 1 else y

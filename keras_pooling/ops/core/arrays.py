@@ -1,0 +1,114 @@
+"""The array functions that geometry and `portable` are written in. Each framework has a set."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""An array or tensor of any framework."""
+Size: TypeAlias = Any
+"""An int or, where a trace leaves it open, the framework's stand-in for one."""
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Any: ...
+
+
+# An op returns the kind of array that it was given. A nested list is no such kind, so it gets the
+# default. Before Python 3.13 only type checkers know of defaults.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    ArrayT = typing_extensions.TypeVar("ArrayT", bound=Shaped, default=np.ndarray)
+else:
+    ArrayT = TypeVar("ArrayT", bound=Shaped)
+
+
+class Arrays(Protocol):
+    """An array namespace, which the code calls `xp`. Types go by their NumPy names."""
+
+    module: Any
+    """The framework's own module."""
+    index: str
+    """The widest integer type."""
+    word: str
+    """A type whose products are right in their low 31 bits."""
+    open_sizes: bool
+    """Whether an array's values can decide the size of another."""
+
+    def shape(self, x: Array) -> tuple[Size, ...]: ...
+
+    def dtype(self, x: Array) -> str: ...
+
+    def tracing(self) -> bool:
+        """Whether Python runs once here for what will be many calls."""
+
+    def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
+        """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
+
+    def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
+        """Returns `size`, having checked a condition as early as the framework can."""
+
+    def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
+        """Returns `size`, having checked that it is at least 1."""
+
+    def fixed(self, size: Size) -> Size:
+        """`size` as an int, or as a tensor: something that float arithmetic can take."""
+
+    def open_size(self, value: Any) -> Size | None:
+        """`value` as a size, if it is the framework's stand-in for one."""
+
+    def asarray(self, x: Any, dtype: str | None = None) -> Array:
+        """A NumPy array, a number or one of this namespace's arrays, as one of the last."""
+
+    def cast(self, x: Array, dtype: str) -> Array: ...
+
+    def ordered(self, x: Array) -> Array:
+        """`x` in a type that can be compared and gathered, with its order intact."""
+
+    def restored(self, x: Array, dtype: str) -> Array:
+        """The inverse of `ordered`."""
+
+    def arange(self, stop: Size) -> Array: ...
+
+    def constant(self, x: Array) -> Array:
+        """`x` with no gradient."""
+
+    def reshape(self, x: Array, shape: Sequence[Size]) -> Array: ...
+
+    def transpose(self, x: Array, order: Sequence[int]) -> Array: ...
+
+    def broadcast(self, x: Array, shape: Sequence[Size]) -> Array: ...
+
+    def stack(self, parts: Sequence[Array], axis: int) -> Array: ...
+
+    def where(self, condition: Array, x: Any, y: Any) -> Array: ...
+
+    def minimum(self, x: Array, y: Any) -> Array: ...
+
+    def maximum(self, x: Array, y: Any) -> Array: ...
+
+    def isnan(self, x: Array) -> Array: ...
+
+    def sum(self, x: Array, axis: int) -> Array: ...
+
+    def max(self, x: Array, axis: int) -> Array: ...
+
+    def min(self, x: Array, axis: int) -> Array: ...
+
+    def cumsum(self, x: Array) -> Array:
+        """Along the last axis."""
+
+    def sort(self, x: Array) -> Array:
+        """Along the last axis."""
+
+    def take(self, x: Array, cells: Array, axis: int) -> Array:
+        """The slices of `x` at `cells`, which is `(count,)` or, per sample, `(batch, count)`."""
+
+    def gather(self, x: Array, cells: Array) -> Array:
+        """`x[o, cells[o, i, c], c]`."""
+
+    def scatter(self, x: Array, cells: Array, size: Size) -> Array:
+        """The transpose of `gather`, for a middle axis of `size`."""

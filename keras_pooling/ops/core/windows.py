@@ -1,0 +1,105 @@
+"""A box of windows: one table of starts and counts for each pooled axis."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+
+BYTE_VALUES = 256
+
+
+class Table(NamedTuple):
+    """The windows of one axis. Each field is `(windows,)` or, per sample, `(samples, windows)`.
+
+    Window `i` holds the `count[i]` cells `start[i] + t * dilation`, all inside the input. Among
+    windows whose starts are equal modulo `dilation`, neither the first cell nor the last ever moves
+    back.
+    """
+
+    start: Array
+    count: Array
+    divisor: Array
+
+
+class Rule(Protocol):
+    """A hashable recipe for a table."""
+
+    def table(self, xp: Arrays, size: Size, length: Size) -> Table: ...
+
+    def __hash__(self) -> int: ...
+
+
+class Axis(NamedTuple):
+    rule: Rule | None
+    """None where the table is data: a *listing*, the starts stacked on the counts."""
+    size: Size
+    """Cells in the input."""
+    length: Size
+    """Windows."""
+    span: int | None
+    """No window holds more cells than this. None if that depends on an unknown size."""
+    dilation: int = 1
+    """The distance between two cells of a window."""
+    period: int = 1
+    """Windows this far apart have starts that are equal modulo `dilation`."""
+
+    @property
+    def static(self) -> bool:
+        return type(self.size) is int and type(self.length) is int
+
+    @property
+    def extent(self) -> int | None:
+        """The most cells from a window's first to its last."""
+        return None if self.span is None else (self.span - 1) * self.dilation + 1
+
+
+class Windows(NamedTuple):
+    """All that a primitive needs besides arrays. Hashable where the sizes are known."""
+
+    first: int
+    """The first pooled axis of the input. The others follow it."""
+    axes: tuple[Axis, ...]
+    skip_nans: bool = False
+    divisor: int | None = None
+    """What sums are divided by, if not by the tables' divisors."""
+    indexed: bool = False
+    """Whether the caller wants winners as flat positions."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.axes)
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def lengths(self) -> tuple[Size, ...]:
+        return tuple(axis.length for axis in self.axes)
+
+    @property
+    def local(self) -> bool:
+        """Whether a winner is one byte, its offset in its window, or else its flat position."""
+        extents = (axis.extent or math.inf for axis in self.axes)
+        return not self.indexed and math.prod(extents) <= BYTE_VALUES
+
+    @property
+    def winner_dtype(self) -> str:
+        if self.local:
+            return "uint8"
+        cells = math.prod(size for size in self.sizes if type(size) is int)
+        return "int32" if cells <= 2**31 else "int64"
+
+    @property
+    def radices(self) -> tuple[Size, ...]:
+        """A winner is the sum over the axes of its coordinate times this."""
+        bases = [axis.extent for axis in self.axes] if self.local else self.sizes
+        return tuple(math.prod(bases[a + 1 :]) for a in range(self.rank))
+
+    def shape(self, like: Sequence[Size], pooled: Sequence[Size]) -> tuple[Size, ...]:
+        return (*like[: self.first], *pooled, *like[self.stop :])

@@ -1,0 +1,79 @@
+"""Makes, shapes and transposes the tables of a box of windows."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis, Table, Windows
+
+
+def tables_of(xp: Arrays, windows: Windows, listings: Sequence[Array]) -> list[Table]:
+    """Each axis's table: in NumPy where it is known, and in `xp` otherwise."""
+    if listings:
+        return [Table(t[..., 0, :], t[..., 1, :], t[..., 1, :]) for t in listings]
+    return [
+        host_table(axis) if axis.static else axis.rule.table(xp, axis.size, axis.length)
+        for axis in windows.axes
+        if axis.rule is not None
+    ]
+
+
+def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> Array:
+    """`x`, which has a value per window, over each window's divisor."""
+    dtype, ndim = xp.dtype(x), len(x.shape)
+    if windows.divisor is not None:
+        return x if windows.divisor == 1 else x / xp.asarray(windows.divisor, dtype)
+    divisors = [
+        along(xp, table.divisor, dim, ndim, dtype)
+        for dim, table in enumerate(tables, windows.first)
+    ]
+    return x / math.prod(divisors[1:], start=divisors[0])
+
+
+def along(xp: Arrays, row: Array, dim: int, ndim: int, dtype: str | None = None) -> Array:
+    """A table's row, shaped to broadcast along `dim` of an array with `ndim` axes."""
+    ip = namespace(xp, row)
+    *samples, length = ip.shape(row)
+    shape = [*samples, *[1] * (dim - len(samples)), length, *[1] * (ndim - dim - 1)]
+    return xp.asarray(ip.reshape(row, shape), dtype)
+
+
+def namespace(xp: Arrays, row: Array) -> Arrays:
+    """Where to do arithmetic on a table: what is known stays on the host, out of the graph."""
+    return HOST if isinstance(row, np.ndarray) else xp
+
+
+def listing(xp: Arrays, start: Array, count: Array) -> Array:
+    return xp.cast(xp.stack([start, count], -2), "int32")
+
+
+@functools.lru_cache(maxsize=128)
+def host_table(axis: Axis) -> Table:
+    assert axis.rule is not None
+    return Table(*(row.astype(np.int32) for row in axis.rule.table(HOST, axis.size, axis.length)))
+
+
+def transposed(axis: Axis, table: Table) -> tuple[Axis, Table]:
+    """For each cell, the windows that hold it: a table again, though a count may be 0."""
+    if table.start.ndim == 2:
+        samples = [transposed(axis, Table(*rows))[1] for rows in zip(*table)]
+        start, count = (np.stack([sample[row] for sample in samples]) for row in (0, 1))
+    else:
+        # Ordered by residue and then position, the first cells are sorted, and so are the last.
+        def key(cell: np.ndarray) -> np.ndarray:
+            if axis.dilation == 1:
+                return cell
+            return cell % axis.dilation * np.int64(axis.size) + cell
+
+        first, cells = key(table.start), key(np.arange(axis.size))
+        order = np.argsort(first, kind="stable")
+        last = first + (table.count - 1) * axis.dilation
+        low = np.searchsorted(last[order], cells, "left")
+        count = (np.searchsorted(first[order], cells, "right") - low).astype(np.int32)
+        start = order[np.minimum(low, axis.length - 1)].astype(np.int32)
+    flipped = Axis(None, axis.length, axis.size, int(count.max()), axis.period, axis.dilation)
+    return flipped, Table(start, count, count)
