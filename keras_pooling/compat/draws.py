@@ -12,7 +12,7 @@ from keras_pooling.ops.core.arrays import Array, Size
 _FROZEN = "is needed in a traced JAX function, which would otherwise repeat one draw for good"
 
 
-def seed(xp: Any) -> tuple[Array, Array]:
+def seed(xp: Any) -> Array:
     """A `(seed, draw)` pair for the ops' sampler."""
     module = xp.module
     if module.__name__ == "torch":

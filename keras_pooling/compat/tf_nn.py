@@ -17,8 +17,9 @@ from keras_pooling.ops import backends, entry
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.core.windows import Draw
 from keras_pooling.ops.geometry import fractional, sliding
-from keras_pooling.ops.geometry.tables import along
+from keras_pooling.ops.geometry.tables import along, edges_of
 
 __all__ = [
     "avg_pool",
@@ -300,12 +301,14 @@ def _fractional(
     ratios = tf_arguments.ratios(pooling_ratio)
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     overlapping = arguments.flag("overlapping", overlapping)
-    goal, seed = fractional.Target(ratios, None, None), (0, 0)
+    goal = fractional.Target(ratios, None, None)
     lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
     edges: Any
     if pair is None:  # any sampler with TensorFlow's distribution will do, and ours runs in graphs
-        seed = draws.seed(xp)
-        edges = fractional.draw(xp, seed, sizes, lengths, pseudo_random)
+        seeds = draws.seed(xp)
+        edges = edges_of(xp, seeds, sizes, lengths, pseudo_random)
+        draw = Draw(pseudo_random, overlapping, per_sample=False)
+        regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[0])
     else:
         if all(type(n) is int for n in sizes):
             edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
@@ -319,8 +322,8 @@ def _fractional(
                 seed2=pair[1],
             )
         goal = fractional.Target(None, None, tuple(edges))
-    axes, listings = fractional.windows(xp, goal, sizes, seed, pseudo_random, overlapping, None)
-    y = reduce(source, [Stage(1, axes, listings)], average)
+        regions = fractional.given(xp, goal, sizes, overlapping)
+    y = reduce(source, [Stage(1, *regions)], average)
     return FractionalPool(y, *(xp.asarray(row, "int64") for row in edges))
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from keras_pooling.ops import backends, engines, seeds
 from keras_pooling.ops.core import arguments, dtypes
@@ -12,26 +12,25 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Backend
 from keras_pooling.ops.core.registry import OPS
-from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.core.windows import Axis, Draw, Windows
 
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _unconverted(function: Callable[P, R]) -> Callable[P, R]:
+def _unconverted(function: F) -> F:
     """Keeps TensorFlow's AutoGraph from rewriting the function, without importing TensorFlow."""
     vars(function)["autograph_info__"] = None
     return function
 
 
-def op(function: Callable[P, R]) -> Callable[P, R]:
+def op(function: F) -> F:
     """Marks a public op, which `torch.compile` takes as one node instead of reading its code."""
     name = f"{function.__module__}.{function.__name__}"
     OPS[name] = function
 
     @_unconverted
     @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
             from keras_pooling.ops.backends.torch import dynamo
@@ -41,7 +40,7 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
             return dynamo.call(name, *args, **kwargs)
         return function(*args, **kwargs)
 
-    return wrapper
+    return cast(F, wrapper)
 
 
 def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays, Array]:
@@ -77,20 +76,27 @@ class Input(NamedTuple):
         self,
         axes: tuple[Axis, ...],
         listings: Sequence[Array] = (),
+        draw: Draw | None = None,
+        *,
         propagate_nans: Any = True,
         return_indices: Any = False,
     ) -> Any:
         indexed = arguments.flag("return_indices", return_indices)
         skip_nans = not arguments.flag("propagate_nans", propagate_nans)
-        windows = Windows(self.first, axes, skip_nans, None, indexed)
+        windows = Windows(self.first, axes, skip_nans, indexed=indexed, draw=draw)
         primitive = Primitive.ARGMAX if indexed else Primitive.MAX
         results = self.backend.run(primitive, windows, (self.x,), listings)
         return tuple(results) if indexed else results[0]
 
     def average(
-        self, axes: tuple[Axis, ...], listings: Sequence[Array] = (), divisor: int | None = None
+        self,
+        axes: tuple[Axis, ...],
+        listings: Sequence[Array] = (),
+        draw: Draw | None = None,
+        *,
+        divisor: int | None = None,
     ) -> Array:
-        windows = Windows(self.first, axes, False, divisor)
+        windows = Windows(self.first, axes, divisor=divisor, draw=draw)
         return self.backend.run(Primitive.SUM, windows, (self.x,), listings)[0]
 
 

@@ -8,8 +8,9 @@ from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Axis
+from keras_pooling.ops.core.windows import Draw
 from keras_pooling.ops.geometry import fractional
+from keras_pooling.ops.geometry.tables import edges_of
 
 
 def _windows(
@@ -19,19 +20,19 @@ def _windows(
     overlapping: Any,
     seed: Any,
     per_sample: Any,
-) -> tuple[tuple[Axis, ...], tuple[Array, ...]]:
+) -> fractional.Regions:
     goal = fractional.target(source.rank, *target)
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     overlapping = arguments.flag("overlapping", overlapping)
-    samples = source.shape[0] if arguments.flag("per_sample", per_sample) else None
-    if goal.boundaries is not None and samples is not None:
+    draw = Draw(pseudo_random, overlapping, arguments.flag("per_sample", per_sample))
+    if goal.boundaries is not None and draw.per_sample:
         raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
     if goal.boundaries is not None and seed is None:
         seed = 0
     pair = seeds.pair(source.xp, seeds.advanced(seed))
-    return fractional.windows(
-        source.xp, goal, source.sizes, pair, pseudo_random, overlapping, samples
-    )
+    if goal.boundaries is not None:
+        return fractional.given(source.xp, goal, source.sizes, overlapping)
+    return fractional.drawn(source.xp, goal, source.sizes, pair, draw, source.shape[0])
 
 
 @overload
@@ -120,8 +121,8 @@ def fractional_max_pool(
     """
     source = entry.spatial(inputs, data_format, "FractionalMaxPooling")
     target = pooling_ratio, output_size, boundaries
-    axes, listings = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
-    return source.maximum(axes, listings, return_indices=return_indices)
+    regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
+    return source.maximum(*regions, return_indices=return_indices)
 
 
 @entry.op
@@ -184,5 +185,5 @@ def fractional_boundaries(
     goal = fractional.Target(None, wanted, None)
     lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
-    edges = fractional.draw(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
+    edges = edges_of(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
     return tuple(map(xp.asarray, edges))

@@ -1,7 +1,7 @@
 """Lp pooling."""
 
-import math
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import Array, ArrayT
-from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.engines.folding import unfold
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.norms import norms
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.tables import tables_of
 
-_TAME = 2.0**48
-"""Within this factor of 1, a square root has three derivatives that fit in float32."""
+_AS_A_MAXIMUM = 2**60
+"""Past this exponent, no window has enough cells for its norm to differ from a maximum."""
 
 
 @entry.op
@@ -59,65 +59,18 @@ def lp_pool(
     axes = sliding.axes(xp, rules, source.sizes)
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
+    windows = Windows(source.first, axes)
+
+    def run(primitive: Primitive, x: Array, windows: Windows) -> Array:
+        return source.backend.run(primitive, windows, (x,), ())[0]
+
     with np.errstate(all="ignore"):
-        if p == 2 and (y := _unscaled(source._replace(x=x), axes)) is not None:
-            return xp.cast(y, dtype)
-        if p != 1 and p <= 2**60:  # past that, no window has enough cells to differ from a maximum
-            magnitudes = source._replace(x=abs(xp.constant(x)))
-            return xp.cast(_norm(magnitudes, x, Windows(source.first, axes), p), dtype)
-        # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
-        magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(x == 0, 0, x)))
-        y = magnitudes.average(axes, divisor=1) if p == 1 else magnitudes.maximum(axes)
-        return xp.cast(y, dtype)
-
-
-def _unscaled(source: entry.Input, axes: tuple[Axis, ...]) -> Array | None:
-    """The 2-norm in a few passes, if the values are on the host and none is extreme."""
-    xp, x = source.xp, source.x
-    if xp.tracing() or xp.host(x) is None or 0 in source.shape:
-        return None
-    host: Callable[[Array], Array] = xp.host
-    squares = x * x
-    if not np.max(host(squares)) < _TAME:  # false for NaN too
-        return None
-    total = source._replace(x=squares).average(axes, divisor=1)
-    faint = np.less(host(total), 1 / _TAME)
-    if not faint.any():
-        return total**0.5
-    largest = source._replace(x=abs(xp.constant(x))).maximum(axes)
-    if np.any(np.logical_and(faint, host(largest))):  # not just windows of zeros
-        return None
-    zero = xp.cast(largest == 0, xp.dtype(total))
-    return (total + zero) ** 0.5 * (1 - zero)
-
-
-def _usable(scale: Array) -> Array:
-    return (scale > 0) & (scale < math.inf)
-
-
-def _norm(magnitudes: entry.Input, x: Array, windows: Windows, p: float) -> Array:
-    """Axis by axis, keeps each window's largest magnitude and its sum of powers in that unit."""
-    xp, total = magnitudes.xp, None
-    scale, unit = magnitudes.x, x
-    for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
-        axis, dim = windows.axes[a], windows.first + a
-        scale = magnitudes._replace(x=scale, first=dim).maximum((axis,))
-        old, real = unfold(xp, unit, dim, axis, table)
-        unit = xp.where(_usable(scale), scale, 1)
-        beside = (slice(None),) * (dim + 1) + (None,)
-        # A run that is not finite is left out, or its zero gradient would turn to NaN.
-        ratio = xp.where((scale < math.inf)[beside], old, 0) / unit[beside]
-        if total is not None:
-            # Only a run of zeros, whose unit is 1, can have a ratio above 1.
-            powers = (
-                xp.minimum(ratio, 2.0 ** min(60 / p, 100)) ** p
-                * unfold(xp, total, dim, axis, table)[0]
-            )
-        elif p == 2:
-            powers = ratio * ratio
+        if p == 2 and xp.dtype(x) == "float32":
+            y = run(Primitive.NORM, x, windows)
+        elif p != 1 and p <= _AS_A_MAXIMUM:
+            y = norms(xp, x, windows, p, functools.partial(run, Primitive.MAX))
         else:
-            powers = xp.where(ratio == 0, 0, abs(xp.where(ratio == 0, 1, ratio)) ** p)
-        full = axis.static and (table.count == axis.span).all()
-        total = xp.sum(powers if full else xp.where(real, powers, 0), dim + 1)
-    usable = _usable(scale)
-    return xp.where(usable, unit * xp.where(usable, total, 1) ** (1 / p), scale)
+            # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
+            magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(x == 0, 0, x)))
+            y = magnitudes.average(axes, divisor=1) if p == 1 else magnitudes.maximum(axes)
+        return xp.cast(y, dtype)

@@ -3,6 +3,8 @@
 import random
 from typing import Any
 
+import numpy as np
+
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
@@ -30,19 +32,19 @@ def advanced(seed: Any) -> Any:
     return seed.next() if hasattr(seed, "next") and hasattr(seed, "state") else seed
 
 
-def pair(xp: Arrays, seed: Any) -> tuple[Array, Array]:
-    """Ints where they are known without waiting for a device, and scalars of `xp` elsewhere."""
+def pair(xp: Arrays, seed: Any) -> Array:
+    """Two int32: in NumPy where they are known without waiting for a device, or else in `xp`."""
     if seed is None:
         if xp.tracing():
             rule = "is needed in a traced function, which would otherwise repeat one draw for good"
             raise refusal("seed", rule, seed)
-        return fresh(), 0
+        seed = fresh()
     if type(seed) is int and 0 <= seed < LIMIT:
-        return seed, 0
+        return np.array((seed, 0), np.int32)
     parts: Any = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
     if hasattr(parts, "dtype") and tuple(parts.shape) == (2,):
-        parts = parts[0], parts[1]
-    elif not isinstance(parts, tuple | list):
+        return xp.cast(parts, "int32")
+    if not isinstance(parts, tuple | list):
         parts = parts, 0
     if len(parts) != 2:
         raise refusal("seed", _RULE, seed)
@@ -54,7 +56,9 @@ def pair(xp: Arrays, seed: Any) -> tuple[Array, Array]:
         if part is None or tuple(getattr(part, "shape", ())) != ():
             raise refusal("seed", _RULE, seed)
         read.append(part)
-    return read[0], read[1]
+    if all(type(part) is int for part in read):
+        return np.array(read, np.int32)
+    return xp.stack([xp.asarray(part, "int32") for part in read], 0)
 
 
 def _known(xp: Arrays, value: Any, seed: Any) -> Any:

@@ -2,25 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
-from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT, Size
+from keras_pooling.ops.core.arrays import Array, ArrayT, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.windows import Axis, Table, Windows
-
-
-@dataclass(frozen=True)
-class Anywhere:
-    """Every window is the whole axis."""
-
-    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
-        start = xp.arange(length) * 0
-        return Table(start, start + size, start + size)
+from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.geometry.anywhere import Anywhere
 
 
 def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:

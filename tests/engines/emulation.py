@@ -65,9 +65,10 @@ class HostQueue:
         return buffer
 
     def launch(self, variant, threads, words):
-        assert 0 < threads <= planning.MOST_THREADS
+        syncs = variant.file == "draw"  # a block for each axis and sample, however many
+        assert 0 < threads <= planning.MOST_THREADS or syncs
         argument = np.array(words, np.int64)
-        sizes = argument.ctypes.data, argument.nbytes, -(-threads // THREADS), THREADS
+        sizes = argument.ctypes.data, argument.nbytes, -(-threads // THREADS), THREADS, syncs
         mismatch = _library(variant).grid(*map(ctypes.c_long, sizes))
         assert not mismatch, f"{variant} takes another argument"
 
@@ -103,6 +104,10 @@ def main(seed, count):
     loops = list(_loop_cases())
     for case in [*conformance.ROWS, *loops]:
         engine().check(case)
+    long = conformance.data(np.random.default_rng(0), (2, 1000, 1), "float32")
+    for pseudo_random in (False, True):  # more windows than a block has threads
+        options = {"output_size": 700, "pseudo_random": pseudo_random, "per_sample": True}
+        engine().check(conformance.Case("fractional_max_pool", long, {**options, "seed": (3, 9)}))
     for case in loops[:4]:
         engine(offset=1).check(case)
     for case in conformance.random_cases(

@@ -17,10 +17,10 @@ from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Site
 from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines import cuda
-from keras_pooling.ops.engines.cuda import planning
+from keras_pooling.ops.engines.cuda import planning, records
 from keras_pooling.ops.engines.cuda.variants import Variant
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.unpool import Anywhere
+from keras_pooling.ops.geometry.anywhere import Anywhere
 from tests.conformance import DTYPES, FLOATS
 
 
@@ -28,13 +28,13 @@ def variants_of(primitive, dtype, rank, channels, size, stride, side=40, **flags
     rules = sliding.rules(rank, size, stride, "same")
     windows = Windows(1, sliding.axes(HOST, rules, (side,) * rank), **flags)
     planner = planning.Planner(primitive, windows, (2**6, *windows.sizes, channels), ())
-    return {step.variant for step in planner.build(dtype, windows.winner_dtype, True).steps}
+    return {launch.variant for launch in planner.build(dtype, windows.winner_dtype, True).launches}
 
 
 def variants():
     """Each type on the loops that need the most registers, and float32 on every kind of loop."""
-    found = {Variant("cover")}
-    for primitive, channels in itertools.product(Primitive, (1, 16)):
+    found, primitives = {Variant("cover"), Variant("draw")}, [p for p in Primitive if not p.is_norm]
+    for primitive, channels in itertools.product(primitives, (1, 16)):
         for dtype in FLOATS if primitive.backward or primitive.reads_winners else DTYPES:
             if channels > 1 or dtype in (*FLOATS, "uint8", "int64"):
                 found |= variants_of(primitive, dtype, 3, channels, 3, 2)
@@ -45,7 +45,9 @@ def variants():
     for side, dtype in (8, "int8"), (2**11, "float32"):
         windows = Windows(1, (Axis(Anywhere(), side, 4, None),) * 3, indexed=True)
         planner = planning.Planner(Primitive.PLACE, windows, (1, 4, 4, 4, 16), ())
-        found |= {step.variant for step in planner.build(dtype, windows.winner_dtype, True).steps}
+        found |= {
+            launch.variant for launch in planner.build(dtype, windows.winner_dtype, True).launches
+        }
     return sorted(found)
 
 
@@ -80,11 +82,12 @@ def test_emulated_kernels_match_the_reference_under_the_sanitizers():
     )
     assert done.returncode == 0, done.stderr[-4000:]
     assert {"cover", "drift", "max", "pick", "place", "spread", "sum"} <= set(done.stdout.split())
+    assert "draw" in done.stdout.split()
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16 + 1, 2**30, 2**31 - 1])
 def test_division_by_multiplication_is_exact(divisor):
-    _, magic, shift = planning._divider(divisor)
+    _, magic, shift = records.divider(divisor)
     top = 2**31 - 1
     for n in (0, 1, divisor - 1, divisor, top - top % divisor - 1, top - top % divisor, top):
         assert magic < 2**32

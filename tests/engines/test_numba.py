@@ -4,6 +4,7 @@ Left alone, the engine gives small inputs one plain loop, so the thresholds are 
 """
 
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 from keras_pooling import ops, use_engine
 from keras_pooling.ops.engines import numba, threads
-from keras_pooling.ops.engines.numba import gathering, planning, routing, runtime
+from keras_pooling.ops.engines.numba import choosing, gathering, planning
 from tests import conformance
 from tests.conformance import Case
 from tests.engines.adapter import Engine
@@ -24,17 +25,16 @@ NUMBA = Engine("numba", numba.run)
 @pytest.fixture
 def variants(monkeypatch):
     """The gathering kernels that a test has reached, with tiles of a few cells."""
-    limits = {"SMALL": 0, "JOB": 300, "WOVEN_TILE": 1000, "SEPARABLE_TILE": 1500}
+    limits = {"SMALL": 0, "JOB": 300, "WOVEN_TILE": 1000, "SEPARABLE_TILE": 1500, "BAND": 100}
     for name, value in limits.items():
-        monkeypatch.setattr(planning, name, value)
-    monkeypatch.setattr(routing, "BAND", 100)
+        monkeypatch.setattr(choosing, name, value)
     reached, kernel = set(), gathering.kernel
     monkeypatch.setattr(
         gathering, "kernel", lambda variant: reached.add(variant) or kernel(variant)
     )
-    numba._prepare.cache_clear()
+    planning.plan.cache_clear()
     yield reached
-    numba._prepare.cache_clear()
+    planning.plan.cache_clear()
 
 
 def cases(channels, seed, count):
@@ -53,7 +53,7 @@ def cases(channels, seed, count):
 def test_random_cases_on_every_loop(variants):
     for case in [*cases(37, 0, 100), *cases(3, 1, 60)]:
         NUMBA.check(case)
-    loops = {(v.form.op, v.separable, v.woven) for v in variants}
+    loops = {(v.form.op, v.separable > 0, v.woven) for v in variants}
     for op in ("max", "sum", "spread"):
         assert {(op, a, b) for a in (False, True) for b in (False, True)} <= loops
     assert ("place", False, False) in loops
@@ -74,6 +74,7 @@ def test_a_lone_plane_is_woven_from_bands(variants, op, shape, options):
     x = conformance.data(np.random.default_rng(0), shape, "float32", "special")
     extra = {"return_indices": True} if op == "max_pool" else {"count_include_pad": True}
     NUMBA.check(Case(op, x, {**options, **extra}, dy=np.arange(-8, 9) / 4))
+    assert variants
     assert all(variant.woven for variant in variants)
 
 
@@ -97,14 +98,13 @@ def test_vectors_run_along_the_rows_of_few_channels(variants, channels, stride):
 
 @pytest.mark.parametrize("misalignment", [0, 1])
 def test_a_large_result_is_written_past_the_cache(variants, monkeypatch, misalignment):
-    monkeypatch.setattr(planning, "STREAMED", 0)
-    monkeypatch.setattr(
-        runtime,
-        "empty",
-        lambda shape, dtype, size, empty=runtime.empty: empty((size + 1,), dtype, 2**14 + size)[
-            misalignment : size + misalignment
-        ].reshape(shape),
-    )
+    monkeypatch.setattr(choosing, "STREAMED", 0)
+
+    def shifted(shape, dtype, empty=numba.empty):
+        size = math.prod(shape)
+        return empty((2**14 + size,), dtype)[misalignment : size + misalignment].reshape(shape)
+
+    monkeypatch.setattr(numba, "empty", shifted)
     x = conformance.data(np.random.default_rng(0), (2, 7, 9, 64), "float32", "special")
     NUMBA.check(Case("max_pool", x, {"pool_size": 2}))
     assert {v.form.op for v in variants if v.form.streams} == {"max", "place"}
@@ -130,6 +130,7 @@ def test_other_types_on_vectors(variants, dtype, channels, op):
         np.random.default_rng(1), (8, 11, 49 if channels == 1 else 19, channels), dtype, "special"
     )
     NUMBA.check(Case(op, x, {"pool_size": 3, "strides": 2, "padding": "same"}))
+    assert variants
     assert all(variant.form.lanes >= 8 for variant in variants)
 
 

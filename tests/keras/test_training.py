@@ -1,23 +1,16 @@
 """Training: on the kernels, at changing sizes, and with a penalty on the gradient."""
 
-import importlib
-
 import keras
 import numpy as np
 
 from keras_pooling import layers, ops
 from keras_pooling.ops.core.primitives import Primitive
+from tests import spies
 from tests.keras.catalogue import host, tied
 
 
-def test_fit_runs_the_numba_kernels_forward_and_backward(monkeypatch):
-    engine = importlib.import_module("keras_pooling.ops.engines.numba")
-    run, calls = engine.run, []
-
-    def spy(primitive, *args, **kwargs):
-        calls.append(primitive)
-        return run(primitive, *args, **kwargs)
-
+def test_fit_runs_the_numba_kernels_forward_and_backward():
+    calls = []
     model = keras.Sequential(
         [
             keras.Input((11, 11, 2)),
@@ -27,9 +20,32 @@ def test_fit_runs_the_numba_kernels_forward_and_backward(monkeypatch):
         ]
     )
     model.compile("sgd", "mse")
-    monkeypatch.setattr(engine, "run", spy)
-    model.fit(tied((6, 11, 11, 2)), tied((6, 5, 5, 4)), batch_size=2, verbose=0)
+    with spies.kernel_runs(calls.append):
+        model.fit(tied((6, 11, 11, 2)), tied((6, 5, 5, 4)), batch_size=2, verbose=0)
     assert calls == [Primitive.ARGMAX, Primitive.SUM, Primitive.SPREAD, Primitive.PLACE] * 3
+
+
+class Own(keras.Layer):
+    """A user's layer, which knows nothing of training."""
+
+    def call(self, x):
+        return ops.max_pool(x, 2)
+
+
+def test_every_loop_of_keras_runs_the_kernels_from_a_layer_of_the_users():
+    model = keras.Sequential([keras.Input((8, 2)), keras.layers.Dense(4), Own()])
+    model.compile("sgd", "mse")
+    x, y = tied((5, 8, 2)), tied((5, 4, 4))
+    model(x)  # on torch, building runs the layer
+    for loop, arguments, wanted in [
+        (model.fit, (x, y), [Primitive.ARGMAX, Primitive.PLACE]),
+        (model.evaluate, (x, y), [Primitive.MAX]),
+        (model.predict, (x,), [Primitive.MAX]),
+    ]:
+        calls = []
+        with spies.kernel_runs(calls.append):
+            loop(*arguments, batch_size=3, verbose=0)
+        assert calls[-2 * len(wanted) :] == wanted * 2
 
 
 def test_one_model_serves_two_sizes_in_training_and_inference():

@@ -1,5 +1,6 @@
 """Ops called from threads, forked workers and input pipelines."""
 
+import ctypes
 import subprocess
 import sys
 import threading
@@ -12,15 +13,15 @@ import torch
 
 import keras_pooling
 from keras_pooling import ops
-from keras_pooling.ops.engines import threads
+from keras_pooling.ops.engines.numba import planning, records
 from tests.conformance import agree, data
-from tests.frameworks import EAGER, JIT
+from tests.frameworks import EAGER, JIT, NUMPY, TORCH
 
 # Large enough for the kernels to share the work among their own threads.
 X = data(np.random.default_rng(0), (8, 64, 64, 32), "float32", "distinct")
 
 
-@pytest.mark.parametrize("adapter", [*EAGER, JIT], ids=str)
+@pytest.mark.parametrize("adapter", [*EAGER, JIT, NUMPY, TORCH], ids=str)
 def test_eight_threads_at_once(adapter):
     barrier = threading.Barrier(8, timeout=120)
 
@@ -58,19 +59,33 @@ def test_each_thread_has_its_own_engine():
         assert list(pool.map(chosen, names)) == names
 
 
-def test_work_is_shared_on_the_threads_of_torch(monkeypatch):
+@pytest.mark.parametrize("adapter", [NUMPY, TORCH], ids=str)
+def test_work_is_shared_on_our_threads_or_those_of_torch(adapter, monkeypatch):
     monkeypatch.setenv("KERAS_POOLING_NUM_THREADS", "2")
-    seen = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    seen, both, teams = set(), threading.Barrier(2, timeout=60), set()
+    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
-    def work(_):
-        seen.append(threading.get_ident())
-        if threading.current_thread() is not threading.main_thread():
-            raise KeyError(threading.current_thread().name)
+    def watched(*args):
+        plan = planning.Plan(*args)
+        kernel = function(plan.record.kernel)
 
-    # Python calls a thread that it did not start a dummy.
-    with threads.borrowed(torch._C.__file__, 3), pytest.raises(KeyError, match="Dummy"):
-        threads.share(work, 8)
-    assert len(seen) == len(set(seen)) == 2
+        def spy(call, job):
+            teams.add(records.Call.from_address(call).team_size)
+            if threading.get_ident() not in seen:
+                seen.add(threading.get_ident())
+                both.wait()
+            return kernel(call, job)
+
+        plan.spy = function(spy)
+        plan.record.kernel = ctypes.cast(plan.spy, ctypes.c_void_p).value
+        return plan
+
+    monkeypatch.setattr(planning, "plan", watched)
+    (y,) = adapter.call(lambda x: ops.max_pool(x, 2), X)
+    agree("y", y, X.reshape(8, 32, 2, 32, 2, 32).max((2, 4)))
+    assert len(seen) == 2
+    assert teams == {3 if adapter is TORCH else 0}
 
 
 FORKING = """

@@ -12,6 +12,7 @@ import keras_pooling
 from keras_pooling import explain, ops, use_engine
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends import probing
+from tests import spies
 from tests.conformance import Case, check, signal
 from tests.frameworks import ADAPTERS, EAGER, GRAPH, JAX, JIT, NUMPY, ROUTES, TENSORFLOW, TORCH, XLA
 
@@ -22,14 +23,14 @@ CASE = Case("max_pool", X, {"pool_size": 2})
 @pytest.fixture
 def kernel_calls(monkeypatch):
     calls = []
-    for name in ("numpy", "numba"):
 
-        def run(*args, name=name, real=engines.load(name).run):  # noqa: B008
-            calls.append(name)
-            return real(*args)
+    def run(*args, real=engines.load("numpy").run):  # noqa: B008
+        calls.append("numpy")
+        return real(*args)
 
-        monkeypatch.setattr(engines.load(name), "run", run)
-    return calls
+    monkeypatch.setattr(engines.load("numpy"), "run", run)
+    with spies.kernel_runs(lambda _: calls.append("numba")):
+        yield calls
 
 
 @pytest.mark.parametrize(("adapter", "name"), [*ROUTES, *((a, "auto") for a in ADAPTERS)], ids=str)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from keras_pooling import ops
+from keras_pooling import ops, use_engine
+from tests import spies
 from tests.conformance import OPS, Case, agree, check, data, random_cases
 from tests.frameworks import Torch
 
@@ -72,3 +73,30 @@ def test_a_compiled_function_may_run_the_backward_pass_of_the_kernels(op, wanted
     x = torch.tensor([1.0, 5.0, 3.0, 3.0]).reshape(1, 4, 1).requires_grad_()
     torch.compile(lambda y: y.sum().backward(), backend="eager")(op(x, 2))
     assert x.grad.ravel().tolist() == wanted
+
+
+def test_a_small_model_runs_the_kernels_under_inductor():
+    torch.manual_seed(0)
+    convolution = torch.nn.Conv2d(3, 8, 2).to(memory_format=torch.channels_last)
+
+    def model(x, seed):
+        y = ops.max_pool(convolution(x), 3, 1, "same", "channels_first").permute(0, 2, 3, 1)
+        y = ops.fractional_max_pool(y, 1.3, overlapping=True, seed=seed)
+        return ops.lp_pool(ops.average_pool(y, 2, 1), 2).sum()
+
+    def results(function):
+        loss = function(torch.tensor(X).permute(0, 3, 1, 2), torch.tensor([4, 1]))
+        return [loss, *torch.autograd.grad(loss, convolution.weight)]
+
+    with use_engine("numpy"):
+        wanted = results(model)
+    noted = []
+    with spies.kernel_runs(lambda primitive: noted.append(primitive.name)):
+        torch.testing.assert_close(results(torch.compile(model, fullgraph=True)), wanted)
+    assert noted == ["ARGMAX", "ARGMAX", "SUM", "NORM", "NORM_SLOPE", "SPREAD", "PLACE", "PLACE"]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_stock_ops_are_one_graph_too(op):
+    with use_engine("portable"):
+        check(random_cases(51, 1, ops=[op])[0], Compiled())

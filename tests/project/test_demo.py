@@ -3,21 +3,15 @@ import re
 from matplotlib.image import imread
 
 from examples import demo
-from keras_pooling.ops import engines
 from keras_pooling.ops.core.primitives import Primitive
+from tests import spies
 
 
 def test_the_demo_learns_on_the_engine_that_it_names(tmp_path, monkeypatch, capsys):
-    kernels, primitives = engines.load("numba"), []
-    run = kernels.run
-
-    def recorded(primitive, *args):
-        primitives.append(primitive)
-        return run(primitive, *args)
-
-    monkeypatch.setattr(kernels, "run", recorded)
+    primitives = []
     monkeypatch.chdir(tmp_path)
-    demo.main()
+    with spies.kernel_runs(primitives.append):
+        demo.main()
     printed = capsys.readouterr().out
 
     assert float(re.search(r"Held-out accuracy: +([\d.]+)%", printed)[1]) >= 95

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
 
 
 class Merged(NamedTuple):
@@ -16,7 +18,8 @@ def merge(
     xp: Arrays,
     arrays: Sequence[Array],
     dims: Sequence[int | None],
-    operands: int,
+    primitive: Primitive,
+    windows: Windows,
     size: Size,
 ) -> Merged:
     """`arrays` are the operands and then the listings; `dims` says where each is mapped."""
@@ -26,15 +29,15 @@ def merge(
             return xp.broadcast(xp.asarray(x), (size, *x.shape))
         return xp.transpose(x, [dim, *(d for d in range(x.ndim) if d != dim)])
 
+    operands, shared_axes = primitive.operands, windows.listing_axes
     merged = [in_front(x, dim) for x, dim in zip(arrays[:operands], dims)]
     batch = merged[0].shape[1]
     listings = list(arrays[operands:])
-    if any(dim is not None or t.ndim == 3 for t, dim in zip(listings, dims[operands:])):
+    if any(dim is not None or t.ndim > shared_axes for t, dim in zip(listings, dims[operands:])):
         for t, dim in zip(listings, dims[operands:]):
             t = in_front(t, dim)
-            merged.append(
-                xp.broadcast(t if t.ndim == 4 else t[:, None], (size, batch, *t.shape[-2:]))
-            )
+            t = t if t.ndim == shared_axes + 2 else t[:, None]
+            merged.append(xp.broadcast(t, (size, batch, *t.shape[-shared_axes:])))
         listings = []
     joined = [xp.reshape(x, (size * batch, *x.shape[2:])) for x in merged]
     return Merged(joined + listings, lambda y: xp.reshape(y, (size, batch, *y.shape[1:])))

@@ -36,7 +36,7 @@ def run(
     x = operands[0]
     engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
     with x.device:
-        if engine == "portable":
+        if engine == "portable" or primitive.is_norm:
             return portable.run(_ARRAYS, primitive, windows, operands, listings)
         queue = cuda.Queue(x.device.id, cupy.cuda.get_current_stream().ptr)
         buffers = [queue.describe(cupy.asarray(a, order="C")) for a in (*operands, *listings)]

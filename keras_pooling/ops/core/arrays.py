@@ -45,6 +45,9 @@ class Arrays(Protocol):
     def tracing(self) -> bool:
         """Whether Python runs once here for what will be many calls."""
 
+    def slices(self) -> bool:
+        """Whether regular windows are to be read as slices here, and not by `take`."""
+
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
 
@@ -106,6 +109,13 @@ class Arrays(Protocol):
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         """The slices of `x` at `cells`, which is `(count,)` or, per sample, `(batch, count)`."""
+
+    def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array: ...
+
+    def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array: ...
+
+    def rank_in(self, ordered: Array, values: Array) -> Array:
+        """For each of a row of values, how many entries are not above it, in each sorted row."""
 
     def gather(self, x: Array, cells: Array) -> Array:
         """`x[o, cells[o, i, c], c]`."""

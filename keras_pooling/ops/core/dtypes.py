@@ -37,3 +37,7 @@ def lowest(name: str) -> float | int:
     if name in FLOATS:
         return -np.inf
     return False if name == "bool" else int(np.iinfo(name).min)
+
+
+def itemsize(name: str) -> int:
+    return numpy_dtype(name).itemsize

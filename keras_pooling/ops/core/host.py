@@ -28,6 +28,9 @@ class NumPyLike(Arrays):
     def tracing(self) -> bool:
         return False
 
+    def slices(self) -> bool:
+        return True
+
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if self.module is np:
             return x
@@ -113,6 +116,18 @@ class NumPyLike(Arrays):
         shape = [1] * x.ndim
         shape[0], shape[axis] = cells.shape
         return self.module.take_along_axis(x, cells.reshape(shape), axis)
+
+    def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
+        return x[(slice(None),) * axis + (slice(first, first + (count - 1) * every + 1, every),)]
+
+    def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
+        amounts = [(before, after) if a == axis else (0, 0) for a in range(x.ndim)]
+        return self.module.pad(x, amounts, constant_values=value)
+
+    def rank_in(self, ordered: Array, values: Array) -> Array:
+        if ordered.ndim == 2:
+            return self.stack([self.rank_in(row, values) for row in ordered], 0)
+        return self.module.searchsorted(ordered, values, "right")
 
     def gather(self, x: Array, cells: Array) -> Array:
         return self.module.take_along_axis(x, cells, 1)

@@ -1,6 +1,7 @@
 """The primitives that every engine provides. Each one's derivative is another of them."""
 
 import enum
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -24,11 +25,21 @@ class Primitive(enum.Enum):
     """`(x) -> (each window's sum over its divisor)`."""
     SPREAD = "spread"
     """`(y) -> (each value, over its divisor, added to every cell of its window)`."""
+    NORM = "window_norm"
+    NORM_SLOPE = "norm_slope"
+    NORM_TANGENT = "norm_tangent"
+    """`(x) -> (2-norms)`; its gradient `(y, norms, x) -> (cells)`; and that one's transpose. They
+    are a short cut for float32. `numba` has kernels for the first two, and all else is left to the
+    formula in `engines/norms.py`."""
+
+    @property
+    def is_norm(self) -> bool:
+        return self in (Primitive.NORM, Primitive.NORM_SLOPE, Primitive.NORM_TANGENT)
 
     @property
     def backward(self) -> bool:
         """Whether it goes from windows to cells."""
-        return self is Primitive.PLACE or self is Primitive.SPREAD
+        return self in (Primitive.PLACE, Primitive.SPREAD, Primitive.NORM_SLOPE)
 
     @property
     def reads_winners(self) -> bool:
@@ -36,7 +47,7 @@ class Primitive(enum.Enum):
 
     @property
     def operands(self) -> int:
-        return 1 + self.reads_winners
+        return 3 if self.is_norm and self is not Primitive.NORM else 1 + self.reads_winners
 
     def split(self, args: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
         """The operands, and the listings that follow them."""
@@ -62,6 +73,8 @@ _TRANSPOSES = {
     Primitive.PLACE: Primitive.PICK,
     Primitive.SUM: Primitive.SPREAD,
     Primitive.SPREAD: Primitive.SUM,
+    Primitive.NORM_SLOPE: Primitive.NORM_TANGENT,
+    Primitive.NORM_TANGENT: Primitive.NORM_SLOPE,
 }
 
 
@@ -75,14 +88,26 @@ def results(
     return shape, (dtypes.averaged(dtype) if primitive is Primitive.SUM else dtype,)
 
 
-def check(primitive: Primitive, windows: Windows, shapes: Sequence[tuple[int, ...]]) -> None:
-    """Refuses operands that the kernels, which check no bounds, would overrun."""
-    given = shapes[0]
-    expected = [windows.shape(given, windows.sizes), windows.shape(given, windows.lengths)]
-    expected[0] = expected[primitive.backward]
-    for shape, wanted in zip(shapes, expected):
-        if shape != wanted:
+def check(
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[tuple[int, ...]],
+    listings: Sequence[tuple[int, ...]],
+) -> tuple[int, ...]:
+    """Refuses shapes that the kernels, which check no bounds, would overrun.
+
+    Returns each listing's number of rows.
+    """
+    given = operands[0]
+    cells, pooled = windows.shape(given, windows.sizes), windows.shape(given, windows.lengths)
+    for shape, wanted in zip(operands, (pooled if primitive.backward else cells, pooled, cells)):
+        if shape != wanted or len(shape) < windows.stop:
             raise ValueError(
                 f"An operand of `{primitive.value}`, such as a gradient, must have shape {wanted}. "
                 f"Received: shape={shape}"
             )
+    rows = [(2 + windows.draw.per_sample,)] if windows.draw else [(2, m) for m in windows.lengths]
+    for shape, row in zip(listings, rows):
+        if shape not in (row, (1, *row), (given[0], *row)):
+            raise ValueError(f"Per-sample windows must match the batch. Received: shape={given}")
+    return tuple(math.prod(shape[: -windows.listing_axes]) for shape in listings)

@@ -43,6 +43,13 @@ class Axis(NamedTuple):
     """The distance between two cells of a window."""
     period: int = 1
     """Windows this far apart have starts that are equal modulo `dilation`."""
+    shared: int | None = None
+    """If the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
+
+    def flipped(self) -> "Axis":
+        """Of a listed axis, that of its transposed table: each cell holds the windows over it."""
+        span = None if self.shared is None else self.shared + 1
+        return Axis(None, self.length, self.size, span)
 
     @property
     def static(self) -> bool:
@@ -52,6 +59,17 @@ class Axis(NamedTuple):
     def extent(self) -> int | None:
         """The most cells from a window's first to its last."""
         return None if self.span is None else (self.span - 1) * self.dilation + 1
+
+
+class Draw(NamedTuple):
+    """How fractional windows are drawn. The one listing is then int32 seeds, not a table.
+
+    Its last axis holds the seed, the draw number and, with `per_sample`, the sample's number.
+    """
+
+    pseudo_random: bool
+    overlapping: bool
+    per_sample: bool
 
 
 class Windows(NamedTuple):
@@ -65,6 +83,12 @@ class Windows(NamedTuple):
     """What sums are divided by, if not by the tables' divisors."""
     indexed: bool = False
     """Whether the caller wants winners as flat positions."""
+    draw: Draw | None = None
+
+    @property
+    def listing_axes(self) -> int:
+        """Of a listing that all samples share. One more, in front, gives each its own."""
+        return 1 if self.draw else 2
 
     @property
     def rank(self) -> int:
@@ -100,6 +124,23 @@ class Windows(NamedTuple):
         """A winner is the sum over the axes of its coordinate times this."""
         bases = [axis.extent for axis in self.axes] if self.local else self.sizes
         return tuple(math.prod(bases[a + 1 :]) for a in range(self.rank))
+
+    @property
+    def static(self) -> bool:
+        return all(axis.static for axis in self.axes)
+
+    @property
+    def all_sizes(self) -> list[Size]:
+        """Each axis's size and then its length, as `with_sizes` takes them."""
+        return [size for axis in self.axes for size in (axis.size, axis.length)]
+
+    def with_sizes(self, sizes: Sequence[Size]) -> "Windows":
+        pairs = zip(self.axes, sizes[::2], sizes[1::2])
+        return self._replace(axes=tuple(axis._replace(size=n, length=m) for axis, n, m in pairs))
+
+    def without_open_sizes(self) -> "Windows":
+        """With None for each size that a trace leaves open, so that it outlives the trace."""
+        return self.with_sizes([size if type(size) is int else None for size in self.all_sizes])
 
     def shape(self, like: Sequence[Size], pooled: Sequence[Size]) -> tuple[Size, ...]:
         return (*like[: self.first], *pooled, *like[self.stop :])

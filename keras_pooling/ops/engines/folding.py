@@ -1,4 +1,4 @@
-"""Reduces the windows of one axis with stock array ops, in a graph of bounded size."""
+"""Reduces the windows of one axis by gathers from its table, in a graph of bounded size."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -6,15 +6,15 @@ from typing import TypeAlias
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table
+from keras_pooling.ops.engines.slicing import UNROLLED, State
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import along, namespace
 
-State: TypeAlias = tuple[Array, ...]
 Merge: TypeAlias = Callable[[State, State, Array | None], State]
 """`merge(earlier, later, real)` joins two runs of cells; `later` counts only where `real`."""
 
-UNROLLED = 8
-"""Windows up to this span are read cell by cell, and a short one repeats its last cell."""
+_MOST_COPIES = 4
+"""Windows that hold each cell more often than this are not laid out side by side."""
 
 
 def unfolds(axis: Axis) -> bool:
@@ -24,8 +24,8 @@ def unfolds(axis: Axis) -> bool:
     if axis.span <= UNROLLED:
         return False
     if axis.static:
-        return axis.length * axis.span <= 4 * axis.size
-    return not isinstance(axis.rule, Sliding) or axis.rule.size <= 4 * axis.rule.stride
+        return axis.length * axis.span <= _MOST_COPIES * axis.size
+    return not isinstance(axis.rule, Sliding) or axis.rule.size <= _MOST_COPIES * axis.rule.stride
 
 
 def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Array, Array]:
@@ -38,7 +38,7 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     if span is None or (not axis.static and span > UNROLLED and xp.open_sizes):
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
         span = ip.cast(ip.maximum(longest, 1), ip.index)
-    start, count = (ip.cast(row, ip.index)[..., None] for row in table[:2])
+    start, count = (ip.cast(row, ip.index)[..., None] for row in (table.start, table.count))
     taps = ip.arange(span)
     *samples, length = ip.shape(table.start)
     cells = ip.reshape(
@@ -54,10 +54,13 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
 
 
 def fold(xp: Arrays, state: State, dim: int, axis: Axis, table: Table, merge: Merge) -> State:
-    """Merges each window's cells in order. Every window needs at least one."""
+    """Merges each window's cells in order. Every window needs at least one.
+
+    Up to `UNROLLED` cells, a short window repeats its last.
+    """
     assert axis.span is not None
     ip, ndim = namespace(xp, table.start), len(state[0].shape)
-    start, count = (ip.cast(row, ip.index) for row in table[:2])
+    start, count = (ip.cast(row, ip.index) for row in (table.start, table.count))
 
     def take(runs: State, cells: Array) -> State:
         return tuple(xp.take(part, cells, dim) for part in runs)

@@ -22,7 +22,7 @@ def run(
     listings: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray] | None = None,
 ) -> Sequence[np.ndarray]:
-    primitives.check(primitive, windows, [x.shape for x in operands])
+    primitives.check(primitive, windows, [x.shape for x in operands], [t.shape for t in listings])
     x = operands[0]
     if x.size == 0:
         shape, types = primitives.results(primitive, windows, x.shape, HOST.dtype(x))

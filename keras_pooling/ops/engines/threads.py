@@ -1,22 +1,16 @@
-"""The threads that CPU kernels run on."""
+"""How many threads the CPU kernels run on, and whose."""
 
 import contextlib
 import contextvars
 import ctypes
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator
 
 from keras_pooling.ops.core.arguments import refusal
 
 _VARIABLE = "KERAS_POOLING_NUM_THREADS"
-_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_PARALLEL = ctypes.CFUNCTYPE(None, _TASK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+MOST = 4096
 _PROCESS = os.getpid()
 _team = contextvars.ContextVar("team", default=("", 0))
 
@@ -26,15 +20,9 @@ def count() -> int:
     if not value:
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         return len(cores) if cores else os.cpu_count() or 1
-    if not (value.isascii() and value.isdigit() and 1 <= int(value) <= 4096):
-        raise refusal(_VARIABLE, "must be a whole number from 1 to 4096", value)
+    if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST):
+        raise refusal(_VARIABLE, f"must be a whole number from 1 to {MOST}", value)
     return int(value)
-
-
-@functools.cache
-def _pool(size: int, process: int) -> ThreadPoolExecutor:
-    """One for each process: a forked child has its parent's pool but none of the threads."""
-    return ThreadPoolExecutor(size, "keras_pooling")
 
 
 @contextlib.contextmanager
@@ -51,44 +39,14 @@ def borrowed(library: str, size: int) -> Iterator[None]:
 
 
 @functools.cache
-def _parallel(library: str) -> Any:
-    try:
-        return _PARALLEL(("GOMP_parallel", ctypes.CDLL(library)))
-    except AttributeError:  # it was built with other threads, or none
-        return None
+def _parallel(library: str) -> int:
+    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)  # it may have other threads
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _on_team(parallel: Any, size: int, wanted: int, work: Callable[[], None]) -> None:
-    arrivals, errors = itertools.count(), []
-
-    def task(_: Any) -> None:
-        try:
-            if next(arrivals) < wanted:
-                work()
-        except BaseException as error:  # it cannot cross the C frames
-            errors.append(error)
-
-    parallel(_TASK(task), None, size, 0)  # a smaller team would end the spare threads
-    if errors:
-        raise errors[0]
-
-
-def share(work: Callable[[np.ndarray], None], most: int) -> None:
-    """Runs `work(counter)` on up to `most` threads. They take their jobs from the counter."""
-    counter = np.zeros(1, np.int64)
-    if most < 2:
-        return work(counter)
-    helpers, size, (library, lent) = [], count(), _team.get()
-    wanted, process = min(most, size), os.getpid()
-    # OpenMP's threads do not survive a fork.
-    if 1 < wanted <= lent and process == _PROCESS and (parallel := _parallel(library)):
-        return _on_team(parallel, lent, wanted, lambda: work(counter))
-    with contextlib.suppress(RuntimeError):  # once Python is shutting down, no thread will help
-        for _ in range(wanted - 1):
-            helpers.append(_pool(size - 1, process).submit(work, counter))
-    try:
-        work(counter)
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+def team(wanted: int) -> tuple[int, int]:
+    """The address of `GOMP_parallel` and its team's size, if `wanted` threads are on loan."""
+    library, lent = _team.get()
+    if 1 < wanted <= lent and os.getpid() == _PROCESS:  # OpenMP's threads do not survive a fork
+        return _parallel(library), lent  # a smaller team would end the spare threads
+    return 0, 0

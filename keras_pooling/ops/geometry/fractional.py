@@ -1,4 +1,4 @@
-"""Fractional windows: from a ratio, an output size or given edges, to one listing per axis."""
+"""Fractional windows: from a ratio, an output size or given edges, to axes and listings."""
 
 import functools
 import math
@@ -10,9 +10,8 @@ from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Axis
-from keras_pooling.ops.geometry import sampler
-from keras_pooling.ops.geometry.tables import listing, namespace
+from keras_pooling.ops.core.windows import Axis, Draw
+from keras_pooling.ops.geometry.tables import between, listing, namespace
 
 
 class Target(NamedTuple):
@@ -91,79 +90,77 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
         return xp.require(n == int(edges[-1]), m, error)
     if xp.dtype(edges) not in dtypes.INTEGERS or (type(m) is int and type(n) is int and m > n):
         raise error()
-    edges = xp.cast(edges, xp.index)
-    rising = xp.min(edges[1:] - edges[:-1], 0) > 0
-    return xp.require(rising & (edges[0] == 0) & (edges[-1] == n), m, error)
+    return xp.require(_rise(xp, xp.cast(edges, xp.index), n), m, error)
 
 
-def draw(
-    xp: Arrays,
-    seed: tuple[Array, Array],
-    sizes: tuple[Size, ...],
-    lengths: tuple[Size, ...],
-    pseudo_random: bool,
-    samples: Size | None = None,
-) -> tuple[Array, ...]:
-    """Each axis's edges: NumPy arrays if nothing that they depend on is traced."""
-    known = all(type(number) is int for number in (*seed, *sizes, *lengths))
-    ip = HOST if known and (samples is None or type(samples) is int) else xp
-    return sampler.draw(ip, seed, sizes, lengths, pseudo_random, samples)
+class Regions(NamedTuple):
+    """Fractional windows, ready for a primitive."""
+
+    axes: tuple[Axis, ...]
+    listings: tuple[Array, ...]
+    draw: Draw | None = None
 
 
-def windows(
-    xp: Arrays,
-    goal: Target,
-    sizes: tuple[Size, ...],
-    seed: tuple[Array, Array],
-    pseudo_random: bool,
-    overlapping: bool,
-    samples: Size | None,
-) -> tuple[tuple[Axis, ...], tuple[Array, ...]]:
-    """The axes, and their listings."""
+def drawn(
+    xp: Arrays, goal: Target, sizes: tuple[Size, ...], seeds: Array, draw: Draw, batch: Size
+) -> Regions:
+    """Windows that the engine will draw from `seeds`, a seed and a draw number."""
     sizes = tuple(map(xp.fixed, sizes))
-    if goal.boundaries is None and samples is None and {*map(type, (*seed, *sizes))} == {int}:
-        return _known_windows(HOST, goal, sizes, seed, pseudo_random, overlapping, None)
-    return _windows(xp, goal, sizes, seed, pseudo_random, overlapping, samples)
+    known = all(type(n) is int for n in sizes)
+    axes = (_known_axes if known else _axes)(HOST if known else xp, goal, sizes, draw.overlapping)
+    if draw.per_sample:
+        ip = namespace(xp, seeds) if type(batch) is int else xp
+        seeds, numbers = ip.asarray(seeds), ip.cast(ip.arange(batch), "int32")
+        seeds = ip.stack([*(ip.broadcast(seeds[i], (batch,)) for i in range(2)), numbers], 1)
+    return Regions(axes, (seeds,), draw)
 
 
-def _windows(
-    xp: Arrays,
-    goal: Target,
-    sizes: tuple[Size, ...],
-    seed: tuple[Array, Array],
-    pseudo_random: bool,
-    overlapping: bool,
-    samples: Size | None,
-) -> tuple[tuple[Axis, ...], tuple[Array, ...]]:
-    checked = tuple(length(xp, goal, a, n) for a, n in enumerate(sizes))
-    lengths = checked if goal.output_size is None else goal.output_size
-    all_edges = goal.boundaries or draw(xp, seed, sizes, checked, pseudo_random, samples)
+def _axes(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> tuple[Axis, ...]:
+    axes = []
+    for a, n in enumerate(sizes):
+        m = length(xp, goal, a, n)
+        if goal.output_size is not None:
+            # Reading the size through the checked length keeps the check in a graph.
+            n, m = n + (m - goal.output_size[a]), goal.output_size[a]
+        axes.append(_axis(n, m, _widest(goal, a, None, n, m), overlapping))
+    return tuple(axes)
+
+
+_known_axes: Any = functools.lru_cache(maxsize=256)(_axes)
+
+
+def _axis(n: Size, m: Size, widest: int | None, overlapping: bool) -> Axis:
+    span = None if widest is None else widest + overlapping
+    return Axis(None, n, m, span, shared=int(overlapping))
+
+
+def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:
+    """The windows between the caller's edges."""
+    assert goal.boundaries is not None
     axes, listings = [], []
-    for a, (edges, n, m) in enumerate(zip(all_edges, sizes, lengths)):
-        ip, widest = namespace(xp, edges), _widest(goal, a, edges, n, m)
-        if goal.boundaries is not None and type(checked[a]) is not int:
+    for a, (edges, n) in enumerate(zip(goal.boundaries, map(xp.fixed, sizes))):
+        ip, checked = namespace(xp, edges), length(xp, goal, a, n)
+        m = ip.shape(edges)[0] - 1
+        axes.append(_axis(n, m, _widest(goal, a, edges, n, m), overlapping))
+        if type(checked) is not int:
             # Reading the edges through the checked length keeps the check in the graph.
-            m = ip.shape(edges)[0] - 1
             if ip is HOST:
-                ip, edges = xp, xp.take(xp.asarray(edges), xp.arange(checked[a] + 1), 0)
+                edges = xp.take(xp.asarray(edges), xp.arange(checked + 1), 0)
             else:  # XLA takes no size that depends on values
-                edges = xp.cast(edges, xp.index) + (checked[a] - m)
-        edges = ip.asarray(edges, "int32")
-        last = ip.asarray(n - 1, "int32")
-        start, end = edges[..., :-1], edges[..., 1:] - int(not overlapping)
-        span = None if widest is None else widest + overlapping
-        if goal.boundaries is not None and ip is not HOST:
-            # Traced edges may have escaped every check. Whatever they are, the table is legal.
-            edges = ip.sort(edges)
-            start = ip.minimum(ip.maximum(edges[:-1], 0), last)
-            end = ip.maximum(ip.maximum(edges[1:], 0) - int(not overlapping), start)
-            end = end if span is None else start + ip.minimum(end - start, span - 1)
-        axes.append(Axis(None, n, m, span))
-        listings.append(listing(ip, start, ip.minimum(end, last) - start + 1))
-    return tuple(axes), tuple(listings)
+                edges = xp.cast(edges, xp.index) + (checked - m)
+        if ip is not HOST:
+            # Traced edges may have escaped every check. Legal ones then stand in for them.
+            edges, i = xp.cast(edges, xp.index), xp.arange(m + 1)
+            edges = xp.where(_rise(xp, edges, n), edges, xp.where(i < m, i, n))
+        start, count, _ = between(xp, edges, n, overlapping)
+        listings.append(listing(namespace(xp, start), start, count))
+    return Regions(tuple(axes), tuple(listings))
 
 
-_known_windows: Any = functools.lru_cache(maxsize=64)(_windows)
+def _rise(xp: Arrays, edges: Array, n: Size) -> Array:
+    """Whether traced edges rise strictly from 0 to `n`."""
+    rising = xp.min(xp.cast(edges[1:] > edges[:-1], "int32"), 0) > 0
+    return rising & (edges[0] == 0) & (edges[-1] == n)
 
 
 def _widest(goal: Target, a: int, edges: Array, n: Size, m: Size) -> int | None:

@@ -10,32 +10,39 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 
 # The first 31 bits of the fractions of the square roots of 2, 3, 5 and 7.
-_ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
+ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
+FIRST_SAMPLE = 3
+"""Samples are numbered on from the three axes."""
 
 
 def _word(xp: Arrays, x: Array) -> Array:
-    """A number as one word. On the host it stays an int, which is many times faster."""
+    """A number or a column as words. On the host a number stays an int, which is much faster."""
+    if len(getattr(x, "shape", ())) == 2:
+        return xp.asarray(x, xp.word)
     return int(x) if xp is HOST else xp.reshape(xp.asarray(x, xp.word), (1,))
+
+
+def mix(x: Array, modulus: Array) -> Array:
+    """One round of the generator. `modulus` is `2**31`."""
+    x = x % modulus
+    x = x * (2 * x + 1) % modulus  # one to one, and not linear
+    return x % 2**16 * 2**15 + x // 2**16  # the well-mixed high bits move to the bottom
 
 
 def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
     """A permutation of the 31-bit words, chosen by `key`."""
     modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
-    for constant in _ROUNDS:
-        x = (x + key + constant) % modulus
-        x = x * (2 * x + 1) % modulus  # one to one, and not linear
-        x = x % 2**16 * 2**15 + x // 2**16  # the well-mixed high bits move to the bottom
+    for constant in ROUNDS:
+        x = mix(x + key + constant, modulus)
     return x
 
 
-def _stream(xp: Arrays, seed: Array, draw: Array, samples: Size | None) -> Array:
-    """The key of one draw; or of that draw for each sample, shaped `(samples, 1)`."""
+def _stream(xp: Arrays, seed: Array, draw: Array, sample: Array | None = None) -> Array:
+    """The key of one draw, or of one sample in it. Columns give a column of keys."""
     modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
     seed, draw = (_word(xp, part) % modulus for part in (seed, draw))
     key = _scramble(xp, draw, _scramble(xp, seed, 0))
-    if samples is None:
-        return key
-    return _scramble(xp, xp.reshape(xp.cast(xp.arange(samples), xp.word), (samples, 1)) + 3, key)
+    return key if sample is None else _scramble(xp, _word(xp, sample) + FIRST_SAMPLE, key)
 
 
 def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: bool) -> Array:
@@ -69,14 +76,19 @@ def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: b
 
 def draw(
     xp: Arrays,
-    seed: tuple[Array, Array],
+    seed: tuple[Array, ...],
     sizes: tuple[Size, ...],
     lengths: tuple[Size, ...],
     pseudo_random: bool,
-    samples: Size | None,
+    samples: Size | None = None,
 ) -> tuple[Array, ...]:
-    """Each axis's edges, for a `(seed, draw)` pair. With `samples`, a row for each sample."""
-    key = _stream(xp, *seed, samples)
+    """Each axis's edges, for `(seed, draw)` or `(seed, draw, sample)`: numbers, or columns.
+
+    Columns give a row of edges for each entry, and `samples` one for each of so many samples.
+    """
+    if samples is not None:
+        seed = *seed, xp.reshape(xp.arange(samples), (samples, 1))
+    key = _stream(xp, *seed)
     return tuple(
         _edges(xp, key, axis, n, m, pseudo_random)
         for axis, (n, m) in enumerate(zip(sizes, lengths))

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.geometry import sampler
 
 
 def tables_of(xp: Arrays, windows: Windows, listings: Sequence[Array]) -> list[Table]:
     """Each axis's table: in NumPy where it is known, and in `xp` otherwise."""
+    if windows.draw:
+        return _drawn(xp, windows, listings[0])
     if listings:
         return [Table(t[..., 0, :], t[..., 1, :], t[..., 1, :]) for t in listings]
     return [
@@ -20,6 +23,31 @@ def tables_of(xp: Arrays, windows: Windows, listings: Sequence[Array]) -> list[T
         for axis in windows.axes
         if axis.rule is not None
     ]
+
+
+def edges_of(
+    xp: Arrays, seeds: Array, sizes: tuple[Size, ...], lengths: tuple[Size, ...], pseudo: bool
+) -> tuple[Array, ...]:
+    """Each axis's drawn edges: NumPy arrays if nothing that they depend on is traced."""
+    known = isinstance(seeds, np.ndarray) and all(type(n) is int for n in (*sizes, *lengths))
+    parts = range(seeds.shape[-1])
+    seed = tuple(seeds[i] if len(seeds.shape) == 1 else seeds[:, i : i + 1] for i in parts)
+    return sampler.draw(HOST if known else xp, seed, sizes, lengths, pseudo)
+
+
+def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
+    """The windows between edges. Each takes in `shared` cells of the next."""
+    ip = namespace(xp, edges)
+    edges = ip.asarray(edges, "int32")
+    start, last = edges[..., :-1], ip.asarray(size - 1, "int32")
+    count = ip.minimum(edges[..., 1:] + (shared - 1), last) - start + 1
+    return Table(start, count, count)
+
+
+def _drawn(xp: Arrays, windows: Windows, seeds: Array) -> list[Table]:
+    assert windows.draw
+    edges = edges_of(xp, seeds, windows.sizes, windows.lengths, windows.draw.pseudo_random)
+    return [between(xp, row, n, windows.draw.overlapping) for row, n in zip(edges, windows.sizes)]
 
 
 def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> Array:
@@ -58,22 +86,50 @@ def host_table(axis: Axis) -> Table:
 
 
 def transposed(axis: Axis, table: Table) -> tuple[Axis, Table]:
-    """For each cell, the windows that hold it: a table again, though a count may be 0."""
-    if table.start.ndim == 2:
-        samples = [transposed(axis, Table(*rows))[1] for rows in zip(*table)]
-        start, count = (np.stack([sample[row] for sample in samples]) for row in (0, 1))
-    else:
-        # Ordered by residue and then position, the first cells are sorted, and so are the last.
-        def key(cell: np.ndarray) -> np.ndarray:
-            if axis.dilation == 1:
-                return cell
-            return cell % axis.dilation * np.int64(axis.size) + cell
+    """For each cell, the windows that hold it: a table again, though a count may be 0.
 
-        first, cells = key(table.start), key(np.arange(axis.size))
-        order = np.argsort(first, kind="stable")
-        last = first + (table.count - 1) * axis.dilation
-        low = np.searchsorted(last[order], cells, "left")
-        count = (np.searchsorted(first[order], cells, "right") - low).astype(np.int32)
-        start = order[np.minimum(low, axis.length - 1)].astype(np.int32)
+    The table has to be on the host, and shared by the samples.
+    """
+
+    # Ordered by residue and then position, the first cells are sorted, and so are the last.
+    def key(cell: np.ndarray) -> np.ndarray:
+        if axis.dilation == 1:
+            return cell
+        return cell % axis.dilation * np.int64(axis.size) + cell
+
+    first, cells = key(table.start), key(np.arange(axis.size))
+    order = np.argsort(first, kind="stable")
+    last = first + (table.count - 1) * axis.dilation
+    low = np.searchsorted(last[order], cells, "left")
+    count = (np.searchsorted(first[order], cells, "right") - low).astype(np.int32)
+    start = order[np.minimum(low, axis.length - 1)].astype(np.int32)
     flipped = Axis(None, axis.length, axis.size, int(count.max()), axis.period, axis.dilation)
     return flipped, Table(start, count, count)
+
+
+def has_bounded_overlap(windows: Windows) -> bool:
+    """Whether `covering` can tell how many windows a cell may lie in, on every axis."""
+    return all(
+        axis.shared is not None or (axis.rule is not None and (axis.static or axis.dilation == 1))
+        for axis in windows.axes
+    )
+
+
+def covering(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table, Array | None]:
+    """`transposed` for any table, but a cell that no window holds is given one.
+
+    Also returns which cells are really held, or None if all are.
+    """
+    ip = namespace(xp, table.start)
+    if ip is HOST and table.start.ndim == 1:
+        flipped, (start, count, _) = transposed(axis, table)
+    else:
+        cells = ip.cast(ip.arange(axis.size), "int32")
+        first, stop = (ip.cast(row, "int32") for row in (table.start, table.start + table.count))
+        ended = ip.rank_in(stop, cells)
+        start = ip.minimum(ended, ip.asarray(axis.length - 1, ip.dtype(ended)))
+        flipped, count = axis.flipped(), ip.rank_in(first, cells) - ended
+    if axis.shared is not None or (ip is HOST and count.all()):
+        return flipped, Table(start, count, count), None
+    filled = ip.maximum(count, 1)
+    return flipped, Table(start, filled, filled), count > 0

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_pooling import layers, use_engine
+from keras_pooling import layers, ops, use_engine
 from tests.keras.export import zoo
 
 
@@ -50,3 +50,19 @@ def test_graph_with_a_callback_is_not_saved_and_the_remedy_works(tmp_path):
     with use_engine("portable"):
         export()
     np.testing.assert_array_equal(tf.saved_model.load(tmp_path).train(x), model(x))
+
+
+def test_functions_of_the_users_are_saved_after_predict_has_used_the_kernels(tmp_path):
+    class Compiled(keras.Layer):
+        @tf.function
+        def call(self, x):
+            return ops.max_pool(x, 2)
+
+    x = zoo.sample((2, 8, 8, 2))
+    model = keras.Sequential([keras.Input(x.shape[1:]), layers.MaxPooling2D(3, 1), Compiled()])
+    wanted = model.predict(x, verbose=0)
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", model.predict_step, [tf.TensorSpec((None, *x.shape[1:]))])
+    archive.write_out(tmp_path, verbose=False)
+    np.testing.assert_array_equal(tf.saved_model.load(tmp_path).serve(x), wanted)

@@ -32,7 +32,9 @@ def run(
 ) -> Sequence[Array]:
     name, x = engines.requested(), operands[0]
     if unstable.obstacle():
-        name, _ = engines.choose(site(x), x.dtype.name, name)
-    if name == "portable" or not all(axis.static for axis in windows.axes):
+        engines.choose(site(x), x.dtype.name, name)  # refuses an engine that was named
+    if unstable.obstacle() or not windows.static:
         return stock.run(primitive, windows, operands, listings)
+    if name == "portable":
+        return derivatives.apply_portable(primitive, windows, operands, listings)
     return derivatives.apply(*operands, *listings, name=name, kind=primitive, windows=windows)

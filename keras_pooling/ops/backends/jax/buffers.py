@@ -32,6 +32,12 @@ def site(x: Array) -> Site:
     return Site(_platform(device), f"a JAX array on {device}", barred)
 
 
+def has_kernel(engine: str, kind: Primitive) -> bool:
+    if kind.is_norm:
+        return engine == "numba" and kind is not Primitive.NORM_TANGENT
+    return engine != "portable"
+
+
 def eager(engine: str, kind: Primitive, windows: Windows, args: Sequence[Array]) -> Sequence[Array]:
     """A primitive on a CPU engine."""
     x = jax.numpy.asarray(args[0])
@@ -46,8 +52,12 @@ def lowered(
     x = program.operands[0]
     where = Site(program.platform, "a compiled JAX program", _SHARDED if program.sharded else None)
     engine, _ = engines.choose(where, x.dtype.name, "portable" if program.exported else name)
-    if engine == "portable" or 0 in x.shape:
+    if not has_kernel(engine, kind) or 0 in x.shape:
         return lambda *args: stock.run(kind, windows, *kind.split(args))
+    if engine == "numba":
+        from keras_pooling.ops.backends.jax import native
+
+        return native.call(program, kind, windows)
     call = _on_gpu if engine == "cuda" else functools.partial(_on_cpu, engine)
     return unstable.callback(functools.partial(call, kind, windows), program.results)
 

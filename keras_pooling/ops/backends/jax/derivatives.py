@@ -11,18 +11,35 @@ import jax
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends import batching
-from keras_pooling.ops.backends.jax import buffers, unstable
+from keras_pooling.ops.backends.jax import buffers, stock, unstable
 from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import portable
 
 
 def apply(*args: Array, **params: Any) -> Sequence[Array]:
     """`args` are the operands and then the listings."""
     return _primitive()(*args, **params)
+
+
+def apply_portable(
+    kind: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> Sequence[Array]:
+    """Stock ops alone, for tools that read a jaxpr. Only a derivative may hold our primitive."""
+    if portable.has_plain_gradient(JAX, windows) or kind.is_norm:
+        return stock.run(kind, windows, operands, listings)
+
+    @jax.custom_jvp
+    def pool(x: Array, *listings: Array) -> Sequence[Array]:
+        return list(stock.run(kind, windows, [x], listings))
+
+    by_rules = functools.partial(apply, name="portable", kind=kind, windows=windows)
+    pool.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(by_rules(*a)), args, tangents))
+    return pool(*operands, *listings)
 
 
 _compiled = jax.jit(apply, static_argnames=("name", "kind", "windows"))
@@ -44,7 +61,7 @@ def _primitive() -> Callable[..., Sequence[Array]]:
 def _eager(*args: Array, name: str, kind: Primitive, windows: Windows) -> Sequence[Array]:
     x = jax.numpy.asarray(args[0])
     engine, _ = engines.choose(buffers.site(x), x.dtype.name, name)
-    if engine in ("portable", "cuda"):
+    if engine == "cuda" or not buffers.has_kernel(engine, kind):
         return _compiled(*args, name=name, kind=kind, windows=windows)
     return buffers.eager(engine, kind, windows, args)
 
@@ -57,6 +74,8 @@ def _abstract(x: Any, *_: Any, name: str, kind: Primitive, windows: Windows) -> 
 
 
 def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **params: Any) -> Any:
+    if kind.is_norm:
+        return _norm_jvp(args, tangents, kind=kind, **params)
     made = apply(*args, kind=kind.differentiated, **params)
     slopes = [unstable.zero_like(result) for result in made]
     if not unstable.is_zero(tangents[0]):
@@ -64,6 +83,17 @@ def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **p
         (slopes[0],) = apply(tangents[0], *others, kind=kind.derivative, **params)
     count = 2 if kind is Primitive.ARGMAX else 1
     return made[:count], slopes[:count]
+
+
+def _norm_jvp(
+    args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **params: Any
+) -> Any:
+    """The first derivative has kernels. Those above it are the formula's."""
+    if kind is Primitive.NORM:
+        made = apply(*args, kind=kind, **params)
+        return made, apply(*tangents, *made, *args, kind=Primitive.NORM_TANGENT, **params)
+    dense = [jax.numpy.zeros_like(x) if unstable.is_zero(t) else t for x, t in zip(args, tangents)]
+    return jax.jvp(lambda *args: stock.run(kind, params["windows"], args, ()), args, tuple(dense))
 
 
 def _transpose(
@@ -77,6 +107,6 @@ def _transpose(
 
 def _batch(args: Sequence[Array], dims: Sequence[Any], *, kind: Primitive, **params: Any) -> Any:
     size = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
-    mapped = batching.merge(JAX, args, dims, kind.operands, size)
+    mapped = batching.merge(JAX, args, dims, kind, params["windows"], size)
     made = apply(*mapped.arrays, kind=kind, **params)
     return [mapped.split(result) for result in made], [0] * len(made)

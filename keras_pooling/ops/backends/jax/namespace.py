@@ -60,11 +60,19 @@ class JaxArrays(NumPyLike):
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:
             return jax.vmap(lambda x, cells: self.take(x, cells, axis - 1))(x, self.asarray(cells))
-        if isinstance(cells, np.ndarray):
-            strides = np.unique(np.diff(cells))
-            if len(strides) == 1 and strides[0] > 0:  # XLA fuses and transposes slices far better
-                return jax.lax.slice_in_dim(x, cells[0], cells[-1] + 1, strides[0], axis)
         return jnp.take(x, cells, axis, mode="clip")
+
+    def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
+        return jax.lax.slice_in_dim(x, first, first + (count - 1) * every + 1, every, axis)
+
+    def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
+        amounts = [(before, after, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+        return jax.lax.pad(x, np.array(value, x.dtype), amounts)
+
+    def rank_in(self, ordered: Array, values: Array) -> Array:
+        if ordered.ndim == 2:
+            return jax.vmap(self.rank_in, (0, None))(ordered, values)
+        return jnp.searchsorted(ordered, values, "right", method="scan_unrolled")
 
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         # Mapped axes become the scatter's batch dimensions, which XLA can shard.

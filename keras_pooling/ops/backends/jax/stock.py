@@ -17,8 +17,17 @@ from keras_pooling.ops.geometry.tables import divided, tables_of
 def run(
     primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
 ) -> Sequence[Array]:
-    if primitive is Primitive.SPREAD:
+    if primitive is Primitive.SPREAD and portable.has_plain_gradient(JAX, windows):
         return [_spread(operands[0], windows, listings)]
+    if primitive in (Primitive.NORM_SLOPE, Primitive.NORM_TANGENT):
+        linear, _, x = operands
+
+        def norms(x: Array) -> Array:
+            return run(Primitive.NORM, windows, [x], ())[0]
+
+        if primitive is Primitive.NORM_TANGENT:
+            return [jax.jvp(norms, (x,), (linear,))[1]]
+        return list(jax.vjp(norms, x)[1](linear))
     if primitive is Primitive.SUM and (axes := stencils.explicit(windows)):
         return [_average(operands[0], windows, axes)]
     return portable.run(JAX, primitive, windows, operands, listings)

@@ -1,7 +1,9 @@
 """Every part of JAX that we need and that JAX does not promise to keep."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -84,11 +86,21 @@ def callback(function: Callable[..., None], results: Sequence[Any]) -> Callable[
     return buffer_callback(function, results)
 
 
+def ffi_version() -> tuple[int, int]:
+    """That of XLA's C API for handlers. Structures keep their members within a major version."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    if version.get("MAJOR") != "0":
+        raise ImportError(f"XLA's foreign function API is at version {version}")
+    return 0, int(version["MINOR"])
+
+
 def _probe() -> None:
     """Lowers a primitive that copies its operand through a callback, without compiling it."""
 
     def unused(*_: Any) -> Any: ...
 
+    ffi_version()
     bind = define_primitive(
         "keras_pooling_probe",
         eager=unused,

@@ -1,4 +1,4 @@
-"""TensorFlow. Kernels serve eager tensors and training steps, and stock ops every other graph."""
+"""TensorFlow. Kernels serve eager tensors, training and Keras's loops; stock ops the rest."""
 
 import contextlib
 import contextvars
@@ -50,8 +50,8 @@ def site(x: tf.Tensor) -> Site:
             device = "cuda" if tf.test.is_built_with_cuda() else "this kind of GPU"
         return Site(device, f"an eager TensorFlow tensor on {device}", unstable.obstacle())
     unwise = None
-    if not _training.get():
-        unwise = "a graph outside a layer's training step may be exported"
+    if not (_training.get() or unstable.in_keras_loop()):
+        unwise = "a graph outside training and Keras's own loops may be exported"
     elif tf.distribute.has_strategy():
         unwise = "it runs under a distribution strategy"
     elif tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("TPU"):
@@ -67,7 +67,10 @@ def run(
 ) -> Sequence[tf.Tensor]:
     x = operands[0]
     engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
-    if engine != "portable":
+    made: Sequence[tf.Tensor]
+    if primitive is Primitive.NORM and engine == "numba":
+        made = [derivatives.norms(windows, x)]
+    elif engine != "portable" and not primitive.is_norm:
         made = derivatives.apply(engine, primitive, windows, x, (*operands[1:], *listings))
     else:
         made = stock.run(primitive, windows, operands, listings)

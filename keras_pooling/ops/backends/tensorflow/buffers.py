@@ -19,7 +19,7 @@ _WORTH_BORROWING = 2**16
 _ALIGNMENT = 64
 
 _UNSAVEABLE = (
-    "This graph calls keras_pooling's kernels through Python, which a saved model cannot do. "
+    "This graph calls keras_pooling's kernels, which a saved model cannot hold. "
     "Export the model with training=False, or trace it under keras_pooling.use_engine('portable')."
 )
 
@@ -31,18 +31,20 @@ def run(
         return _eager(engine, primitive, windows, (x, *others))
     unstable.forbid_saving(_UNSAVEABLE)
 
-    def callback(sizes: tf.Tensor, *args: tf.Tensor) -> Sequence[tf.Tensor]:
-        known = zip(windows.axes, sizes.numpy().tolist())
-        axes = tuple(axis._replace(size=n, length=m) for axis, (n, m) in known)
-        return _eager(engine, primitive, windows._replace(axes=axes), args)
-
-    sizes = tf.cast(
-        tf.convert_to_tensor([(axis.size, axis.length) for axis in windows.axes], tf.int64),
-        tf.int64,
-    )
     shape, types = primitives.results(primitive, windows, x.shape, x.dtype.name)
-    args = [tf.stop_gradient(TENSORFLOW.asarray(a)) for a in (sizes, x, *others)]
-    made = tf.py_function(callback, args, [tf.as_dtype(dtype) for dtype in types])
+    args = [tf.stop_gradient(TENSORFLOW.asarray(a)) for a in (x, *others)]
+    sizes = tf.convert_to_tensor([] if windows.static else windows.all_sizes, tf.int64)
+    if engine == "numba":
+        from keras_pooling.ops.backends.tensorflow import native
+
+        made = native.call(primitive, windows, args, sizes, types)
+    else:
+
+        def callback(sizes: tf.Tensor, *args: tf.Tensor) -> Sequence[tf.Tensor]:
+            known = windows if windows.static else windows.with_sizes(sizes.numpy().tolist())
+            return _eager(engine, primitive, known, args)
+
+        made = tf.py_function(callback, [sizes, *args], [tf.as_dtype(dtype) for dtype in types])
     return [TENSORFLOW.with_shape(result, shape) for result in made]
 
 

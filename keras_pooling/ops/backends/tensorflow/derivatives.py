@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import buffers, unstable
+from keras_pooling.ops.backends.tensorflow import buffers, stock, unstable
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -17,19 +17,58 @@ def apply(
     """A primitive on the kernels. `others` are the winners, if it reads any, and the listings."""
     if not x.dtype.is_floating or (tf.executing_eagerly() and not unstable.recording()):
         return buffers.run(engine, primitive, windows, x, others)
+    # With no tape about, a gradient is unlikely. It would have to find the winners again.
+    forward = primitive.differentiated if unstable.recording() else primitive
     winners: list[tf.Tensor] = []
 
     @tf.custom_gradient
     def pool(x: tf.Tensor) -> Any:
-        y, *found = buffers.run(engine, primitive.differentiated, windows, x, others)
+        y, *found = buffers.run(engine, forward, windows, x, others)
         winners.extend(found)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             dy = tf.convert_to_tensor(dy)
             y.shape.assert_is_compatible_with(dy.shape)
-            return apply(engine, primitive.transpose, windows, dy, (*found, *others))[0]
+            kept = found
+            if forward is Primitive.MAX:
+                _, *kept = buffers.run(engine, Primitive.ARGMAX, windows, x, others)
+            return apply(engine, primitive.transpose, windows, dy, (*kept, *others))[0]
 
         return y, gradient
 
     y = pool(x)
     return [y, *winners] if primitive is Primitive.ARGMAX else [y]
+
+
+def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
+    """The 2-norms and their gradient on `numba`'s kernels. Higher derivatives are the formula's."""
+
+    def slope_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            (y,) = stock.run(Primitive.NORM, windows, [x], ())
+        return tf.convert_to_tensor(tape.gradient(y, x, dy))
+
+    @tf.custom_gradient
+    def pool(x: tf.Tensor) -> Any:
+        (y,) = buffers.run("numba", Primitive.NORM, windows, x, ())
+
+        @tf.custom_gradient
+        def slope(x: tf.Tensor, dy: tf.Tensor) -> Any:
+            def curvature(direction: tf.Tensor) -> Any:
+                with tf.GradientTape() as tape:
+                    tape.watch([x, dy])
+                    dx = slope_by_formula(x, dy)
+                return tape.gradient(dx, [x, dy], direction)
+
+            return buffers.run("numba", Primitive.NORM_SLOPE, windows, dy, (y, x))[0], curvature
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            dy = tf.convert_to_tensor(dy)
+            y.shape.assert_is_compatible_with(dy.shape)
+            return slope(outer, dy)
+
+        return y, gradient
+
+    outer = x  # the tensor that an enclosing tape watches
+    return pool(x)

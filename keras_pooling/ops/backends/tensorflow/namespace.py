@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow.unstable import under_xla
+from keras_pooling.ops.backends.tensorflow.unstable import recording, under_xla
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
@@ -49,6 +49,10 @@ class TensorFlowArrays(NumPyLike):
 
     def tracing(self) -> bool:
         return not tf.executing_eagerly()
+
+    def slices(self) -> bool:
+        # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.
+        return not self.tracing() or under_xla() or recording()
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if tf.is_symbolic_tensor(x) or not (wait or device_type(x) == "CPU"):
@@ -133,6 +137,26 @@ class TensorFlowArrays(NumPyLike):
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         cells = self.asarray(cells, "int32")
         return tf.gather(x, cells, axis=axis, batch_dims=cells.shape.rank - 1)
+
+    def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
+        first, stop = _dimensions([first, first + (count - 1) * every + 1])
+        shape = [count if a == axis else size for a, size in enumerate(x.shape)]
+        return self.with_shape(x[(slice(None),) * axis + (slice(first, stop, every),)], shape)
+
+    def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
+        amounts = [
+            _dimensions((before, after)) if a == axis else [0, 0] for a in range(len(x.shape))
+        ]
+        shape = [None if a == axis else size for a, size in enumerate(x.shape)]
+        padded = tf.pad(x, amounts, constant_values=self.asarray(value, x.dtype.name))
+        return self.with_shape(padded, shape)
+
+    def rank_in(self, ordered: Array, values: Array) -> Array:
+        *rows, _ = self.shape(ordered)
+        shape = (*rows, *self.shape(values))
+        return self.with_shape(
+            tf.searchsorted(ordered, self.broadcast(values, shape), "right"), shape
+        )
 
     def _flat(self, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(cells)

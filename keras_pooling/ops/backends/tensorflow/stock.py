@@ -14,25 +14,83 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.geometry.tables import tables_of
+
+_NEVER_OVERHANGS = 4
+"""The widest window that cannot do what `_may_overhang` looks for."""
 
 
 def run(
     primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
 ) -> Sequence[tf.Tensor]:
+    x, reduces = operands[0], primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
+    if not (reduces and x.dtype.is_floating) or _has_right_gradient(primitive, x, windows):
+        return _forward(primitive, windows, operands, listings)
+    traced = [t for t in listings if tf.is_tensor(t)]
+
+    @tf.custom_gradient
+    def pool(x: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        given = iter(tensors)
+        own = [next(given) if tf.is_tensor(t) else t for t in listings]
+
+        def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
+            dx = _gradient(primitive, windows, tf.stop_gradient(x), tf.convert_to_tensor(dy), own)
+            return [dx, *[None] * len(tensors)]
+
+        return _forward(primitive, windows, [x], own), gradient
+
+    return pool(x, *traced)
+
+
+def _forward(
+    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> list[tf.Tensor]:
     x = operands[0]
-    if primitive is Primitive.MAX and x.dtype.is_floating:
+    if primitive is Primitive.MAX and x.dtype.is_floating and not under_xla():
         return [tf.cast(_maxima(xp.ordered(x), windows, listings), x.dtype)]
-    if primitive is Primitive.SUM and x.dtype.is_floating and _may_overhang(windows):
-        return [_overhanging_average(x, windows)]
     if primitive is Primitive.SUM:
         return [_average(x, windows, listings)]
-    return portable.run(xp, primitive, windows, operands, listings)
+    return list(portable.run(xp, primitive, windows, operands, listings))
+
+
+def _has_right_gradient(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
+    """Whether TensorFlow's own gradient of `_forward` is ours, with no needless scatter."""
+    if primitive is Primitive.MAX and not under_xla():  # that of its maxima is wrong for ties
+        return False
+    if primitive is Primitive.SUM and _may_overhang(windows):
+        return False
+    return _is_plain_average(primitive, x, windows) or portable.has_plain_gradient(xp, windows)
+
+
+def _gradient(
+    primitive: Primitive, windows: Windows, x: tf.Tensor, dy: tf.Tensor, listings: Sequence[Array]
+) -> tf.Tensor:
+    """It reads open sizes and finds winners anew, since a saved gradient keeps only the inputs."""
+    pooled = slice(windows.first, windows.stop)
+    dy.shape.assert_is_compatible_with(windows.shape(x.shape, windows.without_open_sizes().lengths))
+    if not windows.static:
+        pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])
+        windows = windows.with_sizes([size for pair in pairs for size in pair])
+    with tf.GradientTape() as tape:
+        if portable.has_plain_gradient(xp, windows):
+            tape.watch(x)
+            y = portable.run(xp, primitive, windows, [x], listings)[0]
+        else:
+            y = None
+    if y is not None:
+        return tf.convert_to_tensor(tape.gradient(y, x, dy))
+    winners: Sequence[Array] = ()
+    if primitive is not Primitive.SUM:
+        _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], listings)
+    return portable.run(xp, primitive.transpose, windows, [dy, *winners], listings)[0]
 
 
 def _has_op(x: Array, windows: Windows) -> bool:
-    fits = x.dtype == tf.float32 and x.shape.rank == windows.rank + 2 and 0 not in x.shape
+    fits = (
+        dtypes.widened(x.dtype.name) == "float32"
+        and x.shape.rank == windows.rank + 2
+        and 0 not in x.shape
+    )
     padding = stencils.named_padding(windows)
     if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
         axes: Any = windows.axes
@@ -59,87 +117,49 @@ def _pool(pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
     return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if windows.first == 2 else y
 
 
+def _is_plain_average(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
+    plain = windows.divisor is None and not stencils.counts_padding(windows)
+    return primitive is Primitive.SUM and plain and _has_op(x, windows)
+
+
 def _average(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
     dtype = dtypes.averaged(x.dtype.name)
     x = tf.cast(x, dtypes.widened(dtype))
-    plain = windows.divisor is None and not stencils.counts_padding(windows)
-    if plain and _has_op(x, windows):
+    if _is_plain_average(Primitive.SUM, x, windows):
         return tf.cast(_pool(tf.nn.avg_pool, x, windows), dtype)
     return tf.cast(portable.averages(xp, x, windows, tables_of(xp, windows, listings)), dtype)
 
 
 def _maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
     """TensorFlow's own maxima wherever they are right, for they are much faster than selects."""
-    stock = _has_op(x, windows)
-    static = all(axis.static for axis in windows.axes) and not any(map(tf.is_tensor, listings))
+    has_op, known = _has_op(x, windows), windows.static and not any(map(tf.is_tensor, listings))
 
-    def exact(x: tf.Tensor, windows: Windows, winners: bool) -> tf.Tensor:
-        return portable.maxima(xp, x, windows, tables_of(xp, windows, listings), winners)[-1]
+    def exact(x: tf.Tensor) -> tf.Tensor:
+        return portable.maxima(xp, x, windows, tables_of(xp, windows, listings), False)[0]
 
     def quick(x: tf.Tensor) -> tf.Tensor:
-        if stock:
+        if has_op:
             return _pool(tf.nn.max_pool, x, windows)
         return portable.finite_maxima(xp, x, windows, tables_of(xp, windows, listings))
 
-    if under_xla() or not (stock or static) or 0 in x.shape:
-        return exact(x, windows, False)
-
-    @tf.custom_gradient
-    def pool(x: tf.Tensor) -> Any:
-        if stock and windows.skip_nans:
-            y = quick(x)
-        else:  # the op drops NaN and raises -inf; one sum finds out whether there is any
-            y = tf.cond(
-                tf.abs(tf.reduce_sum(x)) < np.inf,
-                # tf2onnx forgets the shape of what a branch captures.
-                lambda: quick(tf.ensure_shape(x, x.shape)),
-                lambda: exact(tf.ensure_shape(x, x.shape), windows, False),
-            )
-
-        def gradient(dy: tf.Tensor) -> tf.Tensor:  # the op's own is wrong for ties in 3-D
-            flat = _reread(x, windows)._replace(indexed=True)
-            winners = exact(tf.stop_gradient(x), flat, True)
-            return portable.place(xp, tf.convert_to_tensor(dy), flat, winners)
-
-        return y, gradient
-
-    return pool(x)
+    if not (has_op or known) or 0 in x.shape:
+        return exact(x)
+    if has_op and windows.skip_nans:
+        return quick(x)
+    return tf.cond(  # the op drops NaN and raises -inf; one sum finds out whether there is any
+        tf.abs(tf.reduce_sum(x)) < np.inf,
+        # tf2onnx forgets the shape of what a branch captures.
+        lambda: quick(tf.ensure_shape(x, x.shape)),
+        lambda: exact(tf.ensure_shape(x, x.shape)),
+    )
 
 
 def _may_overhang(windows: Windows) -> bool:
     """Whether a "same" window may be longer than an axis and still leave out its last cell.
 
-    Without oneDNN, the gradient of TensorFlow's average counts that cell in. It takes a window of
-    at least 5.
+    Without oneDNN, the gradient of TensorFlow's average counts that cell in.
     """
     axes: Any = windows.axes
     return stencils.named_padding(windows) == "same" and any(
-        axis.rule.size > (max(axis.size, 4) if axis.static else 4) for axis in axes
+        axis.rule.size > max(axis.size if axis.static else 0, _NEVER_OVERHANGS) for axis in axes
     )
-
-
-def _overhanging_average(x: tf.Tensor, windows: Windows) -> tf.Tensor:
-    """The stock op, which exports as one, with the gradient of plain sums."""
-
-    @tf.custom_gradient
-    def pool(x: tf.Tensor) -> Any:
-        def gradient(dy: tf.Tensor) -> tf.Tensor:
-            own = _reread(x, windows)
-            wide = xp.cast(tf.stop_gradient(x), dtypes.widened(x.dtype.name))
-            with tf.GradientTape() as tape:
-                tape.watch(wide)
-                y = tf.cast(portable.averages(xp, wide, own, tables_of(xp, own, ())), x.dtype)
-            return tf.cast(tf.convert_to_tensor(tape.gradient(y, wide, dy)), x.dtype)
-
-        return _average(x, windows, ()), gradient
-
-    return pool(x)
-
-
-def _reread(x: tf.Tensor, windows: Windows) -> Windows:
-    """Reads open sizes anew, because a saved gradient can capture only the input."""
-    if all(axis.static for axis in windows.axes):
-        return windows
-    rules: Any = tuple(axis.rule for axis in windows.axes)
-    sizes = xp.shape(x)[windows.first : windows.stop]
-    return windows._replace(axes=sliding.axes(xp, rules, sizes))

@@ -3,11 +3,25 @@
 Once one is gone, only `under_xla` and `exporting_onnx` are still asked, and give the safe answer.
 """
 
+import ctypes
+import functools
+import sys
 import traceback
 
 import tensorflow as tf
 
 from keras_pooling.ops.backends import probing
+
+_STEPS = ("train_step", "test_step", "predict_step")
+_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+_C_FUNCTIONS = """
+    AllocateOutput DeleteStatus DeleteTensor Dim ExpectedOutputDataType GetCode GetInput Message
+    NewKernelBuilder NewOpDefinitionBuilder NewStatus NumDims NumInputs OpDefinitionBuilderAddAttr
+    OpDefinitionBuilderAddInput OpDefinitionBuilderAddOutput
+    OpDefinitionBuilderSetShapeInferenceFunction OpKernelConstruction_GetAttrInt64
+    OpKernelContext_Failure RegisterKernelBuilder RegisterOpDefinition SetStatus
+    ShapeInferenceContextSetUnknownShape TensorData
+"""
 
 
 def under_xla() -> bool:
@@ -34,8 +48,45 @@ def forbid_saving(reason: str) -> None:
     tf.compat.v1.get_default_graph().mark_as_unsaveable(reason)
 
 
+def in_keras_loop() -> bool:
+    """Whether this trace is a step of Keras's `fit`, `evaluate` or `predict`, which none exports.
+
+    A `tf.function` of the user's in between does not count: an export could reuse its trace.
+    """
+    in_step = False
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if in_step and name in _LOOPS and module.startswith("keras."):
+            return True
+        if not in_step and module.startswith("tensorflow.python.eager.polymorphic_function"):
+            return False
+        in_step = in_step or name in _STEPS
+    return False
+
+
+def add_op(op_type: str, **arguments: object) -> list[tf.Tensor]:
+    """Adds an op that has no Python wrapper to the graph, and returns its outputs."""
+    from tensorflow.python.framework import op_def_library
+
+    return list(op_def_library.apply_op(op_type, **arguments))
+
+
+@functools.cache
+def c_api() -> dict[str, int]:
+    """The addresses of the C functions. A library that links to the others finds them all."""
+    from tensorflow.python import _pywrap_tensorflow_internal
+
+    library = ctypes.CDLL(_pywrap_tensorflow_internal.__file__)
+    functions = {f"TF_{name}": getattr(library, f"TF_{name}") for name in _C_FUNCTIONS.split()}
+    return {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
+
+
 def _probe() -> object:
+    from tensorflow.python.framework import op_def_library
+
     return (
+        c_api(),
+        op_def_library.apply_op,
         tf.__internal__.get_enclosing_xla_context(),
         recording(),
         tf.__internal__.FuncGraph.mark_as_unsaveable,

@@ -1,4 +1,4 @@
-"""One `autograd.Function` for all the primitives, with their derivative and batching rules."""
+"""The primitives as `autograd.Function`s, with their derivative and batching rules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from keras_pooling.ops.backends import batching
-from keras_pooling.ops.backends.torch import buffers, stock, unstable
+from keras_pooling.ops.backends.torch import buffers, compiled, stock, unstable
 from keras_pooling.ops.backends.torch.namespace import arrays
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
@@ -22,9 +22,24 @@ class Call:
     engine: str
     primitive: Primitive
     windows: Windows
+    traced: bool
 
     def of(self, primitive: Primitive) -> "Call":
-        return Call(self.engine, primitive, self.windows)
+        return Call(self.engine, primitive, self.windows, self.traced)
+
+    def run(self, *args: Array) -> tuple[torch.Tensor, ...]:
+        if self.engine == "portable":
+            return tuple(stock.run(self.primitive, self.windows, *self.primitive.split(args)))
+        way = compiled.call if self.traced else buffers.run
+        return tuple(way(self.engine, self.primitive, self.windows, args))
+
+
+def _is_recorded(x: torch.Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _is_transformed(x: torch.Tensor) -> bool:
+    return unstable.transformed() or forward_ad.unpack_dual(x).tangent is not None
 
 
 def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]:
@@ -33,9 +48,8 @@ def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]
         operands, listings = call.primitive.split((x, *others))
         listings = tuple(t.cpu().numpy() if torch.is_tensor(t) else t for t in listings)
         return stock.run(call.primitive, call.windows, operands, listings)
-    recorded = x.requires_grad and torch.is_grad_enabled()
-    if not (recorded or unstable.transformed() or forward_ad.unpack_dual(x).tangent is not None):
-        return _Pooling.forward(call, x, *others)
+    if not (_is_recorded(x) or _is_transformed(x)):
+        return call.run(x, *others)
     if call.primitive is Primitive.MAX:
         return _Pooling.apply(call.of(Primitive.ARGMAX), x, *others)[:1]
     return _Pooling.apply(call, x, *others)
@@ -46,7 +60,7 @@ class _Pooling(torch.autograd.Function):
 
     @staticmethod
     def forward(call: Call, *args: Array) -> tuple[torch.Tensor, ...]:
-        return tuple(buffers.run(call.engine, call.primitive, call.windows, args))
+        return call.run(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -89,7 +103,36 @@ class _Pooling(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], call: Call, *args: Array) -> tuple[Any, Any]:
         mapped = batching.merge(
-            arrays(args[0]), args, dims[1:], call.primitive.operands, info.batch_size
+            arrays(args[0]), args, dims[1:], call.primitive, call.windows, info.batch_size
         )
         made = apply(call, *mapped.arrays)
         return tuple(map(mapped.split, made)), (0,) * len(made)
+
+
+def norms(call: Call, x: torch.Tensor) -> torch.Tensor:
+    """The 2-norms and their gradient on `numba`'s kernels. Other derivatives are the formula's."""
+    if _is_transformed(x) or unstable.is_batched_gradient(x):
+        return stock.run(Primitive.NORM, call.windows, [x], ())[0]
+    return _Norms.apply(call, x) if _is_recorded(x) else call.run(x)[0]
+
+
+class _Norms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: torch.Tensor) -> torch.Tensor:
+        (y,) = call.run(x)
+        ctx.call = call
+        ctx.save_for_backward(y.clone(), x)  # the caller may change the result in place
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[None, torch.Tensor]:
+        if torch.compiler.is_dynamo_compiling():  # a compiled function has called `backward`
+            from keras_pooling.ops.backends.torch import dynamo
+
+            return dynamo.untraced(_Norms.backward, ctx, dy)
+        (y, x), goes_on = ctx.saved_tensors, torch.is_grad_enabled()
+        if not (goes_on or _is_transformed(dy) or unstable.is_batched_gradient(dy)):
+            return None, ctx.call.of(Primitive.NORM_SLOPE).run(dy, y, x)[0]
+        with torch.enable_grad():
+            (y,) = stock.run(Primitive.NORM, ctx.call.windows, [x], ())
+        return None, torch.autograd.grad(y, x, dy, create_graph=goes_on)[0]

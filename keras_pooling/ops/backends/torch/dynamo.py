@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from keras_pooling.ops.backends.torch import compiled
 from keras_pooling.ops.core.registry import OPS
 
 
 @torch.compiler.allow_in_graph
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
-    return OPS[name](*args, **kwargs)
+    with compiled.under_dynamo():
+        return OPS[name](*args, **kwargs)
 
 
 @torch.compiler.disable

@@ -38,6 +38,9 @@ class TorchArrays(NumPyLike):
     def tracing(self) -> bool:
         return torch.jit.is_tracing() or torch.compiler.is_compiling() or unstable.recording()
 
+    def slices(self) -> bool:
+        return not torch.jit.is_tracing()  # there, `take` ties the trace to its sizes
+
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if self.tracing() or unstable.transformed() or x.is_meta or not (wait or x.is_cpu):
             return None
@@ -109,6 +112,13 @@ class TorchArrays(NumPyLike):
         shape[0], shape[axis] = cells.shape
         full[axis] = cells.shape[1]
         return x.gather(axis, cells.reshape(shape).expand(full))
+
+    def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
+        return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
+
+    def rank_in(self, ordered: Array, values: Array) -> Array:
+        values = values.expand(*ordered.shape[:-1], -1).contiguous()
+        return torch.searchsorted(ordered.contiguous(), values, right=True)
 
     def gather(self, x: Array, cells: Array) -> Array:
         return x.gather(1, cells.long())

@@ -31,6 +31,16 @@ def is_batched_gradient(x: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(x)
 
 
+def is_plain_stand_in(x: torch.Tensor) -> bool:
+    """Whether `x` is what a compiler traces an ordinary tensor with, and no subclass."""
+    return type(x).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def exporting() -> bool:
+    """Whether `torch.export` may be tracing. Older versions of torch do not say."""
+    return getattr(torch.compiler, "is_exporting", lambda: True)()
+
+
 def forward_mode() -> contextlib.AbstractContextManager[Any]:
     """Turns forward-mode differentiation on."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)

@@ -16,7 +16,8 @@ from keras_pooling.ops.engines.cuda.driver import (
     capsule_pointer,
     device_of,
 )
-from keras_pooling.ops.engines.cuda.planning import Address, Plan, Planner
+from keras_pooling.ops.engines.cuda.planning import PACK_BYTES, Plan, Planner
+from keras_pooling.ops.engines.cuda.records import Address
 
 __all__ = ["Buffer", "Queue", "capsule_pointer", "device_of", "obstacle", "run"]
 
@@ -36,8 +37,6 @@ def _prepare(
     where: tuple[int, int],
 ) -> tuple[Plan, dict[str, Buffer]]:
     """A plan, and a place for its tables on one device and stream, which orders their upload."""
-    if any(count not in (1, shape[0]) for count in samples):
-        raise ValueError(f"Per-sample windows must match the batch. Received: shape={shape}")
     return Planner(primitive, windows, shape, samples).build(*types, aligned), {}
 
 
@@ -50,7 +49,8 @@ def run(
 ) -> Sequence[Buffer]:
     x = operands[0]
     queue = x.queue
-    primitives.check(primitive, windows, [operand.shape for operand in operands])
+    shapes = [array.shape for array in (*operands, *listings)]
+    samples = primitives.check(primitive, windows, *primitive.split(shapes))
     shape, types = primitives.results(primitive, windows, x.shape, x.dtype)
     with queue.current():
         outputs = outputs or [queue.allocate(shape, dtype) for dtype in types]
@@ -58,8 +58,7 @@ def run(
             return outputs
         winners = (*operands[1:], *outputs[1:], Buffer(0, (), "uint8", None, queue))[0]
         buffers = {"source": x, "target": outputs[0], "winners": winners}
-        aligned = not any(buffer.pointer % 16 for buffer in buffers.values())
-        samples = tuple(math.prod(t.shape[:-2]) for t in listings)
+        aligned = not any(buffer.pointer % PACK_BYTES for buffer in buffers.values())
         where = queue.device, queue.stream
         plan, tables = _prepare(
             primitive, windows, x.shape, (x.dtype, winners.dtype), samples, aligned, where
@@ -71,7 +70,7 @@ def run(
         buffers.update((name, queue.upload(array)) for name, array in plan.fresh.items())
         for name, (size, dtype) in plan.scratch.items():
             buffers[name] = queue.allocate((size,), dtype)
-        for variant, threads, words in plan.steps:
+        for variant, threads, words in plan.launches:
             filled = [
                 buffers[word.buffer].pointer + word.offset if isinstance(word, Address) else word
                 for word in words

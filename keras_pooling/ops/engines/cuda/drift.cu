@@ -5,17 +5,17 @@
 // integers does not depend on the order in which it is taken.
 
 template <int AXIS>
-DEVICE void note(const Launch& p, int64 cell, int32 i) {
+DEVICE void note(const Gather& p, int64 cell, int32 i) {
   if (AXIS < 3 - RANK) return;
-  const int32 drift = int32(cell - (i * p.lines[AXIS].step >> 31));
+  const int32 drift = int32(cell - (i * p.axes[AXIS].ratio >> 31));
   int32* bounds = p.target + 2 * AXIS;
   if (-drift > bounds[0]) atomicMax(bounds, -drift);
   if (drift > bounds[1]) atomicMax(bounds + 1, drift);
 }
 
 template <int AXIS>
-DEVICE int64 coordinate(const Launch& p, int64& cell) {
-  const Divider& radix = p.lines[AXIS].radix;
+DEVICE int64 coordinate(const Gather& p, int64& cell) {
+  const Divider& radix = p.axes[AXIS].radix;
   int64 quotient;
   if (sizeof(Offset) == 8) {
     quotient = cell / radix.divisor;
@@ -28,11 +28,11 @@ DEVICE int64 coordinate(const Launch& p, int64& cell) {
   return quotient;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) entry(const Launch p) {
+extern "C" __global__ void __launch_bounds__(THREADS) entry(const Gather p) {
   if (thread_number() >= p.threads) return;
   const Position at = locate(p);
   int64 cell = p.source_winners[row_offset<true>(p, at, at.i, at.j) + at.k * Offset(p.channels)];
-  if (cell < 0 || cell >= p.lines[0].sources * p.lines[1].sources * p.lines[2].sources) return;
+  if (cell < 0 || cell >= p.axes[0].sources * p.axes[1].sources * p.axes[2].sources) return;
   note<0>(p, coordinate<0>(p, cell), at.i);
   note<1>(p, coordinate<1>(p, cell), at.j);
   note<2>(p, cell, at.k);

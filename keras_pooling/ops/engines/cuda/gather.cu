@@ -17,37 +17,37 @@ struct Partial {
 };
 
 template <int AXIS>
-DEVICE Taps taps(const Launch& p, const Position& at, int32 target) {
+DEVICE Taps taps(const Gather& p, const Position& at, int32 target) {
   if (AXIS < 3 - RANK) return {0, 1};
-  const Line& line = p.lines[AXIS];
-  const int32* entry = line.table + at.sample * Offset(line.table_pitch) + target;
-  return {entry[0], entry[line.targets]};
+  const AxisMap& axis = p.axes[AXIS];
+  const int32* entry = axis.table + at.sample * Offset(axis.table_pitch) + target;
+  return {entry[0], entry[axis.targets]};
 }
 
 // Past the last source it repeats one, so that unrolled loads need no branch and can overlap.
 template <int AXIS, int BOUND>
-DEVICE int32 source_of(const Launch& p, Taps all, int32 tap) {
-  return all.first + (BOUND && tap >= all.count ? 0 : tap) * int32(p.lines[AXIS].step);
+DEVICE int32 source_of(const Gather& p, Taps all, int32 tap) {
+  return all.first + (BOUND && tap >= all.count ? 0 : tap) * int32(p.axes[AXIS].dilation);
 }
 
 template <int AXIS>
-DEVICE Label label_of(const Launch& p, const Position& at, Taps all, int32 source, int32 target) {
+DEVICE Label label_of(const Gather& p, const Position& at, Taps all, int32 source, int32 target) {
   if (AXIS < 3 - RANK) return 0;
   int32 cell = BACKWARD ? target : source;
   if (p.local) cell -= BACKWARD ? origin<AXIS>(p, at, source) : all.first;
-  return Label(cell) * Label(p.lines[AXIS].radix.divisor);
+  return Label(cell) * Label(p.axes[AXIS].radix.divisor);
 }
 
 template <int AXIS>
-DEVICE Work divisor_of(const Launch& p, const Position& at, int32 window) {
+DEVICE Work divisor_of(const Gather& p, const Position& at, int32 window) {
   if (AXIS < 3 - RANK) return 1;
   if (p.divisor) return AXIS == 2 ? Work(p.divisor) : Work(1);
-  const Line& line = p.lines[AXIS];
-  return Work(line.divisors[at.sample * Offset(line.window_pitch) + window]);
+  const AxisMap& axis = p.axes[AXIS];
+  return Work(axis.divisors[at.sample * Offset(axis.window_pitch) + window]);
 }
 
 DEVICE void merge(
-    const Launch& p, Partial& total, Offset offset, Label label, Work divisor, bool first, bool real
+    const Gather& p, Partial& total, Offset offset, Label label, Work divisor, bool first, bool real
 ) {
   const auto values = load<LANES>(p.source + offset);
   Pack<Winner, LANES> winners = {};
@@ -72,11 +72,11 @@ DEVICE void merge(
 // Two resident blocks leave a thread 128 registers, too few for the widest variants.
 constexpr int BLOCKS = sizeof(Offset) == 8 || sizeof(Work) == 8 || LANES == 16 ? 1 : 2;
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const Launch p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const Gather p) {
   if (thread_number() >= p.threads) return;
   const Position at = locate(p);
   const Taps depth = taps<0>(p, at, at.i), height = taps<1>(p, at, at.j);
-  const int32 width = int32(p.lines[2].targets), pitch = int32(p.run_pitch);
+  const int32 width = int32(p.axes[2].targets), pitch = int32(p.run_pitch);
   int32 k[RUN];
   Taps length[RUN];
   Partial totals[RUN] = {};

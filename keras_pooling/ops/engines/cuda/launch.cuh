@@ -1,24 +1,27 @@
-// The one argument of the kernels that visit every target. `planning.py` fills it, word by word.
+// The one argument of the kernels that visit every target. `records.py` has its twin.
 //
 // Forward, targets are windows and sources are cells; backward they swap. A tensor is
 // (samples, planes, depth, height, width, channels), of which the last RANK spatial axes exist.
 
-struct Line {
+struct AxisMap {
   const int32* table;  // for each sample, every target's first source, then their counts
   int64 table_pitch;
   const int32* origins;   // each window's first cell
   const int32* divisors;  // and its divisor
   int64 window_pitch;
-  int64 sources, targets, step;
+  int64 sources, targets;
+  int64 dilation;  // the distance between two sources of a target
+  int64 span;      // no target has more sources
+  int64 ratio;     // of cells to windows, with 31 binary places
   Divider radix;  // what a label counts for each cell of this axis
 };
 
-struct Launch {
+struct Gather {
   const Source* source;
   const Winner* source_winners;
   Target* target;
   Winner* target_winners;
-  Line lines[3];
+  AxisMap axes[3];
   int64 planes, channels;
   int64 local;     // whether labels count from each window's first cell
   int64 divisor;   // of every sum, or 0 for the tables' divisors
@@ -36,7 +39,7 @@ struct Position {
 DEVICE uint32 thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Neighbouring threads get neighbouring targets, whatever the layout.
-DEVICE Position locate(const Launch& p) {
+DEVICE Position locate(const Gather& p) {
   uint32 n = thread_number();
   Position at;
   at.channel = (Offset(p.first[5]) + p.extent[5].split(n)) * LANES;
@@ -51,8 +54,8 @@ DEVICE Position locate(const Launch& p) {
 
 // The offset of element (i, j, 0, channel) among the sources, or among the targets.
 template <bool TARGETS>
-DEVICE Offset row_offset(const Launch& p, const Position& at, int32 i, int32 j) {
-  const Line &a = p.lines[0], &b = p.lines[1], &c = p.lines[2];
+DEVICE Offset row_offset(const Gather& p, const Position& at, int32 i, int32 j) {
+  const AxisMap &a = p.axes[0], &b = p.axes[1], &c = p.axes[2];
   Offset row = at.plane;
   if (RANK > 2) row = row * Offset(TARGETS ? a.targets : a.sources) + i;
   if (RANK > 1) row = row * Offset(TARGETS ? b.targets : b.sources) + j;
@@ -60,7 +63,7 @@ DEVICE Offset row_offset(const Launch& p, const Position& at, int32 i, int32 j) 
 }
 
 template <int AXIS>
-DEVICE int32 origin(const Launch& p, const Position& at, int32 window) {
-  const Line& line = p.lines[AXIS];
-  return AXIS < 3 - RANK ? 0 : line.origins[at.sample * Offset(line.window_pitch) + window];
+DEVICE int32 origin(const Gather& p, const Position& at, int32 window) {
+  const AxisMap& axis = p.axes[AXIS];
+  return AXIS < 3 - RANK ? 0 : axis.origins[at.sample * Offset(axis.window_pitch) + window];
 }

@@ -4,72 +4,60 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.engines.cuda.variants import Variant
+from keras_pooling.ops.engines import shared
+from keras_pooling.ops.engines.cuda import records
+from keras_pooling.ops.engines.cuda.records import Address, AxisMap, Buffers, Word, divider
+from keras_pooling.ops.engines.cuda.variants import THREADS, Variant
+from keras_pooling.ops.geometry.anywhere import is_anywhere
 from keras_pooling.ops.geometry.tables import host_table, transposed
 
 MOST_THREADS = 2**30
 """In one launch, so that a thread's number can be taken apart in 32 bits."""
 NARROW_OFFSETS = 2**31
 """Tensors with fewer elements are indexed in 32 bits."""
+PACK_BYTES = 16
+"""The widest load."""
+# The rest have not been tuned on a GPU.
 _UNROLLED = 3
-_LONGEST_FLOAT32_SUM = 1024
+"""The widest window whose loops are unrolled."""
+_SHORTEST_RUN_ROW, _FEW_LOADS = 16, 4
+"""Without packs, a thread takes 2 targets of a row that is long enough, to keep loads in flight; or
+4, if each has few sources."""
+_MOST_REREADS, _MOST_SOURCES = 12, 256
+"""A pass for each axis goes through memory. It pays only if each cell would be read more often than
+this, or a thread would have more sources."""
+_NO_DRIFT = 1 - 2**31
 
 
-class Address(NamedTuple):
-    """A pointer into a buffer that is named now and allocated later."""
-
-    buffer: str
-    offset: int = 0
-
-
-Word: TypeAlias = int | Address
-
-
-class Step(NamedTuple):
+class Launch(NamedTuple):
     variant: Variant
     threads: int
     words: Sequence[Word]
     """The kernel's argument."""
 
 
+class Scratch(NamedTuple):
+    size: int
+    dtype: str
+
+
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """Besides the buffers here, steps name "source", "target", "winners" and "listing0" onwards."""
+    """Besides the buffers here, launches name "source", "target", "winners" and "listing0" on."""
 
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    launches: list[Launch] = dataclasses.field(default_factory=list)
     tables: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """Read only, so a device keeps its copy."""
     fresh: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """Copied to the device for each call."""
-    scratch: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
-    """Sizes and types."""
-
-
-class Line(NamedTuple):
-    """One axis, from targets to sources: `Line` in launch.cuh, and the widest count."""
-
-    table: Word = 0
-    table_pitch: int = 0
-    origins: Word = 0
-    divisors: Word = 0
-    window_pitch: int = 0
-    sources: int = 1
-    targets: int = 1
-    step: int = 1
-    radix: int = 2**30
-    span: int = 1
-
-
-def _divider(divisor: int) -> tuple[int, int, int]:
-    shift = (divisor - 1).bit_length()
-    return divisor, 2**32 * (2**shift - divisor) // divisor + 1, shift
+    scratch: dict[str, Scratch] = dataclasses.field(default_factory=dict)
 
 
 def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -83,149 +71,190 @@ def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int,
         yield first, tuple(min(size, n - i) for i, n, size in zip(first, extents, sizes))
 
 
-def _itemsize(dtype: str) -> int:
-    return dtypes.numpy_dtype(dtype).itemsize
+def _loops(variant: Variant, axes: Sequence[AxisMap], channels: int, aligned: bool) -> Variant:
+    """Chooses the loops of `gather.cu`, and the type to work in."""
+    work, spans = dtypes.widened(variant.source), [axis.span for axis in axes]
+    if variant.op in ("sum", "spread"):
+        work = shared.sum_type(work, math.prod(spans) if variant.op == "sum" else max(spans))
+    lanes = PACK_BYTES // dtypes.itemsize(variant.source)
+    lanes = lanes if aligned and channels % lanes == 0 else 1
+    *_, rows, columns = (span if span <= _UNROLLED else 0 for span in (1, *spans))
+    run = 1
+    if lanes == 1 and columns and axes[-1].targets >= _SHORTEST_RUN_ROW:
+        run = 4 if 0 < rows * columns <= _FEW_LOADS else 2
+    return variant._replace(work=work, lanes=lanes, run=run, rows=rows, columns=columns)
 
 
 class Planner:
     def __init__(
         self, primitive: Primitive, windows: Windows, shape: Sequence[int], samples: Sequence[int]
     ) -> None:
+        """`samples` has the number of rows of each listing."""
         self.primitive, self.windows, self.plan = primitive, windows, Plan()
-        self.listed = samples
-        self.samples = max(samples, default=1)
-        self.planes = math.prod(shape[: windows.first]) // self.samples
-        self.channels = math.prod(shape[windows.stop :])
+        self.rows = [*samples] * windows.rank if windows.draw else samples
+        self.layout = shared.layout(windows, shape, samples)
 
-    def _forward(self, a: int, axis: Axis) -> Line:
-        line = Line(sources=axis.size, targets=axis.length, radix=self.windows.radices[a])
-        if axis.rule is None:
-            name, row, pitch = f"listing{a}", 1, 2 * axis.length * (self.listed[a] > 1)
-            span = axis.span or axis.size
-        elif axis.span is None:  # unpooling
-            return line
+    def build(self, dtype: str, winner: str, aligned: bool) -> Plan:
+        primitive, windows, layout = self.primitive, self.windows, self.layout
+        if windows.draw:
+            self._draw()
+        axes = [self._forward(a, axis) for a, axis in enumerate(windows.axes)]
+        reads, writes = primitive.reads_winners, primitive is Primitive.ARGMAX
+        winners = Address("winners")
+        buffers = Buffers(
+            Address("source"), winners if reads else 0, Address("target"), winners if writes else 0
+        )
+        if dtype == "bool" or (reads and dtype in dtypes.INTEGERS):  # these sums wrap round
+            dtype = f"uint{8 * dtypes.itemsize(dtype)}"
+        if primitive is Primitive.PICK:
+            variant = Variant("pick", source=dtype, target=dtype, winner=winner)
+            self._visit(variant, buffers, axes, layout)
+            return self.plan
+        if is_anywhere(windows):
+            self.plan.fresh["drifts"] = np.full((3, 2), _NO_DRIFT, np.int32)
+            found = Buffers(source_winners=winners, target=Address("drifts"))
+            self._visit(Variant("drift", winner=winner), found, axes, layout)
+        if primitive.backward:
+            axes = [self._backward(a, axis, axes[a]) for a, axis in enumerate(windows.axes)]
+        op = shared.operation(primitive, windows, dtype)
+        result = dtypes.averaged(dtype) if op == "sum" else dtype
+        whole = Variant("gather", op, dtype, result, dtype, winner, reads, writes)
+        if self._separable(axes):
+            self._passes(whole, buffers, axes, aligned)
         else:
-            name, row, pitch, span = f"table{a}", 2, 0, int(host_table(axis).count.max())
-            self.plan.tables[name] = np.stack(host_table(axis))
-        table, divisors = Address(name), Address(name, 4 * row * axis.length)
-        return Line(
-            table, pitch, table, divisors, pitch, *line[5:7], axis.dilation, line.radix, span
+            variant = _loops(whole, axes, layout.channels, aligned)
+            self._visit(variant, buffers, axes, layout, windows.divisor or 0)
+        return self.plan
+
+    def _add(self, variant: Variant, threads: int, argument: tuple[object, ...]) -> None:
+        self.plan.launches.append(Launch(variant, threads, tuple(records.words(argument))))
+
+    def _listing(self, a: int) -> Address:
+        return Address(f"drawn{a}" if self.windows.draw else f"listing{a}")
+
+    def _draw(self) -> None:
+        """One launch makes every axis's listing from the seeds."""
+        windows, samples, axes = self.windows, self.layout.samples, [records.DrawnAxis()] * 3
+        assert windows.draw
+        for a, axis in enumerate(windows.axes):
+            listing = self._listing(a)
+            self.plan.scratch[listing.buffer] = Scratch(samples * 2 * axis.length, "int32")
+            axes[a] = records.DrawnAxis(listing, axis.size, axis.length)
+        draws = records.Draws(Address("listing0"), *windows.draw, windows.rank, tuple(axes))
+        self._add(Variant("draw"), samples * windows.rank * THREADS, draws)
+
+    def _forward(self, a: int, axis: Axis) -> AxisMap:
+        made = AxisMap(
+            sources=axis.size,
+            targets=axis.length,
+            dilation=axis.dilation,
+            ratio=(axis.size << records.RATIO_BITS) // axis.length,
+            radix=divider(self.windows.radices[a]),
+        )
+        if is_anywhere(self.windows):
+            return made
+        # A listing's rows are starts and counts. A table has a third, of divisors.
+        if axis.rule is None:
+            table, divisor_row, span = self._listing(a), 1, axis.span or axis.size
+            pitch = 2 * axis.length if self.rows[a] > 1 else 0
+        else:
+            table, divisor_row, span = Address(f"table{a}"), 2, int(host_table(axis).count.max())
+            pitch = 0
+            self.plan.tables[table.buffer] = np.stack(host_table(axis))
+        return made._replace(
+            table=table,
+            origins=table,
+            divisors=Address(table.buffer, divisor_row * axis.length * dtypes.itemsize("int32")),
+            table_pitch=pitch,
+            window_pitch=pitch,
+            span=span,
         )
 
-    def _backward(self, a: int, axis: Axis, line: Line) -> Line:
-        name, n, m = f"cover{a}", axis.size, axis.length
-        line = line._replace(table=Address(name), sources=m, targets=n)
-        if axis.rule is not None and axis.span is not None:
+    def _backward(self, a: int, axis: Axis, forward: AxisMap) -> AxisMap:
+        """The transposed table: from the host if it is known there, or else from `cover.cu`."""
+        covers, n, m = Address(f"cover{a}"), axis.size, axis.length
+        made = forward._replace(table=covers, sources=m, targets=n)
+        listing: Word = 0
+        drifts: Word = 0
+        if is_anywhere(self.windows):
+            slot, samples, span = a + 3 - self.windows.rank, 1, m
+            drifts = Address("drifts", slot * self.plan.fresh["drifts"].strides[0])
+        elif axis.rule is None:
+            listing, samples, span = self._listing(a), self.rows[a], axis.flipped().span or m
+        else:
             flipped, table = transposed(axis, host_table(axis))
-            self.plan.tables[name] = np.stack(table[:2])
-            return line._replace(step=flipped.dilation, span=int(table.count.max()))
-        samples = self.listed[a] if axis.rule is None else 1
-        self.plan.scratch[name] = samples * 2 * n, "int32"
-        listing: Word = Address(f"listing{a}") if axis.rule is None else 0
-        drifts: Word = 0 if listing else Address("drifts", 8 * (a + 3 - self.windows.rank))
+            self.plan.tables[covers.buffer] = np.stack([table.start, table.count])
+            return made._replace(dilation=flipped.dilation, span=int(table.count.max()))
+        self.plan.scratch[covers.buffer] = Scratch(samples * 2 * n, "int32")
         batch = max(MOST_THREADS // n, 1)
         for first in range(0, samples, batch):
             threads = min(batch, samples - first) * n
-            words = listing, drifts, (n << 31) // m, Address(name), m, threads, first, *_divider(n)
-            self.plan.steps.append(Step(Variant("cover"), threads, words))
-        return line._replace(table_pitch=2 * n * (samples > 1), span=m)
+            cover = records.Cover(
+                listing, drifts, made.ratio, covers, m, threads, first, divider(n)
+            )
+            self._add(Variant("cover"), threads, cover)
+        return made._replace(table_pitch=2 * n if samples > 1 else 0, span=span)
 
-    def _launch(
+    def _visit(
         self,
         variant: Variant,
-        buffers: Sequence[Word],
-        lines: Sequence[Line],
-        planes: int,
-        channels: int,
+        buffers: Buffers,
+        pooled: Sequence[AxisMap],
+        layout: shared.Layout,
         divisor: int = 0,
     ) -> None:
-        sizes = [math.prod(a.sources for a in lines), math.prod(a.targets for a in lines)]
-        elements = self.samples * max(planes * max(sizes) * channels, 2 * max(sizes))
-        variant = variant._replace(
-            rank=len(lines), offset="int32" if elements < NARROW_OFFSETS else "int64"
-        )
-        lines = [Line()] * (3 - len(lines)) + list(lines)
-        pitch = -(-lines[2].targets // variant.run)
-        words = [*buffers, *(word for line in lines for word in (*line[:8], *_divider(line.radix)))]
-        words += planes, channels, int(self.windows.local), divisor, pitch
-        box = self.samples, planes, lines[0].targets, lines[1].targets, pitch
-        for first, extents in _boxes((*box, channels // variant.lanes)):
-            threads, dividers = math.prod(extents), itertools.chain(*map(_divider, extents))
-            self.plan.steps.append(Step(variant, threads, (*words, threads, *first, *dividers)))
-
-    def _gather(
-        self, variant: Variant, lines: Sequence[Line], channels: int, aligned: bool
-    ) -> Variant:
-        """Chooses the loops, and the type to work in."""
-        work = dtypes.widened(variant.source)
-        if variant.op in ("sum", "spread"):
-            terms = math.prod(line.span for line in lines) if variant.op == "sum" else 1
-            terms = max(terms, *(line.span for line in lines))
-            work = "float64" if work == "float64" or terms > _LONGEST_FLOAT32_SUM else "float32"
-        lanes = 16 // _itemsize(variant.source)
-        lanes = lanes if aligned and channels % lanes == 0 else 1
-        rows, columns = [1, *(line.span * (line.span <= _UNROLLED) for line in lines)][-2:]
-        run = 1
-        if lanes == 1 and columns and lines[-1].targets >= 16:  # keeps enough loads in flight
-            run = 4 if 0 < rows * columns <= 4 else 2
-        return variant._replace(work=work, lanes=lanes, run=run, rows=rows, columns=columns)
-
-    def _separable(self, lines: Sequence[Line]) -> bool:
-        if self.primitive is Primitive.PLACE or sum(line.span > 1 for line in lines) < 2:
-            return False
-        # Every pass goes through memory, so it pays only where windows overlap much or are few.
-        spans = [axis.span or axis.size for axis in self.windows.axes]
-        overlap = math.prod(spans) * math.prod(self.windows.lengths) / math.prod(self.windows.sizes)
-        return overlap > 12 or (math.prod(spans) > 256 and not self.primitive.backward)
-
-    def build(self, dtype: str, winner: str, aligned: bool) -> Plan:
-        primitive, windows = self.primitive, self.windows
-        lines = [self._forward(a, axis) for a, axis in enumerate(windows.axes)]
-        source, target, winners = map(Address, ("source", "target", "winners"))
-        reads, writes = primitive.reads_winners, primitive is Primitive.ARGMAX
-        buffers = source, winners if reads else 0, target, winners if writes else 0
-        if dtype == "bool" or (reads and dtype in dtypes.INTEGERS):  # these sums wrap round
-            dtype = f"uint{8 * _itemsize(dtype)}"
-        if primitive is Primitive.PICK:
-            variant = Variant("pick", source=dtype, target=dtype, winner=winner)
-            self._launch(variant, buffers, lines, self.planes, self.channels)
-            return self.plan
-        if primitive is Primitive.PLACE and lines[0].table == 0:
-            self.plan.fresh["drifts"] = np.full(6, 1 - 2**31, np.int32)
-            ratios = [line._replace(step=(line.sources << 31) // line.targets) for line in lines]
-            pointers = 0, winners, Address("drifts"), 0
-            self._launch(
-                Variant("drift", winner=winner), pointers, ratios, self.planes, self.channels
+        """Launches a thread for every target, or pack or run of targets."""
+        samples, planes, channels = layout
+        cells = max(math.prod(a.sources for a in pooled), math.prod(a.targets for a in pooled))
+        elements = samples * cells * max(planes * channels, 2)  # a table has 2 entries a target
+        offset = "int32" if elements < NARROW_OFFSETS else "int64"
+        variant = variant._replace(rank=len(pooled), offset=offset)
+        outer, middle, inner = axes = (*[AxisMap()] * (3 - len(pooled)), *pooled)
+        run_pitch = math.ceil(inner.targets / variant.run)
+        box = samples, planes, outer.targets, middle.targets, run_pitch, channels // variant.lanes
+        for first, extents in _boxes(box):
+            argument = records.Gather(
+                buffers=buffers,
+                axes=axes,
+                planes=planes,
+                channels=channels,
+                local=self.windows.local,
+                divisor=divisor,
+                run_pitch=run_pitch,
+                threads=math.prod(extents),
+                first=first,
+                extent=tuple(map(divider, extents)),
             )
-        if primitive.backward:
-            lines = [self._backward(a, axis, lines[a]) for a, axis in enumerate(windows.axes)]
-        op = "nanmax" if windows.skip_nans and dtype in dtypes.FLOATS else "max"
-        op = op if primitive.derivative is not primitive else primitive.name.lower()
-        result = dtypes.averaged(dtype) if op == "sum" else dtype
-        whole = Variant("gather", op, dtype, result, dtype, winner, reads, writes)
-        if self._separable(lines):
-            self._passes(whole, buffers, lines, aligned)
-        else:
-            variant = self._gather(whole, lines, self.channels, aligned)
-            self._launch(variant, buffers, lines, self.planes, self.channels, windows.divisor or 0)
-        return self.plan
+            self._add(variant, argument.threads, argument)
+
+    def _separable(self, axes: Sequence[AxisMap]) -> bool:
+        if self.primitive is Primitive.PLACE or sum(axis.span > 1 for axis in axes) < 2:
+            return False
+        windows = self.windows
+        sources = math.prod(axis.span or axis.size for axis in windows.axes)
+        rereads = sources * math.prod(windows.lengths) / math.prod(windows.sizes)
+        return rereads > _MOST_REREADS or (sources > _MOST_SOURCES and not self.primitive.backward)
 
     def _passes(
-        self, whole: Variant, buffers: Sequence[Word], lines: Sequence[Line], aligned: bool
+        self, whole: Variant, buffers: Buffers, axes: Sequence[AxisMap], aligned: bool
     ) -> None:
         """One axis at a time, the last first. The axes not in turn count as planes or channels."""
         between = whole.source if "max" in whole.op else dtypes.widened(whole.target)
-        variant, source, channels = whole, buffers[:2], self.channels
-        for a, line in reversed(list(enumerate(lines))):
-            planes = self.planes * math.prod(before.sources for before in lines[:a])
-            size, target = self.samples * planes * line.targets * channels, buffers[2:]
-            if a > 0:
-                self.plan.scratch[f"values{a}"] = size, between
-                self.plan.scratch[f"labels{a}"] = size * whole.writes_winners, whole.winner
-                target = Address(f"values{a}"), Address(f"labels{a}")
-            variant = variant._replace(target=between if a > 0 else whole.target)
-            divisor = 0 if self.windows.divisor is None else 1 if a else self.windows.divisor
-            chosen = self._gather(variant, [line], channels, aligned)
-            self._launch(chosen, (*source, *target), [line], planes, channels, divisor)
+        variant, now, channels = whole, buffers, self.layout.channels
+        for a, axis in reversed(list(enumerate(axes))):
+            planes = self.layout.planes * math.prod(before.sources for before in axes[:a])
+            layout = self.layout._replace(planes=planes, channels=channels)
+            if a == 0:
+                variant, divisor = variant._replace(target=whole.target), self.windows.divisor or 0
+                now = now._replace(target=buffers.target, target_winners=buffers.target_winners)
+            else:
+                variant, divisor = variant._replace(target=between), int(bool(self.windows.divisor))
+                size = math.prod(layout) * axis.targets
+                self.plan.scratch[f"values{a}"] = Scratch(size, between)
+                self.plan.scratch[f"labels{a}"] = Scratch(size * whole.writes_winners, whole.winner)
+                now = now._replace(
+                    target=Address(f"values{a}"), target_winners=Address(f"labels{a}")
+                )
+            self._visit(_loops(variant, [axis], channels, aligned), now, [axis], layout, divisor)
             variant = variant._replace(source=between, reads_winners=whole.writes_winners)
-            source, channels = target, channels * line.targets
+            now, channels = Buffers(now.target, now.target_winners), channels * axis.targets

@@ -8,11 +8,14 @@ THREADS = 256
 
 
 class Variant(NamedTuple):
+    """What a kernel is compiled for. Each field but the first is a type or constant in it."""
+
     file: str
     op: str = "max"
     source: str = "int32"
     target: str = "int32"
     work: str = "int32"
+    """The type in registers."""
     winner: str = "uint8"
     reads_winners: bool = False
     writes_winners: bool = False
@@ -22,6 +25,7 @@ class Variant(NamedTuple):
     run: int = 1
     rows: int = 0
     columns: int = 0
+    """The top of `gather.cu` explains these four."""
 
     def code(self) -> str:
         """A translation unit with one kernel, `entry`."""

@@ -1,5 +1,11 @@
-"""The tuned CPU engine: SIMD kernels on threads, compiled on first use and cached on disk."""
+"""The tuned CPU engine: SIMD kernels on threads, compiled on first use and cached on disk.
 
+Python makes a plan for each new shape (`choosing`, `planning`). All that follows is native code:
+`running` shares the jobs out, `deriving` draws the regions, and `gathering` or `routing` pools.
+This file is the way in for NumPy arrays, and `graphs` that for compiled programs.
+"""
+
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -9,22 +15,25 @@ import numpy as np
 from llvmlite import binding
 
 from keras_pooling.ops.core import dtypes, primitives
-from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.numba import planning, runtime
-from keras_pooling.ops.geometry.tables import tables_of
+from keras_pooling.ops.engines import threads
+from keras_pooling.ops.engines.numba import planning, records, running
+from keras_pooling.ops.engines.numba.records import Status
+from keras_pooling.ops.engines.numba.vectors import CACHE_LINE
 
-_NO_WINNERS = np.empty(0, np.uint8)
 _PIECE = 2**20
 """Bytes of a scattered view that are copied at a time."""
+_MOST_PIECES = 16
+_ALIGNED = 2**14
+"""Bytes from which on a result starts on a cache line, as the frameworks want to borrow it."""
 
 
 @functools.cache
 def obstacle(dtype: str) -> str | None:
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    if dtype == "float16" and runtime.X86:
+    if dtype == "float16" and running.X86:
         features = numba.config.CPU_FEATURES
         if "+f16c" not in (
             binding.get_host_cpu_features().flatten() if features is None else features
@@ -33,33 +42,12 @@ def obstacle(dtype: str) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)
-def _prepare(
-    primitive: Primitive,
-    windows: Windows,
-    operands: tuple[tuple[tuple[int, ...], np.dtype], ...],
-    listings: tuple[bytes, ...],
-) -> tuple[tuple[int, ...], list[np.dtype], planning.Plan | None]:
-    """The results' shape and types, and how to fill them."""
-    shapes, names = [shape for shape, _ in operands], [dtype.name for _, dtype in operands]
-    primitives.check(primitive, windows, shapes)
-    shape, types = primitives.results(primitive, windows, shapes[0], names[0])
-    plan = None
-    if math.prod(shape):
-        rows = [
-            np.frombuffer(t, np.int32).reshape(-1, 2, m) for t, m in zip(listings, windows.lengths)
-        ]
-        if any(len(t) not in (1, shape[0]) for t in rows):
-            raise ValueError(
-                f"Per-sample windows must match the batch. Received: shape={shapes[0]}"
-            )
-        tables = tables_of(HOST, windows, [t[0] if len(t) == 1 else t for t in rows])
-        plan = planning.plan(primitive, windows, tables, shapes[0], names[0], names[-1])
-    return shape, [dtypes.numpy_dtype(name) for name in types], plan
-
-
-def _bytes(x: np.ndarray) -> np.ndarray:
-    return x.ravel().view(np.uint8)  # `ravel` copies what is not contiguous
+def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + CACHE_LINE - 1, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def run(
@@ -75,23 +63,49 @@ def run(
         here, there = (-1, 1) if windows.first == 1 else (1, -1)
         moved = [np.moveaxis(operand, here, there) for operand in operands]
         if moved[-1].flags.c_contiguous:
-            primitives.check(primitive, windows, [operand.shape for operand in operands])
+            shapes = [array.shape for array in (*operands, *listings)]
+            primitives.check(primitive, windows, *primitive.split(shapes))
             made = run(primitive, windows._replace(first=3 - windows.first), moved, listings)
             return [np.moveaxis(result, there, here) for result in made]
-    described = tuple([(operand.shape, operand.dtype) for operand in operands])
-    tables = tuple([np.asarray(t, np.int32).tobytes() for t in listings])
-    shape, types, plan = _prepare(primitive, windows, described, tables)
+    plan = planning.plan(
+        primitive,
+        windows,
+        tuple([array.shape for array in (*operands, *listings)]),
+        tuple([dtypes.name_of(operand.dtype) for operand in operands]),
+    )
     if outputs is None:
-        outputs = [runtime.empty(shape, dtype, math.prod(shape)) for dtype in types]
-    if plan is None:
-        return outputs
+        outputs = [empty(plan.shape, dtypes.numpy_dtype(dtype)) for dtype in plan.types]
     if not x.flags.c_contiguous and x.nbytes > 2 * _PIECE and len(x) > 1:
-        step = max(_PIECE * len(x) // x.nbytes, len(x) // 16, 1)
-        for i in range(0, len(x), step):
-            own = [t[i : i + step] if t.ndim == 3 else t for t in listings]
-            pieces = [np.ascontiguousarray(operand[i : i + step]) for operand in operands]
-            run(primitive, windows, pieces, own, [output[i : i + step] for output in outputs])
-        return outputs
-    winners = (*operands[1:], *outputs[1:], _NO_WINNERS)[0]
-    plan(_bytes(x), _bytes(outputs[0]), _bytes(winners))
+        samples = max(_PIECE * len(x) // x.nbytes, len(x) // _MOST_PIECES, 1)
+        for i in range(0, len(x), samples):
+            part = slice(i, i + samples)
+            own = [t[part] if t.ndim > windows.listing_axes and len(t) > 1 else t for t in listings]
+            pieces = [np.ascontiguousarray(operand[part]) for operand in operands]
+            run(primitive, windows, pieces, own, [output[part] for output in outputs])
+    elif plan.record.jobs:
+        operands = [np.ascontiguousarray(operand) for operand in operands]
+        listings = [np.ascontiguousarray(listing, np.int32) for listing in listings]
+        _execute(plan, (operands[0], outputs[0], *operands[1:], *outputs[1:]), listings)
     return outputs
+
+
+_c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(records.Call)))
+
+
+def _execute(
+    plan: planning.Plan, buffers: Sequence[np.ndarray], listings: Sequence[np.ndarray]
+) -> None:
+    """`buffers` are in the order of the members of a `Call`."""
+    call = records.Call(plan.address, *[buffer.ctypes.data for buffer in buffers], threads=1)
+    for a, listing in enumerate(listings):
+        call.listings[a] = listing.ctypes.data
+    if plan.record.threads > 1:
+        call.threads = min(plan.record.threads, threads.count())
+        call.team, call.team_size = threads.team(call.threads)
+        if not call.team:
+            running.hire(call.threads)
+    status = _c_function(plan.record.execute)(call)
+    if status == Status.NO_MEMORY:
+        raise MemoryError("There is no memory for the kernel's scratch.")
+    if status == Status.OVERRUN:
+        raise IndexError("A kernel would have overrun a buffer.")

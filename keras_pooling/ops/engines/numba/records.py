@@ -1,90 +1,175 @@
-"""A run's geometry as NumPy records, which a kernel reads through one pointer.
+"""The structures that Python fills and the native code reads."""
 
-Tuples of arrays would do too, but they double the time that Numba takes to compile a kernel.
-"""
-
-from typing import Any, NamedTuple
-
-import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
-
-from keras_pooling.ops.engines.numba.runtime import step
-from keras_pooling.ops.engines.numba.tiles import Line
+import ctypes
+import enum
+import inspect
+from typing import Any
 
 
-def record_type(*fields: str, floats: tuple[str, ...] = ()) -> np.dtype:
-    return np.dtype([(field, "f8" if field in floats else "i8") for field in fields], align=True)
+class _Annotated(type(ctypes.Structure)):  # type: ignore[misc]
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        if members := inspect.get_annotations(cls).items():
+            word = ctypes.c_int64
+            cls._fields_ = [(name, word if kind is int else kind) for name, kind in members]
 
 
-LINE = record_type(*Line._fields, "tile_count", "target_pitch", "window_pitch")
-"""A `Line` with addresses for arrays. A pitch is the distance between two samples' rows."""
+Structure: Any = _Annotated("Structure", (ctypes.Structure,), {})
+"""The base of C structures whose members are declared by annotation. `int` is a 64-bit word."""
 
 
-def pack(kind: np.dtype, *rows: tuple[Any, ...]) -> np.ndarray:
-    """An array stands for its address, so the caller has to keep it alive."""
-    plain = [tuple(v.ctypes.data if isinstance(v, np.ndarray) else v for v in row) for row in rows]
-    return np.array(plain, kind)
+def array(kind: Any, length: int) -> Any:
+    return (ctypes.c_int64 if kind is int else kind) * length
 
 
-def pitch(rows: np.ndarray) -> int:
-    return rows.shape[1] if len(rows) > 1 else 0
+class Status(enum.IntEnum):
+    DONE = 0
+    NO_MEMORY = 1
+    OVERRUN = 2
+    """Found only under `NUMBA_BOUNDSCHECK`."""
 
 
-def line(axis: Line) -> tuple[Any, ...]:
-    return (*axis, len(axis.tiles), pitch(axis.start), pitch(axis.origin))
-
-
-def _reader(kind: Any, result: Any) -> Any:
-    @intrinsic
-    def entry(_: Any, address: Any, index: Any) -> Any:
-        def build(context: Any, b: Any, signature: Any, args: Any) -> Any:
-            pointer = b.inttoptr(args[0], context.get_value_type(kind).as_pointer())
-            value = b.load(b.gep(pointer, [args[1]]))
-            return b.sext(value, ir.IntType(64)) if kind == types.int32 else value
-
-        return result(types.int64, types.int64), build
-
-    return entry
-
-
-int32_at = _reader(types.int32, types.int64)
-int64_at = _reader(types.int64, types.int64)
-float64_at = _reader(types.float64, types.float64)
-
-
-class Cursor(NamedTuple):
-    """One sample's rows of a `LINE`. Unlike the record, it need not be reread after each store."""
+class AxisRecord(Structure):
+    """One axis, from targets to sources. The five tables are offsets from `Call.tables`."""
 
     start: int
-    taps: int
+    count: int
+    """int32: for each target, its first source and their number."""
     origin: int
+    widths: int
+    """int32: for each window, its first cell and, if the table is derived, its number of cells."""
     scale: int
-    step: int
+    """float64: for each window, its divisor; backward, the reciprocal."""
+    target_pitch: int
+    window_pitch: int
+    """The distance between two samples' rows in those tables; 0 if they share one."""
+    sources: int
+    targets: int
+    dilation: int
+    """The distance between two sources of a target."""
     period: int
+    """Targets this far apart have sources that are equal modulo `dilation`."""
     radix: int
+    """What a label counts for each cell of this axis."""
 
 
-@step
-def cursor(line: Any, sample: int) -> Cursor:
-    targets, windows = sample * line.target_pitch, sample * line.window_pitch
-    start, count = line.start + 4 * targets, line.taps + 4 * targets
-    origins, scales = line.origin + 4 * windows, line.scale + 8 * windows
-    return Cursor(start, count, origins, scales, line.step, line.period, line.radix)
+class Cut(Structure):
+    """The targets of one axis from `first` to `stop`, in `tiles` tiles of `length`."""
+
+    first: int
+    stop: int
+    length: int
+    tiles: int
 
 
-@step
-def taps(line: Cursor, target: int) -> tuple[int, int]:
-    """A target's first source, and their number."""
-    return int32_at(line.start, target), int32_at(line.taps, target)
+class Region(Structure):
+    """Where values and their labels lie in a thread's scratch memory."""
+
+    values: int
+    labels: int
+    end: int
 
 
-@step
-def origin(line: Cursor, window: int) -> int:
-    return int32_at(line.origin, window)
+Axes: Any = array(AxisRecord, 3)
+Cuts: Any = array(Cut, 3)
+Addresses: Any = array(int, 3)
 
 
-@step
-def scale(line: Cursor, window: int, used: bool) -> float:
-    return float64_at(line.scale, window) if used else 1.0
+class Launch(Structure):
+    """Jobs of one shape. A job is one tile of a group of planes."""
+
+    jobs: int
+    cuts: Cuts
+    planes: int
+    """For each sample. With `bands`, each band of a plane counts as one."""
+    group: int
+    bands: int
+    source_shift: int
+    target_shift: int
+    label_shift: int
+    """From one band to the next."""
+    prefetch_lead: int
+    prefetch_ratio: int
+    """The input is prefetched so many elements past the target's offset times this ratio."""
+    window: int
+    interior_start: int
+    interior_stop: int
+    """For vectors along rows, the last axis's window and its `tiles.interior`."""
+    extent: int
+    """For routing, the most cells from a window's first to its last on the axis that is cut."""
+    rows: Region
+    lanes: Region
+    source_tile: Region
+    target_tile: Region
+    halfway: Region
+    stack: Region
+
+
+class Sizes(Structure):
+    """The bytes in each buffer of a call."""
+
+    source: int
+    target: int
+    labels: int
+    cells: int
+
+
+class PlanRecord(Structure):
+    """All that a call needs besides its buffers."""
+
+    execute: int
+    work: int
+    kernel: int
+    derive: int
+    """The addresses of C functions. Without listings, `derive` is 0."""
+    pool: int
+    threads: int
+    """The most threads that the work is worth."""
+    launches: int
+    """The address of an array of `Launch`."""
+    jobs: int
+    axes: Axes
+    samples: int
+    channels: int
+    local: int
+    """Whether labels count from each window's first cell."""
+    tables: int
+    known_bytes: int
+    table_bytes: int
+    """The tables' address, how much of them is known in advance, and their whole size."""
+    offsets: int
+    """For routing, a table with each one-byte winner's offset from its window's first cell."""
+    scratch_bytes: int
+    """For each thread."""
+    sizes: Sizes
+
+
+class Call(Structure):
+    """One run of a plan. The caller fills the members down to `team_size`; the rest start at 0."""
+
+    plan: int
+    source: int
+    target: int
+    labels: int
+    """The winners, read or written; for the slope of a norm, the norms."""
+    cells: int
+    """For the slope of a norm, the input."""
+    listings: Addresses
+    threads: int
+    team: int
+    team_size: int
+    """`GOMP_parallel` and its number of threads, to run on OpenMP's threads instead of ours."""
+    tables: int
+    scratch: int
+    seats: int
+    next_job: int
+    """Counters that hand each thread its scratch memory, and its jobs."""
+    status: int
+
+
+class Job(Structure):
+    """What a kernel is given besides the call."""
+
+    launch: int
+    number: int
+    scratch: int

@@ -1,257 +1,282 @@
-"""The ways to reduce the windows of a tile. Each works on a vector of elements at a time."""
+"""What each primitive does with a vector of elements: `read`, `merge` and `write`.
 
-from typing import Any, NamedTuple
+The loops are written in these three verbs alone, so each of them serves every primitive and type.
+A *label* is a number that names a cell. A maximum keeps the label of its winner.
+"""
 
-import numpy as np
+import math
+from typing import NamedTuple
 
-from keras_pooling.ops.engines.numba.lanes import (
-    backward,
-    is_strided,
-    merge,
-    nothing,
-    prefetch,
-    read,
-    scaled,
-    width,
-    within,
-    write,
-)
-from keras_pooling.ops.engines.numba.records import Cursor, origin, scale, taps
-from keras_pooling.ops.engines.numba.runtime import fused, inline, keep_loops_rolled, step
-from keras_pooling.ops.engines.numba.tiles import Box
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.engines.numba import code, vectors
+from keras_pooling.ops.engines.numba.code import Value, Word, builder
+from keras_pooling.ops.engines.numba.memory import Memory, View
 
 
-class Tile(NamedTuple):
-    lines: tuple[Cursor, Cursor, Cursor]
-    first: tuple[int, int, int]
-    stop: tuple[int, int, int]
-    """The range of targets."""
-    low: tuple[int, int, int]
-    high: tuple[int, int, int]
-    """The range of sources."""
-    channels: int
-    """Unless views are strided, a vector's worth or more. The last one overlaps its neighbour."""
-    local: bool
-    """Whether labels count from each window's first cell."""
-    window: int
-    """For strided views, the cells in a window of the last axis."""
-    ratio: float
-    lead: int
-    """The input is prefetched `lead` elements past `ratio` times the target's offset; 0 is off."""
+class Format(NamedTuple):
+    """What the registers hold."""
+
+    op: str
+    """A key of `REDUCTIONS`."""
+    lanes: int
+    values: str
+    labels: str | None = None
+    """The types of both."""
+    stride: int = 0
+    channels: int = 0
+    """Without a stride, the lanes are channels of one target. With one, they are neighbouring
+    targets of a row, each with this many channels."""
+    streams: bool = False
+    """Whether results are written past the cache."""
 
 
-@fused
-def _row(
-    source: Any,
-    sources: Box,
-    tile: Tile,
-    i: int,
-    j: int,
-    rows: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[int, float]:
-    """Notes the offsets, labels and weights of a target row's source rows.
+class Partial(NamedTuple):
+    """The result for some of a target's sources."""
 
-    Returns their number, and what they add to a divisor.
-    """
-    keep_loops_rolled()
-    (outer, middle, _), back = tile.lines, backward(source)
-    weighs, divides = back & scaled(source), ~back & scaled(source)
-    (i0, depth), (j0, height), n = taps(outer, i), taps(middle, j), 0
-    for s in range(depth):
-        for t in range(height):
-            u, v = i0 + s * outer.step, j0 + t * middle.step
-            rows[0, n] = sources.offset + u * sources.strides[0] + v * sources.strides[1]
-            weights[n] = scale(outer, u, weighs) * scale(middle, v, weighs)
-            if back:
-                u, v = i - origin(outer, u), j - origin(middle, v)
-            elif tile.local:
-                u, v = u - i0, v - j0
-            rows[1, n] = u * outer.radix + v * middle.radix
-            n += 1
-    return n, scale(outer, i, divides) * scale(middle, j, divides)
+    values: Value
+    labels: Value | None = None
 
 
-@fused
-def _target(
-    source: Any,
-    target: Any,
-    out: int,
-    tile: Tile,
-    k: int,
-    noted: tuple[int, float],
-    rows: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """Target `k` of the row at `out`. With strided views, a vector of targets from there on."""
-    keep_loops_rolled()
-    line, channels, lanes, back = tile.lines[2], tile.channels, width(source), backward(source)
-    weighs, divides = back & scaled(source), ~back & scaled(source)
-    (n, area), (k0, length), gap = noted, taps(line, k), line.step
-    divisor, corner = area * scale(line, k, divides), k0 * tile.local
-    for vector in range(1 if is_strided(source) else (channels + lanes - 1) // lanes):
-        c = 0 if is_strided(source) else min(vector * lanes, channels - lanes)
-        if not back and tile.lead:  # one stream in order, which windows of several rows are not
-            prefetch(
-                source,
-                int((out + k * channels + c) * tile.ratio) + tile.lead,
-                int(lanes * tile.ratio),
-            )
-        result = nothing(source, rows[1, 0] + k0)
-        for r in range(n):
-            row, label, weight = rows[0, r] + c, rows[1, r], weights[r]
-            for t in range(length):
-                w = k0 + t * gap
-                tap = k - origin(line, w) if back else w
-                cell = read(
-                    source, row + w * channels, label + tap, weight * scale(line, w, weighs)
-                )
-                result = merge(result, within(source, cell, tile.window - tap))
-        write(target, out + k * channels + c, result, corner, divisor)
+class Tap(NamedTuple):
+    """What is known of one source of a target."""
+
+    label: Word = 0
+    weight: Value | None = None
+    """A vector that `Spread` multiplies by."""
+    real: Word = 1
+    """0 for a repeat, which fills up an unrolled loop."""
+    room: Word | None = None
+    """Backward along a row, the window's cells from the first lane's on."""
+    own: Value | None = None
+    """What `Reduction.own` gave for the target."""
 
 
-@step
-def direct(
-    source: Any,
-    sources: Box,
-    target: Any,
-    targets: Box,
-    tile: Tile,
-    rows: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """Reads every source of every target: the fastest way unless windows overlap much."""
-    keep_loops_rolled()
-    for i in range(tile.first[0], tile.stop[0]):
-        for j in range(tile.first[1], tile.stop[1]):
-            noted = _row(source, sources, tile, i, j, rows, weights)
-            out = targets.offset + i * targets.strides[0] + j * targets.strides[1]
-            for k in range(tile.first[2], tile.stop[2]):
-                _target(source, target, out, tile, k, noted, rows, weights)
+class Reduction:
+    """The plain sum, which the others build on."""
+
+    backward = False
+    """Whether the sources are windows and the targets cells."""
+    selects = False
+    """Whether a result is one of the sources."""
+    weighs = False
+    divides = False
+    """Whether the tables' scales multiply each source, or divide each result."""
+
+    def __init__(self, form: Format) -> None:
+        self.form = form
+        # LLVM would turn the choices of a single lane into branches.
+        self.width = 4 if form.lanes == 1 and self.selects else form.lanes
+        self.places = [lane // form.channels if form.stride else 0 for lane in range(self.width)]
+        """For each lane, how far its target is from the first lane's."""
+
+    def order(self) -> list[int]:
+        """For each lane, how many elements its source lies after the first lane's."""
+        stride, channels = self.form.stride, self.form.channels
+        if not stride:
+            return [lane % self.form.lanes for lane in range(self.width)]
+        cells = [place // stride if self.backward else place * stride for place in self.places]
+        return [cell * channels + lane % channels for lane, cell in enumerate(cells)]
+
+    def constant(self, value: float) -> Value:
+        return vectors.constant(self.form.values, self.width, value)
+
+    def scales(self, scale: Value) -> Value:
+        """A float64 in every lane."""
+        return vectors.splat(scale, "float64", self.form.values, self.width)
+
+    def labels(self, label: Word) -> Value:
+        assert self.form.labels
+        return vectors.splat(code.raw(label), "int64", self.form.labels, self.width)
+
+    def load(self, memory: Memory | None, index: Word, dtype: str | None) -> Value:
+        assert memory and dtype
+        return memory.load(index, self.order(), dtype)
+
+    def own(self, cells: Memory, index: Word) -> Value | None:
+        """What a target needs of the input at its own position."""
+        return None
+
+    def later_stage(self) -> "Reduction":
+        """What merges the partial results of an earlier axis."""
+        return self
+
+    def empty(self, label: Word = 0) -> Partial:
+        return Partial(self.constant(0))
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        return self.load(source.values, index, self.form.values)
+
+    def read(self, source: View, index: Word, tap: Tap) -> Partial:
+        b, x = builder(), self.term(source, index, tap)
+        if tap.room is not None and self.form.stride > 1:
+            phases = vectors.literal("int32", [place % self.form.stride for place in self.places])
+            room = vectors.splat(code.raw(tap.room), "int64", "int32", self.width)
+            x = b.select(b.icmp_signed("<", phases, room), x, self.constant(0))
+        if isinstance(tap.real, code.Int):  # as a mask, because a plain choice becomes a branch
+            bits = f"int{8 * dtypes.itemsize(self.form.values)}"
+            mask = vectors.splat(code.raw(0 - tap.real), "int64", bits, self.width)
+            x = b.bitcast(b.and_(b.bitcast(x, mask.type), mask), x.type)
+        return Partial(x)
+
+    def reread(self, view: View, index: Word) -> Partial:
+        """A partial result that `write` has stored."""
+        labels = self.load(view.labels, index, self.form.labels) if view.labels else None
+        return Partial(self.load(view.values, index, self.form.values), labels)
+
+    def merge(self, earlier: Partial, later: Partial) -> Partial:
+        if self.form.values in dtypes.FLOATS:
+            return Partial(builder().fadd(earlier.values, later.values, flags=["contract"]))
+        return Partial(builder().add(earlier.values, later.values))
+
+    def finished(self, x: Value) -> Value:
+        return x
+
+    def write(
+        self,
+        target: View,
+        index: Word,
+        result: Partial,
+        corner: Word = 0,
+        divisor: Value | None = None,
+        final: bool = True,
+    ) -> None:
+        """Stores a result, with its labels counted from `corner`."""
+        b, lanes, x = builder(), range(self.form.lanes), result.values
+        if divisor is not None:
+            x = b.fdiv(x, self.scales(divisor))
+        x = self.finished(x) if final else x
+        target.values.store(index, vectors.shuffle(x, x, lanes), self.form.values, self.selects)
+        if target.labels and self.form.labels:
+            found = b.sub(result.labels, self.labels(corner))
+            if self.form.stride and target.labels.dtype != "uint8":
+                # Flat positions, which so far are those of the first lane.
+                ahead = [place * self.form.stride for place in self.places]
+                found = b.add(found, vectors.literal(self.form.labels, ahead))
+            target.labels.store(index, vectors.shuffle(found, found, lanes), self.form.labels)
 
 
-@step
-def strided(
-    wide: Any,
-    sources: Box,
-    narrow: Any,
-    targets: Box,
-    tile: Tile,
-    launch: Any,
-    rows: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """`direct` for few channels, with vectors that run along the row.
-
-    `wide` is a strided source and target for the interior; `narrow` takes the ends one by one.
-    """
-    keep_loops_rolled()
-    first, stop, unit = tile.first[2], tile.stop[2], launch.interior_step
-    touched = (width(wide[0]) + tile.channels - 1) // tile.channels
-    hop = width(wide[0]) // tile.channels // unit * unit
-    begin = max(first + (launch.interior_start - first) % unit, launch.interior_start)
-    last = begin + (min(stop, launch.interior_stop) - touched - begin) // unit * unit
-    begin, end = (begin, last + hop) if last >= begin else (stop, stop)
-    for i in range(tile.first[0], tile.stop[0]):
-        for j in range(tile.first[1], tile.stop[1]):
-            noted = _row(wide[0], sources, tile, i, j, rows, weights)
-            out = targets.offset + i * targets.strides[0] + j * targets.strides[1]
-            k = begin
-            while k < end:
-                _target(wide[0], wide[1], out, tile, min(k, last), noted, rows, weights)
-                k += hop
-            for e in range(first, stop - (end - begin)):
-                k = e if e < begin else e + (end - begin)
-                _target(narrow[0], narrow[1], out, tile, k, noted, rows, weights)
+class Sum(Reduction):
+    divides = True
 
 
-@step
-def _slide(
-    source: Any,
-    at: int,
-    pitch: int,
-    target: Any,
-    out: int,
-    gap: int,
-    line: Cursor,
-    windows: tuple[int, int, bool],
-    stack: Any,
-) -> None:
-    """One row of windows, at about three merges a cell whatever their width.
+class Spread(Reduction):
+    backward = weighs = True
 
-    A window is a suffix of the cells before `pivot`, kept on `stack`, joined to the run of cells
-    after it. Nothing is ever subtracted, so no infinity, NaN or rounding error outlives its window.
-    """
-    keep_loops_rolled()
-    (begin, stop, local), lanes, back = windows, width(source), backward(source)
-    weighs, divides = back & scaled(source), ~back & scaled(source)
-    step, period, radix = line.step, line.period, line.radix
-    for i in range(begin, min(begin + period, stop)):
-        base = pivot = end = -1
-        ahead = nothing(source, 0)
-        while i < stop:
-            first, count = taps(line, i)
-            last = first + (count - 1) * step
-            result = nothing(source, 0)
-            if count <= 5:  # too few to repay the stack
-                for t in range(count):
-                    w = first + t * step
-                    cell = read(source, at + w * pitch, w * radix, scale(line, w, weighs))
-                    result = cell if t == 0 else merge(result, cell)
-            elif first >= pivot:
-                base, pivot, end = first, last + step, last + step
-                for t in range(count):
-                    w = last - t * step
-                    cell = read(source, at + w * pitch, w * radix, scale(line, w, weighs))
-                    result = merge(cell, result)
-                    write(stack, (w - base) * lanes, result, 0, 1.0)
-            else:
-                while end <= last:
-                    weight = scale(line, end, weighs)
-                    cell = read(source, at + end * pitch, end * radix, weight)
-                    ahead = cell if end == pivot else merge(ahead, cell)
-                    end += step
-                result = read(stack, (first - base) * lanes, 0, 1.0)
-                if end > pivot:
-                    result = merge(result, ahead)
-            divisor = scale(line, i, divides)
-            write(target, out + i * gap, result, first * radix * local, divisor)
-            i += period
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        return builder().fmul(super().term(source, index, tap), tap.weight, flags=["contract"])
 
 
-@inline
-def separable(
-    source: Any,
-    sources: Box,
-    target: Any,
-    targets: Box,
-    tile: Tile,
-    halfway: Any,
-    stack: Any,
-) -> None:
-    """One axis at a time, the last first, which keeps the first maximum in row-major order."""
-    lanes, (lines, first, stop, low, high, channels, local, _, _, _) = width(source), tile
-    row = (stop[2] - first[2]) * lanes
-    # `halfway` holds a plane for each source of the first axis, after one plane of source rows.
-    plane, spare = (stop[1] - first[1]) * row, (high[1] - low[1]) * row
-    flat = lines[1].radix == 0
-    for vector in range((channels + lanes - 1) // lanes):
-        c = min(vector * lanes, channels - lanes)
-        for i in range(low[0], high[0]):
-            planes, windows = spare + (i - low[0]) * plane, (first[2], stop[2], local)
-            for j in range(low[1], high[1]):
-                at = sources.offset + i * sources.strides[0] + j * sources.strides[1] + c
-                out = (planes if flat else (j - low[1]) * row) - first[2] * lanes
-                _slide(source, at, channels, halfway, out, lanes, lines[2], windows, stack)
-            windows = first[1], stop[1], local
-            for k in range(0 if flat else stop[2] - first[2]):
-                at, out = k * lanes - low[1] * row, planes + k * lanes - first[1] * row
-                _slide(halfway, at, row, halfway, out, row, lines[1], windows, stack)
-        windows = first[0], stop[0], local
-        for j in range(first[1], stop[1]):
-            for k in range(first[2], stop[2]):
-                at = spare + (j - first[1]) * row + (k - first[2]) * lanes - low[0] * plane
-                out = targets.offset + j * targets.strides[1] + k * channels + c
-                _slide(
-                    halfway, at, plane, target, out, targets.strides[0], lines[0], windows, stack
-                )
+class Place(Reduction):
+    """Adds the windows whose winner is the target."""
+
+    backward = True
+
+    def read(self, source: View, index: Word, tap: Tap) -> Partial:
+        b, nobody = builder(), -1
+        winners = self.load(source.labels, index, self.form.labels)
+        won = b.icmp_signed("==", winners, self.labels(code.select(tap.real, tap.label, nobody)))
+        return Partial(b.select(won, self.term(source, index, tap), self.constant(0)))
+
+
+class Maximum(Reduction):
+    """The first maximum, or the first NaN. A repeated source cannot beat itself."""
+
+    selects = True
+
+    def empty(self, label: Word = 0) -> Partial:
+        """It keeps `label` until a cell beats the lowest value."""
+        lowest = self.constant(dtypes.lowest(self.form.values))
+        return Partial(lowest, self.labels(label) if self.form.labels else None)
+
+    def read(self, source: View, index: Word, tap: Tap) -> Partial:
+        x = self.term(source, index, tap)
+        if not self.form.labels:
+            return Partial(x)
+        labels = self.labels(tap.label)
+        if source.labels:  # those of the axes that are already reduced
+            labels = builder().add(self.load(source.labels, index, self.form.labels), labels)
+        return Partial(x, labels)
+
+    def beats(self, new: Value, old: Value) -> Value:
+        b = builder()
+        if self.form.values in dtypes.FLOATS:  # larger or NaN, unless a NaN came first
+            return b.and_(b.fcmp_unordered(">", new, old), b.fcmp_ordered("ord", old, old))
+        signed = self.form.values.startswith("int")
+        return (b.icmp_signed if signed else b.icmp_unsigned)(">", new, old)
+
+    def merge(self, earlier: Partial, later: Partial) -> Partial:
+        b, wins = builder(), self.beats(later.values, earlier.values)
+        labels = b.select(wins, later.labels, earlier.labels) if self.form.labels else None
+        return Partial(b.select(wins, later.values, earlier.values), labels)
+
+
+class NanSkippingMaximum(Maximum):
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        x, lowest = super().term(source, index, tap), self.constant(-math.inf)
+        return builder().select(self.beats(x, lowest), x, lowest)
+
+    def beats(self, new: Value, old: Value) -> Value:
+        return builder().fcmp_ordered(">", new, old)
+
+
+class _Root(Reduction):
+    def finished(self, x: Value) -> Value:
+        return vectors.square_root(x)
+
+
+class Norm(_Root):
+    """The 2-norm. No square of a float32 overflows or vanishes in float64."""
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        x = super().term(source, index, tap)
+        return builder().fmul(x, x, flags=["contract"])
+
+    def later_stage(self) -> Reduction:
+        return _Root(self.form)
+
+
+class NormSlope(Reduction):
+    """Adds `gradient * cell / norm` of each window, unless the norm is 0 or not finite."""
+
+    backward = True
+
+    def own(self, cells: Memory, index: Word) -> Value:
+        return cells.load(index, range(self.width), self.form.values)
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        b, zero = builder(), self.constant(0)
+        norms = self.load(source.labels, index, self.form.values)
+        finite = b.fcmp_ordered("<", norms, self.constant(math.inf))
+        usable = b.and_(b.fcmp_ordered(">", norms, zero), finite)
+        slope = b.fmul(b.fdiv(tap.own, norms), super().term(source, index, tap))
+        return b.select(usable, slope, zero)
+
+
+REDUCTIONS: dict[str, type[Reduction]] = {
+    "max": Maximum,
+    "nanmax": NanSkippingMaximum,
+    "sum": Sum,
+    "spread": Spread,
+    "place": Place,
+    "norm": Norm,
+    "norm_slope": NormSlope,
+}
+
+
+class Accumulator:
+    """A `Partial` that changes as the code runs."""
+
+    def __init__(self, reduction: Reduction, initial: Partial) -> None:
+        self._reduction = reduction
+        self._rooms = [code.reserve(part.type) for part in initial if part is not None]
+        self.set(initial)
+
+    def get(self) -> Partial:
+        return Partial(*map(builder().load, self._rooms))
+
+    def set(self, result: Partial) -> None:
+        for part, room in zip(result, self._rooms):
+            builder().store(part, room)
+
+    def append(self, later: Partial) -> None:
+        self.set(self._reduction.merge(self.get(), later))

@@ -1,7 +1,4 @@
-"""The geometry that kernels see: three axes, each a table from targets to sources, cut in tiles.
-
-Forward, targets are windows and sources are cells. Backward they swap, and the table is transposed.
-"""
+"""The axes as the kernels see them, and how they are cut into tiles and bands."""
 
 import math
 from collections.abc import Sequence
@@ -11,90 +8,68 @@ import numpy as np
 
 from keras_pooling.ops.core.windows import Axis, Table, Windows
 from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.tables import transposed
+from keras_pooling.ops.geometry.tables import host_table, transposed
 
-
-class Line(NamedTuple):
-    """One axis. Its arrays have a row for each sample, or a single one for all."""
-
-    start: np.ndarray
-    taps: np.ndarray
-    """For each target, its first source and their number."""
-    origin: np.ndarray
-    """For each window, its first cell."""
-    scale: np.ndarray
-    """For each window, its divisor; backward, the reciprocal."""
-    tiles: np.ndarray
-    """For each tile, the range of its targets and then that of their sources."""
-    sources: int
-    targets: int
-    span: int
-    step: int
-    period: int
-    radix: int
-    """What a label counts for each cell of this axis."""
-
-
-class Box(NamedTuple):
-    """Where a tile's elements lie: element `(i, j, k)` is at `offset + (i, j, k) . strides`."""
-
-    offset: int
-    strides: tuple[int, int, int]
-
-
-_ZERO, _ONE = np.zeros((1, 1), np.int32), np.ones((1, 1), np.int32)
-UNIT = Line(_ZERO, _ONE, _ZERO, np.ones((1, 1)), np.array([[0, 1, 0, 1]]), 1, 1, 1, 1, 1, 0)
 SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
-"""Which of the three axes the pooled ones are. In 2-D, `separable` can skip the middle one."""
+"""A kernel always has three axes. These are the pooled ones, for each rank."""
+_MOST_GROWTH = 1.35
+"""A tile is not halved if its neighbours would then read the same sources so much more often."""
+_ROW_BIAS = 0.05
+"""All else being equal, rows stay long."""
 
 
-def _rows(values: np.ndarray, dtype: type) -> np.ndarray:
-    return np.ascontiguousarray(values, dtype).reshape(-1, values.shape[-1])
+class AxisMap(NamedTuple):
+    """One axis, from targets to sources. Backward, its table is the transposed one."""
+
+    sources: int = 1
+    targets: int = 1
+    span: int = 1
+    """No target has more sources."""
+    dilation: int = 1
+    period: int = 1
+    radix: int = 0
+    table: Table | None = Table(*np.array([[0], [1], [1]], np.int32))
+    """None if each call derives it."""
+    axis: Axis | None = None
+    """None for one that is not pooled."""
+
+    @property
+    def extent(self) -> int:
+        return (self.span - 1) * self.dilation + 1
 
 
-def lines(windows: Windows, tables: Sequence[Table], backward: bool, scaled: bool) -> list[Line]:
-    """The three axes, with no tiles yet."""
-    made = [UNIT] * 3
-    for a, (axis, table) in enumerate(zip(windows.axes, tables)):
-        origin = scale = _rows(table.start, np.int32)
-        if scaled:
-            divisor = _rows(table.divisor, np.float64)
-            if windows.divisor is not None:
-                divisor = np.full_like(divisor, 1 if a else windows.divisor)
-            scale = 1 / divisor if backward else divisor
+def axis_maps(windows: Windows, backward: bool) -> list[AxisMap]:
+    made = [AxisMap()] * 3
+    for slot, axis, radix in zip(SLOTS[windows.rank], windows.axes, windows.radices):
+        seen, table = axis, host_table(axis) if axis.rule else None
         if backward:
-            axis, table = transposed(axis, table)
-        start, count = _rows(table.start, np.int32), _rows(table.count, np.int32)
-        made[SLOTS[windows.rank][a]] = Line(
-            *(start, count, origin, scale if scaled else UNIT.scale, UNIT.tiles),
-            *(axis.size, axis.length, int(count.max()), axis.dilation, axis.period),
-            windows.radices[a],
+            seen, table = transposed(axis, table) if table else (axis.flipped(), None)
+        span = int(table.count.max()) if table else seen.span or seen.size
+        made[slot] = AxisMap(
+            seen.size, seen.length, span, seen.dilation, seen.period, radix, table, axis
         )
     return made
 
 
-def cut(line: Line, length: int, first: int = 0, stop: int | None = None) -> Line:
-    """The line with its targets from `first` to `stop` in tiles of `length`."""
-    stop = line.targets if stop is None else stop
-    if line is UNIT or length >= stop - first == line.targets:
-        return line._replace(tiles=np.array([[0, line.targets, 0, line.sources]]))
-    edges = np.arange(first, stop, length)
-    start, count = line.start[:, first:stop], line.taps[:, first:stop]
-    low = np.where(count > 0, start, line.sources).min(0)
-    high = np.where(count > 0, start + (count - 1) * line.step + 1, 0).max(0)
-    low, high = np.minimum.reduceat(low, edges - first), np.maximum.reduceat(high, edges - first)
-    tiles = edges, np.minimum(edges + length, stop), np.minimum(low, high), high
-    return line._replace(tiles=np.stack(tiles, 1).astype(np.int64))
-
-
-def reach(line: Line, length: int) -> float:
+def reach(axis: AxisMap, length: int) -> float:
     """About how many sources `length` targets have."""
-    spacing = line.sources / line.targets
-    extent = max((line.span - 1) * line.step + 1, spacing)
-    return min(line.sources, (length - 1) * spacing + extent)
+    spacing = axis.sources / axis.targets
+    return min(axis.sources, (length - 1) * spacing + max(axis.extent, spacing))
 
 
-def fit(axes: Sequence[Line], lengths: Sequence[int], cells: float, run: float) -> list[int]:
+def longest_reach(axis: AxisMap, first: int, stop: int, length: int) -> int:
+    """The most sources that any tile of `length` targets has, from `first` to `stop`."""
+    if axis.table is None:
+        gapless = axis.axis is not None and axis.axis.shared is not None
+        return min(length * axis.span, axis.sources) if gapless else axis.sources
+    start, count = axis.table.start[first:stop], axis.table.count[first:stop]
+    edges = np.arange(0, stop - first, length)
+    low = np.minimum.reduceat(np.where(count > 0, start, axis.sources), edges)
+    ends = np.where(count > 0, start + (count - 1) * axis.dilation + 1, 0)
+    return max(int((np.maximum.reduceat(ends, edges) - low).max()), 0)
+
+
+def fit(axes: Sequence[AxisMap], lengths: Sequence[int], cells: float, run: float) -> list[int]:
     """Halves a tile until it holds about `cells` sources and targets, or neighbours share too many.
 
     Rows stay at least `run` cells long while another axis can give way.
@@ -102,33 +77,35 @@ def fit(axes: Sequence[Line], lengths: Sequence[int], cells: float, run: float) 
     lengths = list(lengths)
     while max(math.prod(map(reach, axes, lengths)), math.prod(lengths)) > cells:
         costs = []
-        for a, (line, length) in enumerate(zip(axes, lengths)):
+        for a, (axis, length) in enumerate(zip(axes, lengths)):
             half = (length + 1) // 2
-            growth = reach(line, half) / half / (reach(line, length) / length)
-            if length > 1 and growth < 1.35:
-                costs.append((growth + (a == 2) * (0.05 + (reach(line, half) < run)), a))
+            growth = reach(axis, half) / half / (reach(axis, length) / length)
+            if length > 1 and growth < _MOST_GROWTH:
+                penalty = _ROW_BIAS + (reach(axis, half) < run) if a == 2 else 0
+                costs.append((growth + penalty, a))
         if not costs:
             break
-        a = min(costs)[1]
+        _, a = min(costs)
         lengths[a] = (lengths[a] + 1) // 2
     return lengths
 
 
-def _whole(axis: Axis, table: Table) -> tuple[int, int]:
+def _whole(axis: Axis) -> tuple[int, int]:
     """The range of the regular windows that no end of the axis clips."""
     size = axis.rule.size if isinstance(axis.rule, Sliding) else 0
-    found = np.flatnonzero(table.count == size)
+    found = np.flatnonzero(host_table(axis).count == size)
     return (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)
 
 
-def interior(axis: Axis, table: Table, backward: bool) -> range:
-    """The targets that have the same taps, shifted, as those a step of the range away.
+def interior(axis: Axis, backward: bool) -> range:
+    """The targets that have the same taps, shifted, as those a stride of the range away.
 
     It is empty unless the windows are regular and undilated.
     """
-    rule, (first, stop) = axis.rule, _whole(axis, table)
+    rule = axis.rule
     if not isinstance(rule, Sliding) or rule.dilation > 1:
         return range(0)
+    table, (first, stop) = host_table(axis), _whole(axis)
     if not backward:
         return range(first, stop)
     first += (rule.size - 1) // rule.stride
@@ -148,11 +125,13 @@ class Bands(NamedTuple):
     """The distance between two copies' sources."""
 
 
-def bands(axis: Axis, table: Table, backward: bool, wanted: int) -> list[Bands]:
+def bands(axis: Axis, backward: bool, wanted: int) -> list[Bands]:
     """Covers an axis with bands, which for regular windows repeat about `wanted` times."""
     targets, rule = axis.size if backward else axis.length, axis.rule
-    first, stop = _whole(axis, table)
-    if wanted == 1 or not isinstance(rule, Sliding) or first == stop:
+    if wanted == 1 or not isinstance(rule, Sliding):
+        return [Bands(0, targets)]
+    table, (first, stop) = host_table(axis), _whole(axis)
+    if first == stop:
         return [Bands(0, targets)]
     unit, shift = 1, rule.stride
     if backward:  # the cells that no clipped or missing window would reach

@@ -3,93 +3,86 @@
 This is what vectorises channels-first and few-channel inputs. A woven tile fits in the cache.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from keras_pooling.ops.engines.numba import code, vectors
+from keras_pooling.ops.engines.numba.code import Int, Ints, Value, Word, builder
+from keras_pooling.ops.engines.numba.memory import Memory, View
 
-from keras_pooling.ops.engines.numba.lanes import move, turn, width
-from keras_pooling.ops.engines.numba.runtime import inline, step
-from keras_pooling.ops.engines.numba.tiles import Box
-
-Triple: TypeAlias = tuple[int, int, int]
-
-
-@step
-def _eight(row: np.ndarray, p: int, plus: int) -> tuple[int, ...]:
-    a, b, c, d = row[p] + plus, row[p + 1] + plus, row[p + 2] + plus, row[p + 3] + plus
-    return a, b, c, d, row[p + 4] + plus, row[p + 5] + plus, row[p + 6] + plus, row[p + 7] + plus
+LANES = 16
+"""Planes in a woven tile: a cache line of float32."""
+_BLOCK = 8
+"""The side of the square that `vectors.transpose` turns."""
 
 
-@step
-def _ramp(a: int, d: int) -> tuple[int, ...]:
-    return a, a + d, a + 2 * d, a + 3 * d, a + 4 * d, a + 5 * d, a + 6 * d, a + 7 * d
+class Loom(NamedTuple):
+    """The elements from `first` to `stop` of `LANES` planes, and the tile for them."""
+
+    planes: View
+    offsets: Ints
+    """Where each plane starts."""
+    first: Sequence[Int]
+    stop: Sequence[Int]
+    tile: View
+
+    def _runs(self) -> Iterator[tuple[Int, Int, Int]]:
+        """Contiguous runs: the offset in a plane, the offset in the tile, and the length."""
+        (slab, row, cell), first = self.planes.strides, self.first
+        depth, height, width = (b - a for a, b in zip(first, self.stop))
+        length = width * cell
+        whole_rows = length == row
+        length, height = (
+            code.select(whole_rows, length * height, length),
+            code.select(whole_rows, 1, height),
+        )
+        whole_slabs = whole_rows & (length == slab)
+        length, depth = (
+            code.select(whole_slabs, length * depth, length),
+            code.select(whole_slabs, 1, depth),
+        )
+        for i in code.loop(0, depth):
+            for j in code.loop(0, height):
+                at = (first[0] + i) * slab + (first[1] + j) * row + first[2] * cell
+                yield at, (i * height + j) * length * LANES, length
+
+    def _blocks(self) -> Iterator[tuple[list[Int], list[Int], Int]]:
+        """Squares of elements: their rows in the planes, those in the tile, and the first lane."""
+        for at, woven, length in self._runs():
+            with code.either(length >= _BLOCK) as (long, short):
+                for size, branch in ((_BLOCK, long), (1, short)):
+                    with branch:
+                        for lane in code.loop(0, LANES, size):
+                            starts = [self.offsets[lane + p] + at for p in range(size)]
+                            for block in code.loop(0, length, size):
+                                e = code.minimum(block, length - size)
+                                rows = [woven + (e + p) * LANES + lane for p in range(size)]
+                                yield [start + e for start in starts], rows, lane
+
+    def _memories(self) -> Iterator[tuple[Memory, Memory]]:
+        yield self.planes.values, self.tile.values
+        if self.planes.labels and self.tile.labels:
+            yield self.planes.labels, self.tile.labels
+
+    def weave(self) -> None:
+        for in_planes, in_tile, _ in self._blocks():
+            for planes, tile in self._memories():
+                for index, x in zip(in_tile, _turned(planes, in_planes, tile.dtype)):
+                    tile.store(index, x, tile.dtype)
+
+    def unweave(self, shifts: Ints, exact: bool) -> None:
+        """Each plane's labels grow by its entry of `shifts`."""
+        for in_planes, in_tile, lane in self._blocks():
+            for labelled, (planes, tile) in enumerate(self._memories()):
+                for p, x in enumerate(_turned(tile, in_tile, tile.dtype)):
+                    if labelled and planes.dtype != "uint8":
+                        shift = code.raw(shifts[lane + p])
+                        x = builder().add(
+                            x, vectors.splat(shift, "int64", tile.dtype, x.type.count)
+                        )
+                    planes.store(in_planes[p], x, tile.dtype, exact)
 
 
-@step
-def _runs(low: Triple, high: Triple, strides: Triple) -> Triple:
-    """A tile as rows that are contiguous in its plane: their numbers on two axes, and length."""
-    depth, height, length = high[0] - low[0], high[1] - low[1], (high[2] - low[2]) * strides[2]
-    if length == strides[1]:
-        height, length = 1, length * height
-        if length == strides[0]:
-            depth, length = 1, length * depth
-    return depth, height, length
-
-
-@step
-def woven(low: Triple, high: Triple, channels: int) -> Box:
-    row = (high[2] - low[2]) * channels
-    plane = (high[1] - low[1]) * row
-    return Box(-(low[0] * plane + low[1] * row + low[2] * channels), (plane, row, channels))
-
-
-@inline
-def weave(
-    source: Any, offsets: np.ndarray, strides: Triple, low: Triple, high: Triple, tile: Any
-) -> None:
-    """Copies the cells from `low` to `high` of the planes at `offsets` into `tile`."""
-    lanes, (depth, height, length) = width(tile), _runs(low, high, strides)
-    for i in range(depth):
-        for j in range(height):
-            at = (low[0] + i) * strides[0] + (low[1] + j) * strides[1] + low[2] * strides[2]
-            out = (i * height + j) * length * lanes
-            if length < 8:
-                for e in range(length):
-                    for p in range(lanes):
-                        move(source, offsets[p] + at + e, tile, out + e * lanes + p, 0)
-                continue
-            for group in range(lanes // 8):
-                p = 8 * group
-                for block in range((length + 7) // 8):
-                    e = min(8 * block, length - 8)
-                    columns = _ramp(out + e * lanes + p, lanes)
-                    turn(source, _eight(offsets, p, at + e), tile, columns, _ramp(0, 0))
-
-
-@inline
-def unweave(
-    tile: Any,
-    target: Any,
-    offsets: np.ndarray,
-    shifts: np.ndarray,
-    strides: Triple,
-    low: Triple,
-    high: Triple,
-) -> None:
-    """The reverse of `weave`. Each plane's labels grow by its entry of `shifts`."""
-    lanes, (depth, height, length) = width(tile), _runs(low, high, strides)
-    for i in range(depth):
-        for j in range(height):
-            out = (low[0] + i) * strides[0] + (low[1] + j) * strides[1] + low[2] * strides[2]
-            at = (i * height + j) * length * lanes
-            if length < 8:
-                for e in range(length):
-                    for p in range(lanes):
-                        move(tile, at + e * lanes + p, target, offsets[p] + out + e, shifts[p])
-                continue
-            for group in range(lanes // 8):
-                p = 8 * group
-                for block in range((length + 7) // 8):
-                    e = min(8 * block, length - 8)
-                    rows = _ramp(at + e * lanes + p, lanes)
-                    turn(tile, rows, target, _eight(offsets, p, out + e), _eight(shifts, p, 0))
+def _turned(memory: Memory, rows: Sequence[Word], dtype: str) -> list[Value]:
+    square = [memory.load(index, range(len(rows)), dtype) for index in rows]
+    return vectors.transpose(square) if len(rows) > 1 else square

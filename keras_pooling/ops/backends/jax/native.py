@@ -1,0 +1,138 @@
+"""The handler that XLA calls to run the CPU kernels: C code against XLA's foreign function API.
+
+The structures are the leading members of those in jaxlib's `xla/ffi/api/c_api.h`.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from ctypes import c_int32
+
+import jax
+import numpy as np
+
+from keras_pooling.ops.backends.jax import unstable
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.numba import code, compiler, graphs
+from keras_pooling.ops.engines.numba.code import Int, Ints, Record, Variable
+from keras_pooling.ops.engines.numba.records import Structure
+
+_TARGET = "keras_pooling"
+_METADATA = 1
+"""The extension with which XLA asks what a handler was built for."""
+_INVALID_ARGUMENT = 3
+
+
+class _Header(Structure):
+    struct_size: int
+    extension: int
+
+
+class _Version(_Header):
+    major: c_int32
+    minor: c_int32
+
+
+class _Metadata(Structure):
+    struct_size: int
+    version: _Version
+
+
+class _Extension(Structure):
+    struct_size: int
+    type: c_int32
+    next: int
+    metadata: int
+
+
+class _Api(_Header):
+    version: _Version
+    internal: int
+    create_error: int
+
+
+class _Error(_Header):
+    message: int
+    code: c_int32
+
+
+class _Buffer(_Header):
+    dtype: c_int32
+    data: int
+    rank: int
+    shape: int
+
+
+class _Buffers(_Header):
+    count: int
+    types: int
+    items: int
+
+
+class _Attributes(_Header):
+    count: int
+    types: int
+    names: int
+    items: int
+
+
+class _Scalar(Structure):
+    dtype: c_int32
+    value: int
+
+
+class _Frame(_Header):
+    api: int
+    context: int
+    stage: c_int32
+    arguments: _Buffers
+    results: _Buffers
+    attributes: _Attributes
+
+
+def handle(version: tuple[int, int], address: Int) -> Int:
+    """Returns an error of XLA's, or 0."""
+    frame, error = Record(_Frame, address), Variable(0)
+    extension = Record(_Extension, frame.extension)
+    with code.when(extension.address), code.when(extension.type == _METADATA):
+        ours = Record(_Metadata, extension.metadata).version
+        ours.struct_size = ctypes.sizeof(_Version)
+        ours.major, ours.minor = version
+        code.leave(0)
+
+    def fail(message: Int) -> None:
+        details = Record.on_stack(_Error)
+        details.struct_size = ctypes.sizeof(_Error)
+        details.message, details.code = message, _INVALID_ARGUMENT
+        error.set(code.call(Record(_Api, frame.api).create_error, details.address))
+
+    request = graphs.Request(Ints(Record(_Scalar, Ints(frame.attributes.items)[0]).value)[0])
+    for number in code.loop(0, frame.arguments.count):
+        buffer = Record(_Buffer, Ints(frame.arguments.items)[number])
+        request.add_shape(buffer.rank, Ints(buffer.shape).__getitem__)
+        request.inputs[number] = buffer.data
+    for number in code.loop(0, frame.results.count):
+        request.outputs[number] = Record(_Buffer, Ints(frame.results.items)[number]).data
+    with request.entry(fail) as entry:
+        request.run(entry, fail)
+    return error.get()
+
+
+@functools.cache
+def _register() -> None:
+    handler = ctypes.CFUNCTYPE(None)(compiler.address(handle, unstable.ffi_version()))
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+
+
+def call(
+    program: unstable.Program, kind: Primitive, windows: Windows
+) -> Callable[..., Sequence[Array]]:
+    _register()
+    operands, listings = kind.split(program.operands)
+    types, results = ([x.dtype.name for x in group] for group in (operands, program.results))
+    name = graphs.name_of(kind, windows, types, results, len(listings))
+    graphs.plan_ahead(name, [x.shape for x in program.operands])
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.results]
+    return functools.partial(jax.ffi.ffi_call(_TARGET, shapes), name=np.int64(name))

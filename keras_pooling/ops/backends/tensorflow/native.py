@@ -1,0 +1,130 @@
+"""Our TensorFlow op, whose CPU kernel is C code against TensorFlow's C API for plug-ins.
+
+Its inputs are a primitive's operands, its listings, and each pooled axis's size and length.
+"""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+
+import tensorflow as tf
+from llvmlite import binding
+
+from keras_pooling.ops.backends.tensorflow import unstable
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.numba import code, compiler, graphs
+from keras_pooling.ops.engines.numba.code import Int, Ints, Record
+
+_OP = "KerasPooling"
+_DEFINITION = (
+    ("AddInput", "arguments: Tin"),
+    ("AddOutput", "results: Tout"),
+    ("AddAttr", "Tin: list(type)"),
+    ("AddAttr", "Tout: list(type)"),
+    ("AddAttr", "plan: int"),
+)
+_INVALID_ARGUMENT = 3
+_INT = 2**32
+"""A C `int` comes back in the low half of a word."""
+_registering = threading.Lock()
+_registered = threading.Event()
+
+
+def create(construction: Int) -> Int:
+    """A kernel's state is just the name in its attribute."""
+    status, name, attribute = code.call("TF_NewStatus"), code.stack_words(1), code.stack_words(1)
+    Ints(attribute)[0] = int.from_bytes(b"plan", "little")
+    code.call("TF_OpKernelConstruction_GetAttrInt64", construction, attribute, name, status)
+    code.call("TF_DeleteStatus", status)
+    return Ints(name)[0]
+
+
+def compute(name: Int, context: Int) -> None:
+    status, request, slot = code.call("TF_NewStatus"), graphs.Request(name), code.stack_words(1)
+
+    def is_fine() -> Int:
+        return code.call("TF_GetCode", status) % _INT == 0
+
+    def fail(message: Int) -> None:
+        code.call("TF_SetStatus", status, _INVALID_ARGUMENT, message)
+
+    # The context keeps each tensor's memory, so its handle can go at once.
+    count = code.call("TF_NumInputs", context) % _INT
+    for number in code.loop(0, count):
+        code.call("TF_GetInput", context, number, slot, status)
+        tensor = Ints(slot)[0]
+        data = code.call("TF_TensorData", tensor)
+        with code.either(number < count - 1) as (array, sizes):
+            with array:
+                rank = code.call("TF_NumDims", tensor) % _INT
+                request.add_shape(rank, lambda axis, x=tensor: code.call("TF_Dim", x, axis))  # type: ignore[misc]
+                request.inputs[number] = data
+            with sizes:
+                for word in code.loop(0, code.call("TF_Dim", tensor, 0)):
+                    request.add(Ints(data)[word])
+        code.call("TF_DeleteTensor", tensor)
+    with request.entry(fail) as entry:
+        for number in code.loop(0, entry.results):
+            with code.when(is_fine()):
+                tensor = _allocate(context, number, entry, status)
+                with code.when(is_fine()):
+                    request.outputs[number] = code.call("TF_TensorData", tensor)
+                    code.call("TF_DeleteTensor", tensor)
+        with code.when(is_fine()):
+            request.run(entry, fail)
+    with code.when(is_fine() == 0):
+        code.call("TF_OpKernelContext_Failure", context, status)
+    code.call("TF_DeleteStatus", status)
+
+
+def _allocate(context: Int, number: Int, entry: Record, status: Int) -> Int:
+    dtype = code.call("TF_ExpectedOutputDataType", context, number) % _INT
+    shape, size = entry.address_of("shape"), entry.result_bytes[number]
+    return code.call("TF_AllocateOutput", context, number, dtype, shape, entry.rank, size, status)
+
+
+def _register() -> None:
+    api = unstable.c_api()
+
+    def call(name: str, *arguments: int | str) -> int:
+        values = [a.encode() if isinstance(a, str) else ctypes.c_void_p(a) for a in arguments]
+        return ctypes.CFUNCTYPE(ctypes.c_int64)(api[name])(*values)
+
+    def check(status: int) -> None:
+        if call("TF_GetCode", status) % _INT:
+            message = ctypes.string_at(call("TF_Message", status)).decode()
+            raise RuntimeError(f"TensorFlow refuses keras_pooling's op: {message}")
+
+    for name, address in api.items():
+        binding.add_symbol(name, address)
+    functions = compiler.address(create), compiler.address(compute)
+    status, definition = call("TF_NewStatus"), call("TF_NewOpDefinitionBuilder", _OP)
+    for part, text in _DEFINITION:
+        call(f"TF_OpDefinitionBuilder{part}", definition, text)
+    unknown_shapes = api["TF_ShapeInferenceContextSetUnknownShape"]
+    call("TF_OpDefinitionBuilderSetShapeInferenceFunction", definition, unknown_shapes)
+    call("TF_RegisterOpDefinition", definition, status)
+    check(status)
+    kernel = call("TF_NewKernelBuilder", _OP, "CPU", *functions, 0)
+    call("TF_RegisterKernelBuilder", _OP, kernel, status)
+    check(status)
+    call("TF_DeleteStatus", status)
+
+
+def call(
+    primitive: Primitive,
+    windows: Windows,
+    args: Sequence[tf.Tensor],
+    sizes: tf.Tensor,
+    results: Sequence[str],
+) -> Sequence[tf.Tensor]:
+    """Adds the op to the graph. `args` are the operands and the listings."""
+    with _registering:
+        if not _registered.is_set():
+            _register()
+            _registered.set()
+    operands, listings = primitive.split(args)
+    types = [x.dtype.name for x in operands]
+    name = graphs.name_of(primitive, windows, types, results, len(listings))
+    return unstable.add_op(_OP, arguments=[*args, sizes], Tout=list(results), plan=name)

@@ -1,0 +1,86 @@
+"""Our torch op, which keeps the CPU kernels in a program that `torch.compile` builds.
+
+A graph can hold no `Windows`, so it holds a digest of them, and the sizes that it leaves open.
+"""
+
+import contextlib
+import contextvars
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from keras_pooling.ops.backends.torch import buffers, unstable
+from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops.core import primitives
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+
+_named: dict[str, Windows] = {}
+_under_dynamo = contextvars.ContextVar("under_dynamo", default=False)
+_OP = "keras_pooling::pool"
+torch.library.define(
+    _OP,
+    "(Tensor[] args, str engine, str primitive, str windows, SymInt[] sizes) -> Tensor[]",
+    tags=[torch.Tag.needs_fixed_stride_order],
+)
+
+
+@contextlib.contextmanager
+def under_dynamo() -> Iterator[None]:
+    """Marks an op that Dynamo has recorded. Other tracers, such as `make_fx`, get stock ops."""
+    token = _under_dynamo.set(True)
+    try:
+        yield
+    finally:
+        _under_dynamo.reset(token)
+
+
+def compiling(x: torch.Tensor) -> bool:
+    """Whether a plain tensor is being traced for a program that stays in this process."""
+    plain = _under_dynamo.get() and unstable.is_plain_stand_in(x)
+    return plain and not (unstable.exporting() or unstable.transformed())
+
+
+def call(
+    engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
+) -> Sequence[torch.Tensor]:
+    operands, listings = primitive.split([arrays(args[0]).asarray(a) for a in args])
+    here, there = (-1, 1) if windows.first == 1 else (1, -1)
+    last = operands[-1]
+    # The op's results are contiguous, so memory that is in the other layout is passed as that.
+    moves = last.ndim == windows.rank + 2 and not last.is_contiguous()
+    if moves := moves and last.movedim(here, there).is_contiguous():
+        operands = [operand.movedim(here, there) for operand in operands]
+        windows = windows._replace(first=3 - windows.first)
+    closed = windows.without_open_sizes()
+    name = hashlib.sha256(repr(closed).encode()).hexdigest()[:16]
+    _named[name] = closed
+    sizes = [] if windows.static else windows.all_sizes
+    args = [*(operand.contiguous() for operand in operands), *listings]
+    made = torch.ops.keras_pooling.pool(args, engine, primitive.name, name, sizes)
+    return [y.movedim(there, here) for y in made] if moves else made
+
+
+def _windows(name: str, sizes: Sequence[int]) -> Windows:
+    return _named[name].with_sizes(sizes) if sizes else _named[name]
+
+
+@torch.library.impl(_OP, "CPU")
+def _run(
+    args: list[torch.Tensor], engine: str, primitive: str, windows: str, sizes: list[int]
+) -> list[torch.Tensor]:
+    made = buffers.run(engine, Primitive[primitive], _windows(windows, sizes), args)
+    return [y.contiguous() for y in made]
+
+
+@torch.library.register_fake(_OP)
+def _fake(
+    args: list[torch.Tensor], engine: str, primitive: str, windows: str, sizes: list[int]
+) -> list[torch.Tensor]:
+    x, dtype = args[0], arrays(args[0]).dtype(args[0])
+    shape, types = primitives.results(
+        Primitive[primitive], _windows(windows, sizes), x.shape, dtype
+    )
+    return [x.new_empty(shape, dtype=getattr(torch, name)) for name in types]

@@ -1,0 +1,78 @@
+// Draws fractional windows, bit for bit as `geometry/sampler.py` does.
+//
+// A block has one axis of one sample, and takes its windows THREADS at a time.
+
+struct DrawnAxis {
+  int32* listing;  // for each sample, the windows' starts and then their counts
+  int64 cells, windows;
+};
+
+struct Draws {
+  const int32* seeds;  // for each sample: the seed, the draw and, with `per_sample`, its number
+  int64 pseudo_random, overlapping, per_sample, rank;
+  DrawnAxis axes[3];
+};
+
+constexpr uint32 WORD = 0x7FFFFFFF;
+constexpr uint32 FIRST_SAMPLE = 3;
+
+DEVICE uint32 mix(uint32 x) {
+  x = x * (2 * x + 1) & WORD;
+  return (x & 0xFFFF) << 15 | x >> 16;
+}
+
+DEVICE uint32 scramble(uint32 x, uint32 key) {
+  x = mix(mix(x + key + 0x3504F333) + key + 0x5DB3D742);
+  return mix(mix(x + key + 0x1E3779B9) + key + 0x52A7FA9D);
+}
+
+// A number that `wanted` of the windows' ranks lie below, by bisection. No two ranks are equal.
+DEVICE uint32 bar_for(int64 wanted, int64 windows, uint32 key) {
+  uint32 low = 0, high = WORD + 1, bar = 0;
+  for (int64 under = 0; under != wanted;) {
+    if (under < wanted) low = bar; else high = bar;
+    bar = low + (high - low) / 2;
+    under = 0;
+    for (int64 first = 0; first < windows; first += THREADS) {
+      const int64 i = first + threadIdx.x;
+      under += __syncthreads_count(i < windows && scramble(uint32(i), key) < bar);
+    }
+  }
+  return bar;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
+  __shared__ bool is_wide[THREADS];
+  const uint32 a = blockIdx.x % uint32(p.rank);
+  const int64 sample = blockIdx.x / uint32(p.rank);
+  const DrawnAxis axis = a == 0 ? p.axes[0] : a == 1 ? p.axes[1] : p.axes[2];
+  const int32* seed = p.seeds + sample * (2 + p.per_sample);
+  uint32 key = scramble(seed[1], scramble(seed[0], 0));
+  if (p.per_sample) key = scramble(seed[2] + FIRST_SAMPLE, key);
+  key = scramble(a, key);
+
+  const int64 n = axis.cells, m = axis.windows, narrow = n / m, wide = n % m;
+  const int64 phase = scramble(key, key) % (2 * wide > m ? 2 * m - wide : m + wide);
+  const uint32 bar = p.pseudo_random ? 0 : bar_for(wide, m, key);
+  int64 wide_so_far = 0;
+  for (int64 first = 0; first < m; first += THREADS) {
+    const int64 i = first + threadIdx.x;
+    int64 start, end;
+    if (p.pseudo_random) {
+      start = i ? (n * i + phase) / m : 0;
+      end = (n * (i + 1) + phase) / m;
+    } else {
+      is_wide[threadIdx.x] = i < m && scramble(uint32(i), key) < bar;
+      __syncthreads();
+      start = narrow * i + wide_so_far;
+      for (uint32 before = 0; before < threadIdx.x; ++before) start += is_wide[before];
+      end = start + narrow + is_wide[threadIdx.x];
+      wide_so_far += __syncthreads_count(is_wide[threadIdx.x]);
+    }
+    if (i < m) {
+      end += p.overlapping;
+      axis.listing[2 * sample * m + i] = int32(start);
+      axis.listing[(2 * sample + 1) * m + i] = int32((end < n ? end : n) - start);
+    }
+  }
+}

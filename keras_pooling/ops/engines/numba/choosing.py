@@ -1,0 +1,338 @@
+"""Picks the kind of loop for a call, and cuts the work into jobs.
+
+Nothing here depends on the number of threads, so neither does the order of any sum. The constants
+come from measurement, and change only the speed.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import shared
+from keras_pooling.ops.engines.numba import direct, gathering, routing, tiles, weaving
+from keras_pooling.ops.engines.numba.records import Cut, Launch, Region
+from keras_pooling.ops.engines.numba.reductions import Format
+from keras_pooling.ops.engines.numba.tiles import AxisMap, Bands
+from keras_pooling.ops.engines.numba.vectors import CACHE_LINE
+from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.tables import host_table
+
+SMALL = 2**13
+"""Below this many reads any loop is quick, so one plain kernel serves and spares compilations."""
+JOB = 2**16
+"""The fewest elements that are worth waking a thread for. A job has up to `_JOB_RANGE` times as
+many, as long as that leaves `_JOBS` jobs to even out the threads."""
+_JOB_RANGE, _JOBS = 8, 32
+WOVEN_TILE = 2**15
+SEPARABLE_TILE = 2**16
+BAND = 2**16
+"""Elements in a tile, and in a band that routing zeroes. They are to stay in the second cache."""
+STREAMED = 2**23
+"""Bytes of a result from which on it would only push the input out of the cache."""
+_VECTOR_BYTES, _MOST_LANES = 128, 64
+"""Several registers at a time hide the latency of a merge."""
+_FEW_CHANNELS = 8
+"""Fewer do not fill a register, so vectors have to run across something else."""
+_MOST_COLUMNS = 5
+"""Wider windows are not unrolled."""
+_MOST_STRIDE = 4
+"""Beyond it, a vector along a row would load more than it is worth."""
+_SHORTEST_RUN = 256
+"""Elements of a row that a tile should keep together."""
+_LEAD = 1024
+"""Elements that are prefetched beyond the rows that a window needs."""
+_SEPARABLE_READ, _SEPARABLE_WRITE = 3.5, 3
+"""What the separable loop spends on each source and target of an axis, in plain reads."""
+_END_COST = 32
+"""Along a row, an element at an end costs as much as this many in the interior."""
+_ROUTING_COST, _ROUTING_CHANNELS = 1.5, 16
+"""Following one winner costs this many reads of a vector, and is the rule with fewer channels."""
+_WOVEN_SCRATCH, _WOVEN_SHARE = 2**21, 64
+"""A thread's woven tiles may take this many bytes, or one part in so many of a large input."""
+
+Variant: TypeAlias = gathering.Variant | routing.Variant
+
+
+class Problem(NamedTuple):
+    primitive: Primitive
+    windows: Windows
+    layout: shared.Layout
+    dtype: str
+    labels: str | None
+    """The type of the winners or the norms, if there are any."""
+
+    @property
+    def planes(self) -> int:
+        return self.layout.samples * self.layout.planes
+
+    @property
+    def reads(self) -> float:
+        """About how many cells the windows of one plane and channel hold."""
+        return math.prod(
+            int(host_table(axis).count.sum()) if axis.rule else axis.length * (axis.span or 1)
+            for axis in self.windows.axes
+        )
+
+    @property
+    def small(self) -> bool:
+        return self.reads * self.planes * self.layout.channels < SMALL
+
+
+class Choice(NamedTuple):
+    variant: Variant
+    axes: list[AxisMap]
+    launches: list[Launch]
+
+
+def choose(problem: Problem) -> Choice:
+    if _routes(problem):
+        return _routing(problem)
+    axes = tiles.axis_maps(problem.windows, problem.primitive.backward)
+    separable = _is_separable(problem, axes)
+    few = problem.layout.channels < _FEW_CHANNELS and not problem.small
+    choice = _along_rows(problem, axes) if few and not separable else None
+    if few and choice is None:
+        choice = _woven(problem, axes, separable)
+    return choice or _across_channels(problem, axes, separable)
+
+
+def _routes(problem: Problem) -> bool:
+    """Whether following each winner beats comparing it with every cell of its window."""
+    if problem.primitive is not Primitive.PLACE:
+        return problem.primitive is Primitive.PICK
+    windows, channels = problem.windows, problem.layout.channels
+    if not windows.local or problem.small or channels < _ROUTING_CHANNELS:
+        return True
+    lanes = min(channels, _VECTOR_BYTES // 4)
+    return problem.reads > _ROUTING_COST * lanes * math.prod(windows.lengths)
+
+
+def _is_separable(problem: Problem, axes: Sequence[AxisMap]) -> bool:
+    if problem.small or problem.primitive in (Primitive.PLACE, Primitive.NORM_SLOPE):
+        return False
+    elements, cost = float(math.prod(axis.sources for axis in axes)), 0.0
+    for axis in reversed(axes):
+        if axis.axis is not None:
+            after = elements / axis.sources * axis.targets
+            cost += _SEPARABLE_READ * elements + _SEPARABLE_WRITE * after
+            elements = after
+    return problem.reads > cost
+
+
+def _variant(
+    problem: Problem, axes: Sequence[AxisMap], lanes: int, separable: bool, woven: bool = False
+) -> gathering.Variant:
+    """The types and the unrolling, for at most `lanes` lanes."""
+    primitive, dtype, windows = problem.primitive, problem.dtype, problem.windows
+    op = shared.operation(primitive, windows, dtype)
+    values, labels = dtypes.widened(dtype), None
+    if op in ("sum", "spread"):
+        spans = [axis.span for axis in axes]
+        values = shared.sum_type(dtype, max(spans) if separable else math.prod(spans))
+    elif op == "norm":
+        values = "float64"
+    elif woven and dtypes.itemsize(values) < 4:  # blocks are transposed as 32-bit lanes
+        values = "int32"
+    if primitive is Primitive.ARGMAX or primitive is Primitive.PLACE:
+        # Labels as wide as the values share their masks.
+        narrow = primitive is Primitive.ARGMAX and dtypes.itemsize(values) == 1
+        labels = "int32" if windows.local and not narrow else windows.winner_dtype
+    if not woven:
+        lanes = min(lanes, _VECTOR_BYTES // dtypes.itemsize(values), _MOST_LANES)
+    unrolls = not (separable or problem.small) and axes[2].span <= _MOST_COLUMNS
+    return gathering.Variant(
+        Format(op, lanes, values, labels),
+        source=dtype,
+        target=dtypes.averaged(dtype) if op == "sum" else dtype,
+        labels=problem.labels,
+        columns=axes[2].span if unrolls else 0,
+        separable=windows.rank if separable else 0,
+        woven=woven,
+    )
+
+
+def _across_channels(problem: Problem, axes: list[AxisMap], separable: bool) -> Choice:
+    channels = problem.layout.channels
+    lanes = 1 if problem.small else 2 ** (channels.bit_length() - 1)
+    variant = _variant(problem, axes, lanes, separable)
+    size = dtypes.itemsize(variant.target)
+    cell, vector = channels * size, variant.form.lanes * size
+    written = problem.planes * math.prod(axis.targets for axis in axes) * cell
+    if written >= STREAMED and not separable and cell % vector == vector % CACHE_LINE == 0:
+        variant = variant._replace(form=variant.form._replace(streams=True))
+    variant = variant._replace(prefetches=_prefetches(problem, axes) and not separable)
+    return Choice(variant, axes, [_launch(problem, variant, axes)])
+
+
+def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
+    """Whether the input is large, and most of its cells are read."""
+    cells = math.prod(axis.sources for axis in axes)
+    size = problem.planes * cells * problem.layout.channels * dtypes.itemsize(problem.dtype)
+    return not problem.primitive.backward and size >= STREAMED and 2 * problem.reads > cells
+
+
+def _along_rows(problem: Problem, axes: list[AxisMap]) -> Choice | None:
+    """Vectors of neighbouring targets, for regular windows on rows that are long enough."""
+    axis, channels = problem.windows.axes[-1], problem.layout.channels
+    rule = axis.rule
+    if not isinstance(rule, Sliding) or rule.stride > _MOST_STRIDE:
+        return None
+    interior = tiles.interior(axis, problem.primitive.backward)
+    elements = (interior.stop - interior.start) * channels
+    ends = axes[2].targets * channels - elements
+    if elements < _FEW_CHANNELS or _END_COST * ends > elements * rule.stride**2:
+        return None
+    variant = _variant(problem, axes, 2 ** (elements.bit_length() - 1), separable=False)
+    if variant.form.lanes < channels * interior.step:
+        return None
+    variant = variant._replace(
+        form=variant.form._replace(stride=rule.stride, channels=channels),
+        prefetches=_prefetches(problem, axes),
+    )
+    launch = _launch(problem, variant, axes)
+    launch.window = rule.size
+    launch.interior_start, launch.interior_stop = interior.start, interior.stop
+    return Choice(variant, axes, [launch])
+
+
+def _woven(problem: Problem, axes: list[AxisMap], separable: bool) -> Choice | None:
+    """Vectors across planes. Too few planes are cut into bands, which stand in for them."""
+    if problem.primitive is Primitive.NORM_SLOPE:  # it has three operands, and a loom takes two
+        return None
+    planes, channels = problem.layout.planes, problem.layout.channels
+    plenty = planes >= 4 * weaving.LANES  # then the last group's spare lanes hardly count
+    wanted = 1 if plenty else weaving.LANES // math.gcd(planes, weaving.LANES)
+    bands = tiles.bands(problem.windows.axes[0], problem.primitive.backward, wanted)
+    filled = planes * max(band.copies for band in bands) / weaving.LANES
+    if filled <= channels / _FEW_CHANNELS:
+        return None
+    variant = _variant(problem, axes, weaving.LANES, separable, woven=True)
+    variant = variant._replace(form=variant.form._replace(channels=int(channels == 1)))
+    launches = [_launch(problem, variant, axes, band) for band in bands]
+    elements = problem.planes * math.prod(axis.sources for axis in axes) * channels
+    budget = max(_WOVEN_SCRATCH, elements * dtypes.itemsize(problem.dtype) // _WOVEN_SHARE)
+    fits = all(launch.stack.end <= budget for launch in launches)
+    return Choice(variant, axes, launches) if fits else None
+
+
+def _launch(
+    problem: Problem, variant: gathering.Variant, axes: Sequence[AxisMap], band: Bands | None = None
+) -> Launch:
+    """The jobs for one band of the first pooled axis, or for all of it."""
+    channels, lanes = problem.layout.channels, variant.form.lanes
+    slot = tiles.SLOTS[problem.windows.rank][0]
+    band = band or Bands(0, axes[slot].targets)
+    ranges = [range(axis.targets) for axis in axes]
+    ranges[slot] = range(band.first, band.stop)
+    sources = math.prod(axis.sources for axis in axes)
+    targets = math.prod(axis.targets for axis in axes)
+    total = problem.planes * max(sources, targets) * channels
+    job = min(max(total / _JOBS, JOB), _JOB_RANGE * JOB)
+    if variant.woven:
+        cells = (SEPARABLE_TILE if variant.separable else WOVEN_TILE) / (lanes * channels)
+    else:
+        cells = SEPARABLE_TILE / lanes if variant.separable else job / channels
+    lengths = tiles.fit(axes, list(map(len, ranges)), cells, _SHORTEST_RUN / channels)
+    tile = max(math.prod(map(tiles.reach, axes, lengths)), math.prod(lengths)) * channels
+    group = lanes if variant.woven else max(int(job / tile), 1)
+    launch = _jobs(problem, ranges, lengths, group, band.copies)
+
+    source_slab = math.prod(axis.sources for axis in axes[slot + 1 :]) * channels
+    target_slab = math.prod(axis.targets for axis in axes[slot + 1 :]) * channels
+    launch.source_shift = band.source_shift * source_slab
+    launch.target_shift = (band.stop - band.first) * target_slab
+    launch.label_shift = 0 if problem.windows.local else band.source_shift * axes[slot].radix
+    launch.prefetch_lead = axes[slot].span * source_slab + _LEAD
+    launch.prefetch_ratio = (sources << direct.RATIO_BITS) // targets
+    _lay_out(launch, _scratch(problem, variant, axes, launch))
+    return launch
+
+
+def _jobs(
+    problem: Problem, ranges: Sequence[range], lengths: Sequence[int], group: int, bands: int = 1
+) -> Launch:
+    launch = Launch(planes=problem.layout.planes * bands, group=group, bands=bands)
+    launch.jobs = problem.layout.samples * math.ceil(launch.planes / group)
+    for slot, (targets, length) in enumerate(zip(ranges, lengths)):
+        count = math.ceil(len(targets) / length)
+        launch.cuts[slot] = Cut(targets.start, targets.stop, length, count)
+        launch.jobs *= count
+    return launch
+
+
+class _Room(NamedTuple):
+    """The bytes that a region needs."""
+
+    values: int
+    labels: int = 0
+
+
+def _scratch(
+    problem: Problem, variant: gathering.Variant, axes: Sequence[AxisMap], launch: Launch
+) -> dict[str, _Room]:
+    form, backward = variant.form, problem.primitive.backward
+
+    def vectors(count: int, labelled: bool) -> _Room:
+        labels = dtypes.itemsize(form.labels) if labelled and form.labels else 0
+        return _Room(count * form.lanes * dtypes.itemsize(form.values), count * form.lanes * labels)
+
+    rooms = {}
+    if not variant.separable:
+        rooms["rows"] = _Room(8 * direct.ROW_WORDS * max(axes[0].span * axes[1].span, 1))
+        if not variant.woven:
+            return rooms
+    targets = [cut.length for cut in launch.cuts]
+    sources = [
+        tiles.longest_reach(axis, cut.first, cut.stop, cut.length)
+        for axis, cut in zip(axes, launch.cuts)
+    ]
+    if variant.woven:
+        channels = problem.layout.channels
+        rooms["lanes"] = _Room(8 * 3 * weaving.LANES)  # two offsets and a shift for each
+        rooms["source_tile"] = vectors(math.prod(sources) * channels, backward)
+        rooms["target_tile"] = vectors(math.prod(targets) * channels, not backward)
+    if variant.separable:
+        rows = sources[1] + sources[0] * targets[1]
+        rooms["halfway"] = vectors(rows * targets[2] if variant.separable > 1 else 0, True)
+        rooms["stack"] = vectors(max(min(n, axis.extent) for axis, n in zip(axes, sources)), True)
+    return rooms
+
+
+def _lay_out(launch: Launch, rooms: dict[str, _Room]) -> None:
+    """Puts the regions one after the other, so that the last one's end is the total."""
+
+    def whole_lines(size: int) -> int:
+        return math.ceil(size / CACHE_LINE) * CACHE_LINE
+
+    end = 0
+    for name in ("rows", "lanes", "source_tile", "target_tile", "halfway", "stack"):
+        room = rooms.get(name, _Room(0))
+        labels = end + whole_lines(room.values)
+        region = Region(end, labels, labels + whole_lines(room.labels))
+        setattr(launch, name, region)
+        end = region.end
+
+
+def _routing(problem: Problem) -> Choice:
+    windows, channels, places = problem.windows, problem.layout.channels, problem.primitive.backward
+    axes, slot = tiles.axis_maps(windows, backward=False), tiles.SLOTS[windows.rank][0]
+    assert problem.labels
+    variant = routing.Variant(places, problem.dtype, problem.labels, channels == 1, slot)
+    lengths = [axis.sources if places else axis.targets for axis in axes]
+    ranges, extent = list(map(range, lengths)), axes[slot].extent
+    slab = math.prod(lengths[slot + 1 :]) * channels
+    length = max(BAND // slab, 1)
+    if places:
+        # Windows on an edge are visited twice. And padding puts dilated windows out of order, but
+        # only within the first band.
+        dilation = axes[slot].dilation
+        length = max(length, 4 * (extent - 1), extent + dilation if dilation > 1 else 0)
+    lengths[slot] = min(length, lengths[slot])
+    plane = max(math.prod(windows.sizes), math.prod(windows.lengths)) * channels
+    launch = _jobs(problem, ranges, lengths, max(BAND // plane, 1))
+    launch.extent = extent
+    _lay_out(launch, {"target_tile": _Room(4 * lengths[slot] * slab if variant.staged else 0)})
+    return Choice(variant, axes, [launch])

@@ -1,0 +1,74 @@
+"""How a kernel sees its job: a tile of three axes, and the views of its buffers."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from keras_pooling.ops.engines.numba import code, records
+from keras_pooling.ops.engines.numba.code import Int, Ints, Record, Value, Variable, Word, builder
+from keras_pooling.ops.engines.numba.memory import Memory
+
+
+class Side:
+    """One axis of a tile: its targets from `first` to `stop`, and one sample's tables."""
+
+    def __init__(self, axis: Any, tables: Int, sample: Int, first: Int, stop: Int) -> None:
+        self.first, self.stop = first, stop
+        self.sources, self.targets, self.radix = axis.sources, axis.targets, axis.radix
+        self.dilation, self.period = axis.dilation, axis.period
+        targets, windows = sample * axis.target_pitch, sample * axis.window_pitch
+        self.start = Ints(tables + axis.start + 4 * targets, 32)
+        self.count = Ints(tables + axis.count + 4 * targets, 32)
+        self.origin = Ints(tables + axis.origin + 4 * windows, 32)
+        self._scale = code.pointer(tables + axis.scale + 8 * windows, ir.DoubleType())
+
+    def scale(self, window: Word) -> Value:
+        return builder().load(builder().gep(self._scale, [code.raw(window)]))
+
+    def reach(self) -> tuple[Int, Int]:
+        """The range of the sources that the targets have."""
+        low, high = Variable(self.sources), Variable(0)
+        for target in code.loop(self.first, self.stop):
+            start, count = self.start[target], self.count[target]
+            with code.when(count > 0):
+                low.set(code.minimum(low.get(), start))
+                high.set(code.maximum(high.get(), start + (count - 1) * self.dilation + 1))
+        return code.minimum(low.get(), high.get()), high.get()
+
+
+class Tile(NamedTuple):
+    """One job. `call`, `plan` and `launch` are the records of those names, loaded."""
+
+    call: Any
+    plan: Any
+    launch: Any
+    scratch: Int
+    sides: tuple[Side, ...]
+    first_plane: Int
+    stop_plane: Int
+    channels: Word
+
+    def buffer(self, name: str, dtype: str, streams: bool = False) -> Memory:
+        """The call's "source", "target", "labels" or "cells"."""
+        return Memory(getattr(self.call, name), getattr(self.plan.sizes, name), dtype, streams)
+
+
+def tile_of(call_address: Int, job_address: Int) -> Tile:
+    """Jobs count through the tiles of the last axis first, and through the samples last."""
+    call, job = Record(records.Call, call_address), Record(records.Job, job_address)
+    plan = Record(records.PlanRecord, call.plan).loaded()
+    launch = Record(records.Launch, job.launch).loaded()
+    number = job.number
+    firsts: list[Int] = []
+    for cut in reversed(launch.cuts):
+        firsts.insert(0, cut.first + number % cut.tiles * cut.length)
+        number = number // cut.tiles
+    groups = (launch.planes + launch.group - 1) // launch.group
+    sample, plane = number // groups, number % groups * launch.group
+    sides = tuple(
+        Side(axis, call.tables, sample, first, code.minimum(first + cut.length, cut.stop))
+        for axis, cut, first in zip(plan.axes, launch.cuts, firsts)
+    )
+    base, stop = sample * launch.planes, code.minimum(plane + launch.group, launch.planes)
+    planes = base + plane, base + stop
+    return Tile(call.loaded(), plan, launch, job.scratch, sides, *planes, plan.channels)

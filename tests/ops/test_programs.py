@@ -1,0 +1,267 @@
+"""Compiled programs: they reach the kernels with no Python, or else hold the right stock ops."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from keras_pooling import ops, use_engine
+from keras_pooling.ops.engines import numba
+from keras_pooling.ops.engines.numba import graphs, planning
+from keras_pooling.ops.geometry import sampler
+from tests import spies
+from tests.conformance import Case, agree, check, data
+from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH, XLA, Torch
+
+X = data(np.random.default_rng(0), (2, 24, 22, 3), "float32")
+SAME = {"padding": "same"}
+REGULAR = [
+    Case("max_pool", X, {"pool_size": 2}),
+    Case("max_pool", X, {"pool_size": 3, "strides": 2, **SAME}),
+    Case("max_pool", X, {"pool_size": 3, "strides": 1, "dilation_rate": 2, **SAME}),
+    Case("max_pool", X, {"pool_size": (13, 11), "strides": (1, 4), **SAME}),
+    Case("average_pool", X, {"pool_size": 3, "strides": 2, **SAME}),
+    Case("average_pool", X, {"pool_size": 9, "strides": 2, "dilation_rate": (1, 2), **SAME}),
+    Case("channel_max_pool", X, {"pool_size": 2, "strides": 1}),
+    Case("lp_pool", X, {"pool_size": 3, "strides": 2, "p": 3, **SAME}),
+]
+FRACTIONAL = {"pooling_ratio": 1.5, "overlapping": True, "seed": 1}
+LISTED = [
+    Case("fractional_max_pool", X, FRACTIONAL),
+    Case("fractional_max_pool", X, {**FRACTIONAL, "per_sample": True, "return_indices": True}),
+    Case("fractional_average_pool", X, {**FRACTIONAL, "per_sample": True}),
+    Case("adaptive_max_pool", X, {"output_size": (2, 30)}),
+    Case("adaptive_average_pool", X, {"output_size": (7, 2)}),
+]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.op)
+
+
+def with_gradient(adapter, pool):
+    def both(x, *others):
+        def first(x):
+            y = pool(x, *others)
+            return [y[0] if isinstance(y, tuple) else y]
+
+        (y,), dx = adapter.pull(first, x, first(x)[0] * 1)
+        return y, dx
+
+    return both
+
+
+def lowered(adapter, pool, *others):
+    """The instructions of the forward and backward pass, as (name, type) pairs."""
+    both = with_gradient(adapter, pool)
+    if adapter is XLA:
+        text = XLA.compiled(both).experimental_get_compiler_ir(X, *others)("hlo")
+    else:
+        text = jax.jit(both).lower(X, *others).as_text("hlo")
+    found = {(name, kind) for kind, name in re.findall(r"= (\w+)\[\S* ([a-z-]+)\(", text)}
+    assert ("parameter", "f32") in found
+    return found
+
+
+@pytest.fixture(params=["xla", "jax", "jax without the kernels"])
+def compiler(request):
+    """The last is what a sharded or exported program gets: our rules, on stock ops."""
+    if request.param == "jax without the kernels":
+        with mock.patch("keras_pooling.ops.backends.jax.buffers.has_kernel", lambda *_: False):
+            jax.clear_caches()
+            yield JIT
+        jax.clear_caches()
+    else:
+        with use_engine("portable"):
+            yield XLA if request.param == "xla" else JIT
+
+
+@each(REGULAR)
+def test_regular_windows_are_slices_under_xla(case, compiler):
+    names = {name for name, _ in lowered(compiler, case)}
+    assert not names & {"gather", "scatter", "transpose", "custom-call"}
+    check(case, compiler)
+
+
+@each(LISTED)
+def test_no_gradient_scatters_under_xla(case, compiler):
+    assert ("scatter", "f32") not in lowered(compiler, case)
+    check(case, compiler)
+
+
+@pytest.mark.parametrize("op", [ops.fractional_max_pool, ops.fractional_average_pool])
+def test_nor_does_it_with_a_traced_seed(op, compiler):
+    def pool(x, seed):
+        return op(x, 1.5, overlapping=True, seed=seed)
+
+    seed = np.array([1, 0], "int32")
+    assert ("scatter", "f32") not in lowered(compiler, pool, compiler.tensor(seed))
+    y, dx = compiler.call(with_gradient(compiler, pool), X, seed)
+    agree("gradient", dx, Case(op.__name__, X, FRACTIONAL).expected().gradient(y), 1e-5)
+
+
+def test_the_search_would_find_a_scatter(compiler):
+    indices = compiler.tensor(np.zeros(X.shape, "int32"))
+    assert ("scatter", "f32") in lowered(compiler, lambda x, i: ops.max_unpool(x, i, 30), indices)
+
+
+@each(REGULAR + LISTED)
+def test_no_gradient_scatters_in_a_plain_tensorflow_graph(case):
+    function = GRAPH.compiled(with_gradient(GRAPH, case))
+    graph = function.get_concrete_function(X).graph
+    kinds = {op.type for op in graph.get_operations()}
+    assert len(kinds) > 3 and not any("Segment" in kind or "Scatter" in kind for kind in kinds)
+
+
+class Noting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+@each(REGULAR + LISTED)
+def test_no_gradient_scatters_on_torch(case):
+    with use_engine("portable"), Noting() as noted:
+        with_gradient(TORCH, case)(torch.tensor(X))
+    assert noted.names and not any(re.match("scatter|index_(add|put)", n) for n in noted.names)
+
+
+def test_make_fx_gets_stock_ops():
+    graph = make_fx(lambda x: ops.max_pool(x, 2))(torch.tensor(X)).graph
+    assert "keras_pooling" not in str(graph)
+
+
+def fractional(x, seed):
+    return ops.fractional_max_pool(x, 1.5, overlapping=True, seed=seed)
+
+
+@pytest.mark.parametrize("adapter", [GRAPH, JIT], ids=str)
+def test_a_warm_call_runs_no_python_and_draws_for_itself(adapter):
+    function, x = adapter.compiled(with_gradient(adapter, fractional)), adapter.tensor(X)
+    wanted = [
+        Case("fractional_max_pool", X, {**FRACTIONAL, "seed": (4, i)}).expected() for i in (1, 2)
+    ]
+    with use_engine("numba"), mock.patch.object(sampler, "draw", None):
+        np.asarray(function(x, adapter.tensor(np.array([4, 0], "int32")))[1])
+        with mock.patch.object(graphs, "_planned", None), mock.patch.object(numba, "run", None):
+            for draw, result in enumerate(wanted, 1):
+                y, dx = function(x, adapter.tensor(np.array([4, draw], "int32")))
+                agree("values", np.asarray(y), result.values)
+                agree("gradient", np.asarray(dx), result.gradient(result.values))
+
+
+@pytest.mark.parametrize("pseudo_random", [False, True])
+def test_the_kernels_draw_the_edges_of_the_sampler(pseudo_random):
+    rng = np.random.default_rng(0)
+    for n in [*range(1, 40), 1000, 70_001]:
+        for m in {1, n, *rng.integers(1, n + 1, 6).tolist()}:
+            options = {"pseudo_random": pseudo_random, "seed": rng.integers(0, 2**31, 2)}
+            (edges,) = ops.fractional_boundaries(n, m, **options)
+            cells = np.arange(n, dtype="float32").reshape(1, n, 1)
+            with use_engine("numba"):
+                last = ops.fractional_max_pool(cells, output_size=m, **options)
+            np.testing.assert_array_equal(last.ravel() + 1, edges[1:])
+
+
+def open_graph():
+    with use_engine("numba"):
+        function = tf.function(lambda x: ops.max_pool(x, 3, 2, "same"))
+        return function.get_concrete_function(tf.TensorSpec((None, None, 4)))
+
+
+def test_plans_come_and_go_while_threads_use_them(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_PLANS", 3)
+    monkeypatch.setattr(planning, "plan", planning.Plan)  # so that the directory alone keeps them
+    function = open_graph()
+
+    def work(number):
+        x = data(np.random.default_rng(number), (1, 20 + number % 17, 4), "float32")
+        with use_engine("numpy"):
+            return np.array_equal(function(x), ops.max_pool(x, 3, 2, "same"))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(300))) == [True] * 300
+    function(np.ones((1, 99, 4), "float32"))
+    assert len(graphs._entries) == 3 and len(graphs._retired) <= 2
+
+
+@pytest.mark.parametrize("adapter", [GRAPH, JIT], ids=str)
+def test_a_plan_that_cannot_be_made_is_an_error_of_the_framework(adapter):
+    function, x = adapter.compiled(REGULAR[0]), adapter.tensor(X)
+    with use_engine("numba"):
+        np.asarray(function(x))
+    spies.forget_plans()
+    broken = mock.patch.object(planning, "plan", side_effect=OSError("no room"))
+    with broken, pytest.raises((tf.errors.OpError, ValueError, RuntimeError), match="no room"):
+        np.asarray(function(x))
+    agree("values", np.asarray(function(x)), REGULAR[0].expected().values)
+
+
+def test_a_graph_traced_without_a_tape_can_be_differentiated():
+    with use_engine("numba"):
+        pool = GRAPH.compiled(REGULAR[1]).get_concrete_function(tf.TensorSpec(X.shape))
+    result = REGULAR[1].expected()
+    _, dx = TENSORFLOW.vjp(pool, result.values.astype("float32"), X)
+    agree("gradient", dx, result.gradient(result.values))
+
+
+CACHED = """
+import sys, jax, numpy as np
+from keras_pooling import ops
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+x = np.array([1, 5, 3, 2], "float32").reshape(1, 4, 1)
+pool = jax.jit(jax.grad(lambda x: ops.max_pool(x, 2).sum()))
+assert "keras_pooling" in pool.lower(x).as_text()
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event))
+print(np.asarray(pool(x)).ravel().tolist(), hits.count("/jax/compilation_cache/cache_hits"))
+"""
+
+
+def test_jax_finds_a_program_in_its_persistent_cache(tmp_path):
+    command, env = [sys.executable, "-c", CACHED, tmp_path], {**os.environ, "XLA_FLAGS": ""}
+    said = [subprocess.check_output(command, env=env, text=True).strip() for _ in range(2)]
+    assert said == ["[0.0, 1.0, 1.0, 0.0] 0", "[0.0, 1.0, 1.0, 0.0] 1"]
+
+
+class FirstOrder(Torch):
+    def pull(self, function, x, dy):
+        results = function(x.requires_grad_())
+        return results, torch.autograd.grad(results[0], x, dy)[0]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "scale", "shape"),
+    [
+        (NUMPY, 1e30, (16, 7, 8, 3)),
+        (FirstOrder(), 1e-30, (2, 11, 10, 24)),
+        (FirstOrder(), 1e30, (1, 4, 1200, 1)),
+        (GRAPH, 1e30, (2, 11, 10, 24)),
+        (JIT, 1e-30, (16, 7, 8, 3)),
+    ],
+    ids=str,
+)
+def test_the_fused_norm(adapter, scale, shape):
+    x = data(np.random.default_rng(0), shape, "float32", "special") * np.float32(scale)
+    x[:, :4, :4] = 0
+    noted = []
+    with use_engine("numba"), spies.kernel_runs(lambda primitive: noted.append(primitive.name)):
+        for size, stride in (2, 2), (3, 2), (9, 1):
+            options = {"pool_size": size, "strides": stride, **SAME}
+            check(Case("lp_pool", x, options, dy=np.arange(-8, 9) / 4), adapter)
+    assert set(noted) == ({"NORM", "NORM_SLOPE"} if adapter.differentiable else {"NORM"})

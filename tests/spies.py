@@ -1,0 +1,35 @@
+"""Sees the `numba` engine's kernels run, though no Python stands between a program and them."""
+
+import contextlib
+import ctypes
+from unittest import mock
+
+from keras_pooling.ops.engines.numba import graphs, planning
+
+_EXECUTE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+
+
+def forget_plans():
+    """Empties the directory in which programs find their plans."""
+    graphs._directory.entries = ctypes.addressof(graphs._NO_ENTRIES)
+    graphs._retired.extend(graphs._entries)
+    graphs._entries.clear()
+
+
+@contextlib.contextmanager
+def kernel_runs(note):
+    """Calls `note(primitive)` whenever a plan is run."""
+
+    def watched(primitive, *args):
+        plan = planning.Plan(primitive, *args)
+        execute = _EXECUTE(plan.record.execute)
+        plan.spy = _EXECUTE(lambda call: (note(primitive), execute(call))[1])
+        plan.record.execute = ctypes.cast(plan.spy, ctypes.c_void_p).value
+        return plan
+
+    forget_plans()
+    try:
+        with mock.patch.object(planning, "plan", watched):
+            yield
+    finally:
+        forget_plans()
