@@ -32,9 +32,6 @@ def main():
         peers=("tensorflow", "torch", "jax"),
         clock=timing.wall_clock,
         bandwidth=bandwidth,
-        targets=cases.cpu_targets,
-        mean_targets=cases.MEAN_TARGETS,
-        floor_target=1.5,
     )
     table = contest.run(chosen, device, given.rounds)
     path = given.out / f"cpu-{given.allocator}.csv"

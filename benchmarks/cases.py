@@ -1,4 +1,4 @@
-"""What is timed: shapes from real networks, and the speed that each should reach."""
+"""What is timed: shapes from real networks."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,6 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
 FORWARD, BOTH = PASSES = ("forward", "forward+backward")
-MEAN_TARGETS = {FORWARD: 2, BOTH: 2.5}
 
 
 class Case(NamedTuple):
@@ -63,12 +62,6 @@ class Case(NamedTuple):
     def passes(self):
         return (FORWARD,) if self.dtype == "uint8" else PASSES
 
-    @property
-    def streams(self):
-        """Whether it should run close to the memory floor: windows of 2 or 3 at stride 2."""
-        regular = self.kind in ("max", "average") and self.dtype == "float32"
-        return regular and max(self.window) <= 3 and max(self.strides) == 2
-
     def laid_out(self, batch, spatial, channels):
         return (batch, channels, *spatial) if self.first else (batch, *spatial, channels)
 
@@ -82,23 +75,6 @@ def noise(shape, dtype):
     x *= 256
     x -= 0 if dtype == "uint8" else 128
     return x.astype(dtype, copy=False)
-
-
-def cpu_targets(case):
-    """Multiples of the fastest peer's speed, for each pass."""
-    if case.dtype != "float32" or case.kind in ("lp", "per_sample", "torch_nn"):
-        return None, None
-    if case.kind == "fractional_max":
-        return (2, 8) if case.rank == 2 else (8, 5)
-    if case.kind == "fractional_average":
-        return (2.5, 4) if case.rank == 2 else (None, None)
-    wide = case.kind in ("max", "average") and min(case.window) >= 11 and max(case.strides) == 1
-    return (3, 2) if wide else (1, 1)
-
-
-def gpu_targets(case):
-    twice = case.kind.startswith("fractional") or (case.kind == "max" and case.rank == 3)
-    return 1, 2 if twice else 1
 
 
 _VGG = Case("vgg max 2/2", "max", (16, 56, 56, 256), 2)

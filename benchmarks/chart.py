@@ -12,12 +12,10 @@ def _panel(axes, cases, rows):
     for row in rows:
         place, speedup = cases.index(row["case"]), float(row["speedup"] or 1)
         axes.barh(place, speedup - 1, left=1, color="tab:blue" if speedup >= 1 else "tab:red")
-        if row["target"]:
-            axes.plot(float(row["target"]), place, "k|", markersize=11)
         ratio = f"{speedup:.2f}x" if row["speedup"] else "no peer"
         axes.annotate(
             f"{ratio}, {float(row['ours_ms']):.3g} ms",
-            (max(speedup, float(row["target"] or 1), 1), place),
+            (max(speedup, 1), place),
             (4, 0),
             textcoords="offset points",
             va="center",
@@ -30,7 +28,7 @@ def draw(source, picture):
     with Path(source).open(newline="") as file:
         rows = list(csv.DictReader(file))
     cases, steps = (list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "pass"))
-    marks = [float(row[key] or 1) for row in rows for key in ("speedup", "target")]
+    marks = [float(row["speedup"] or 1) for row in rows]
     figure = Figure((4 + 4.5 * len(steps), 1.6 + 0.24 * len(cases)), layout="constrained")
     panels = figure.subplots(1, len(steps), sharey=True, squeeze=False)[0]
     for axes, step in zip(panels, steps):
@@ -42,9 +40,7 @@ def draw(source, picture):
         _panel(axes, cases, [row for row in rows if row["pass"] == step])
     panels[0].set_yticks(range(len(cases)), cases, fontsize=8)
     panels[0].set_ylim(len(cases) - 0.4, -0.6)
-    figure.suptitle(
-        f"Speed over the fastest peer, and our time. | is the target. {rows[0]['hardware']}"
-    )
+    figure.suptitle(f"Speed over the fastest peer, and our time. {rows[0]['hardware']}")
     figure.supxlabel(rows[0]["versions"], fontsize=8)
     Path(picture).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=110)

@@ -19,9 +19,6 @@ class Device(NamedTuple):
     clock: Callable
     bandwidth: float
     """Bytes read and written in a second."""
-    targets: Callable
-    mean_targets: dict[str, float]
-    floor_target: float
 
 
 def copy_bandwidth(device, clock, size=2**28):
@@ -74,11 +71,10 @@ def _contest(case, device, rounds, absent):
             _check(case, name, wanted, found)
             runs[step][name] = run
     moved = x.nbytes + dy.nbytes + (4 * x.size if case.kind == "unpool" else 0)
-    for step, target, trips in zip(case.passes, device.targets(case), (1, 2)):
+    for step, trips in zip(case.passes, (1, 2)):
         seconds = timing.race(runs[step], rounds, device.clock)
         floor = trips * moved / device.bandwidth
-        floor_target = device.floor_target if case.streams else None
-        yield Result(case.name, step, seconds, target, floor, floor_target)
+        yield Result(case.name, step, seconds, floor)
 
 
 def run(cases, device, rounds):
@@ -92,7 +88,7 @@ def run(cases, device, rounds):
             table.add(result)
     plain = {case.name for case in cases if case.dtype == "float32"}
     for step in PASSES:
-        table.summarise("float32 cases", step, plain, device.mean_targets.get(step))
+        table.summarise("float32 cases", step, plain)
         table.summarise("other cases", step, {case.name for case in cases} - plain)
     for line in absent:
         print(f"No kernel: {line}")

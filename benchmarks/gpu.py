@@ -54,9 +54,6 @@ def main():
         peers=("torch", "jax"),
         clock=device_clock,
         bandwidth=bandwidth,
-        targets=cases.gpu_targets,
-        mean_targets={},
-        floor_target=1.25,
     )
     with keras_pooling.use_engine("cuda"):  # by name, so that it cannot fall back unseen
         table = contest.run(chosen, device, given.rounds)

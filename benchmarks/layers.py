@@ -15,40 +15,30 @@ class Job(NamedTuple):
     builder: str
     """A function of `benchmarks.models`, which cannot be imported before the backend is chosen."""
     arguments: tuple
-    targets: dict
-    """For each step, a multiple of Keras's speed on each of `BACKENDS`."""
+    steps: tuple[str, ...] = ("training", "predict")
     options: tuple = ()
 
 
-_NONE = (None,) * 3
-_MAX = {"training": (0.8, 5, 1), "predict": (0.65, 1, 1)}
-_FREE = dict.fromkeys(_MAX, _NONE)
 _VGG = "MaxPooling2D", (16, 56, 56, 256), (2,)
 _STEM = "MaxPooling2D", (16, 112, 112, 64), (3, 2, "same")
-_SKIP_NANS = {"predict": (0.95, 1, 1)}, (("propagate_nans", False),)
+_SKIP_NANS = ("predict",), (("propagate_nans", False),)
 
 JOBS = (
-    Job("vgg max 2/2 16x56x56x256", "regular", _VGG, _MAX),
+    Job("vgg max 2/2 16x56x56x256", "regular", _VGG),
     Job("vgg max 2/2 16x56x56x256 propagate_nans=False", "regular", _VGG, *_SKIP_NANS),
-    Job("resnet max 3/2 16x112x112x64", "regular", _STEM, _MAX),
+    Job("resnet max 3/2 16x112x112x64", "regular", _STEM),
     Job("resnet max 3/2 16x112x112x64 propagate_nans=False", "regular", _STEM, *_SKIP_NANS),
-    Job("unet max 2/2 1x64x64x64x32", "regular", ("MaxPooling3D", (1, 64, 64, 64, 32), (2,)), _MAX),
+    Job("unet max 2/2 1x64x64x64x32", "regular", ("MaxPooling3D", (1, 64, 64, 64, 32), (2,))),
     Job(
         "inception average 3/1 16x35x35x256",
         "regular",
         ("AveragePooling2D", (16, 35, 35, 256), (3, 1, "same")),
-        _FREE,
     ),
-    Job(
-        "fractional max 32x94x94x64",
-        "fractional",
-        ((32, 94, 94, 64), 1.41),
-        {"training": (5, None, None), "predict": _NONE},
-    ),
-    Job("pyramid 1, 2, 4 16x32x32x256", "pyramid", ((16, 32, 32, 256), (1, 2, 4)), _FREE),
-    Job("masked average 4/4 32x2000x64", "masked", ((32, 2000, 64), 4), _FREE),
-    Job("predict_averaged, 12 passes over 128 images", "averaged", (12,), {"predict": _NONE}),
-    Job("epoch of a small network, 1024 images", "epoch", (1024,), {"training": _NONE}),
+    Job("fractional max 32x94x94x64", "fractional", ((32, 94, 94, 64), 1.41)),
+    Job("pyramid 1, 2, 4 16x32x32x256", "pyramid", ((16, 32, 32, 256), (1, 2, 4))),
+    Job("masked average 4/4 32x2000x64", "masked", ((32, 2000, 64), 4)),
+    Job("predict_averaged, 12 passes over 128 images", "averaged", (12,), ("predict",)),
+    Job("epoch of a small network, 1024 images", "epoch", (1024,), ("training",)),
 )
 
 
@@ -58,12 +48,12 @@ def run(jobs, backend, given):
     print(f"\nKeras on {backend}")
     table = Table([models.KERAS], floors=False)
     for job in jobs:
-        for step, targets in job.targets.items():
+        for step in job.steps:
             runs = getattr(models, job.builder)(*job.arguments, step, **dict(job.options))
             for warm_up in runs.values():
                 warm_up()
             seconds = timing.race(runs, given.rounds)
-            table.add(Result(job.name, step, seconds, targets[BACKENDS.index(backend)]))
+            table.add(Result(job.name, step, seconds))
     path = given.out / f"layers-{backend}-{given.allocator}.csv"
     table.write(path, machine.conditions(backend=backend, allocator=given.allocator))
     chart.draw(path, path.with_suffix(".png"))

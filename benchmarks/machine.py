@@ -20,9 +20,9 @@ _CHILD = "KERAS_POOLING_BENCHMARK_CHILD"
 def add_allocator_option(parser):
     parser.add_argument(
         "--allocator",
-        choices=("warm", "default"),
-        default="warm",
-        help="whether glibc keeps freed memory; targets are for warm, the default",
+        choices=("default", "warm"),
+        default="default",
+        help="warm makes glibc keep freed memory; default: default",
     )
 
 

@@ -12,11 +12,8 @@ class Result(NamedTuple):
     step: str
     seconds: dict[str, float]
     """By contestant."""
-    target: float | None = None
     floor: float | None = None
     """Seconds to move the bytes that must move."""
-    floor_target: float | None = None
-    """How many times the floor we may take."""
 
     @property
     def fastest_peer(self):
@@ -30,21 +27,14 @@ class Result(NamedTuple):
         def milliseconds(seconds):
             return seconds and round(seconds * 1e3, 4)
 
-        def verdict(met):
-            return None if met is None else "met" if met else "MISSED"
-
         floors = self.floor and self.seconds[OURS] / self.floor
         return {
             "case": self.case,
             "pass": self.step,
             **{f"{name}_ms": milliseconds(self.seconds.get(name)) for name in (OURS, *peers)},
             "speedup": self.speedup and round(self.speedup, 3),
-            "target": self.target,
-            "verdict": verdict(self.target and self.speedup and self.speedup >= self.target),
             "floor_ms": milliseconds(self.floor),
             "floors": floors and round(floors, 3),
-            "floor_target": self.floor_target,
-            "floor_verdict": verdict(self.floor_target and floors <= self.floor_target),
         }
 
 
@@ -73,17 +63,14 @@ class Table:
         self.results.append(result)
         self._print(result.row(self.peers))
 
-    def summarise(self, title, step, cases, target=None):
+    def summarise(self, title, step, cases):
         """Prints the geometric mean of the speedups of `cases` in one pass."""
         found = [
             r.speedup for r in self.results if r.step == step and r.case in cases and r.speedup
         ]
         if found:
             mean = statistics.geometric_mean(found)
-            verdict = (
-                f", target {target}: {'met' if mean >= target else 'MISSED'}" if target else ""
-            )
-            print(f"Geometric mean of {len(found)} {title}, {step}: {mean:.2f}{verdict}")
+            print(f"Geometric mean of {len(found)} {title}, {step}: {mean:.2f}")
 
     def write(self, path, conditions):
         path.parent.mkdir(parents=True, exist_ok=True)

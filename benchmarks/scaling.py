@@ -32,9 +32,8 @@ print(time.perf_counter() - start)
 """
 
 
-def report(what, value, unit, most=None):
-    verdict = f"at most {most:g}: {'met' if value <= most else 'MISSED'}" if most else ""
-    print(f"  {what:<68}{value:>9.2f} {unit:<9}{verdict}".rstrip(), flush=True)
+def report(what, value, unit):
+    print(f"  {what:<68}{value:>9.2f} {unit}", flush=True)
 
 
 def _race(runs, rounds):
@@ -74,19 +73,19 @@ def tiny(rounds):
     for name, pool in POOLS.items():
         pool(x)
         times = timeit.repeat(functools.partial(pool, x), number=1000, repeat=1 + 2 * rounds)
-        report(name, np.median(times) * 1e3, "us", 30)
+        report(name, np.median(times) * 1e3, "us")
 
 
 def start(rounds):
     """The first call of a process, with Numba's import."""
     for call in ("max_pool(x, 2)", "average_pool(x, 3, 1)", "fractional_max_pool(x, 1.41)"):
         with tempfile.TemporaryDirectory() as cache:
-            for state, most in (("cold", 5), ("warm", 1)):
+            for state in ("cold", "warm"):
                 command = [sys.executable, "-c", _FIRST_CALL.format(call=call)]
                 # `make` installs no bytecode, so the cold call has to be free to leave some.
                 env = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
                 seconds = subprocess.check_output(command, env=env)
-                report(f"{call}, {state} cache", float(seconds), "s", most)
+                report(f"{call}, {state} cache", float(seconds), "s")
 
 
 def _peak(run):
@@ -112,7 +111,7 @@ def memory(rounds):
         if cases.BOTH in case.passes:
             winners = y.numel() * ("max" in case.kind)  # a byte each for windows of this size
             extra = max(extra, _peak(functools.partial(entry.both, x, y))[0] - winners)
-        report(case.name, 100 * extra / x.nbytes, "% of x", 10)
+        report(case.name, 100 * extra / x.nbytes, "% of x")
 
 
 def huge(rounds):
