@@ -72,7 +72,7 @@ def _contest(case, device, rounds, absent):
             runs[step][name] = run
     moved = x.nbytes + dy.nbytes + (4 * x.size if case.kind == "unpool" else 0)
     for step, trips in zip(case.passes, (1, 2)):
-        seconds = timing.race(runs[step], rounds, device.clock)
+        seconds = timing.race(runs[step], rounds, device.clock, runs[step].keys() & device.peers)
         floor = trips * moved / device.bandwidth
         yield Result(case.name, step, seconds, floor)
 

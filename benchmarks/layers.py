@@ -5,15 +5,13 @@ import sys
 from typing import NamedTuple
 
 from benchmarks import machine, options, timing
-from benchmarks.results import Result, Table
-
-BACKENDS = ("tensorflow", "jax", "torch")
+from benchmarks.results import KERAS, Result, Table
 
 
 class Job(NamedTuple):
     name: str
     builder: str
-    """A function of `benchmarks.models`, which cannot be imported before the backend is chosen."""
+    """A function of `benchmarks.probes`, which cannot be imported before the backend is chosen."""
     arguments: tuple
     steps: tuple[str, ...] = ("training", "predict")
     options: tuple = ()
@@ -43,17 +41,14 @@ JOBS = (
 
 
 def run(jobs, backend, given):
-    from benchmarks import chart, models
+    from benchmarks import chart, probes
 
     print(f"\nKeras on {backend}")
-    table = Table([models.KERAS], floors=False)
+    table = Table([KERAS], floors=False)
     for job in jobs:
         for step in job.steps:
-            runs = getattr(models, job.builder)(*job.arguments, step, **dict(job.options))
-            for warm_up in runs.values():
-                warm_up()
-            seconds = timing.race(runs, given.rounds)
-            table.add(Result(job.name, step, seconds))
+            runs = getattr(probes, job.builder)(*job.arguments, step, **dict(job.options))
+            table.add(Result(job.name, step, timing.interleave(runs, given.rounds)))
     path = given.out / f"layers-{backend}-{given.allocator}.csv"
     table.write(path, machine.conditions(backend=backend, allocator=given.allocator))
     chart.draw(path, path.with_suffix(".png"))
@@ -62,16 +57,12 @@ def run(jobs, backend, given):
 def main():
     parser = options.parser("benchmarks.layers", __doc__)
     machine.add_allocator_option(parser)
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    machine.add_backends_option(parser)
     given = parser.parse_args()
     jobs = options.chosen(JOBS, given.only)
     if machine.is_child():
         return run(jobs, os.environ["KERAS_BACKEND"], given)
-    codes = [
-        machine.run_child("benchmarks.layers", given.allocator, sys.argv[1:], KERAS_BACKEND=backend)
-        for backend in given.backends
-    ]
-    return any(codes)
+    return machine.run_on_backends("benchmarks.layers", given)
 
 
 if __name__ == "__main__":

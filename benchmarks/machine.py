@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras_pooling
 
+BACKENDS = ("tensorflow", "jax", "torch")
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 """JAX's thread count cannot be set, so all libraries get every core. `taskset` gives them fewer."""
 
@@ -26,6 +27,10 @@ def add_allocator_option(parser):
     )
 
 
+def add_backends_option(parser):
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+
+
 def is_child():
     return _CHILD in os.environ
 
@@ -38,6 +43,15 @@ def run_child(module, allocator, arguments, **variables):
     env |= {"OMP_NUM_THREADS": str(THREADS), "TF_NUM_INTRAOP_THREADS": str(THREADS)}
     env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", **variables}
     return subprocess.run([sys.executable, "-m", module, *arguments], env=env).returncode
+
+
+def run_on_backends(module, given):
+    """Runs `module` again for each backend, since a process has only one. Says if any failed."""
+    codes = [
+        run_child(module, given.allocator, sys.argv[1:], KERAS_BACKEND=backend)
+        for backend in given.backends
+    ]
+    return any(codes)
 
 
 def processor():

@@ -4,7 +4,7 @@ import csv
 import statistics
 from typing import NamedTuple
 
-OURS = "ours"
+OURS, KERAS = "ours", "keras"
 
 
 class Result(NamedTuple):

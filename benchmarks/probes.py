@@ -8,10 +8,8 @@ from keras import layers as stock
 
 import keras_pooling
 from benchmarks.cases import noise
-from benchmarks.results import OURS
+from benchmarks.results import KERAS, OURS
 from keras_pooling import layers
-
-KERAS = "keras"
 
 
 class Shift(keras.Layer):
