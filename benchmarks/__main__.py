@@ -30,6 +30,7 @@ def main():
     device = contest.Device(
         name="cpu",
         peers=("tensorflow", "torch", "jax"),
+        hosts=("torch", "jax", "tensorflow"),
         clock=timing.wall_clock,
         bandwidth=bandwidth,
     )

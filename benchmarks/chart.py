@@ -7,12 +7,22 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+_UNLIKE = (
+    "* The fastest peer runs another algorithm: torch's fractional windows have a fixed width. "
+    "In brackets, the speed over a peer that runs ours.\n"
+)
+
 
 def _panel(axes, cases, rows):
     for row in rows:
         place, speedup = cases.index(row["case"]), float(row["speedup"] or 1)
-        axes.barh(place, speedup - 1, left=1, color="tab:blue" if speedup >= 1 else "tab:red")
+        unlike = row.get("other_algorithm")
+        color = "tab:blue" if speedup >= 1 else "tab:red"
+        axes.barh(place, speedup - 1, left=1, color=color, hatch="////" if unlike else None)
         ratio = f"{speedup:.2f}x" if row["speedup"] else "no peer"
+        if unlike:
+            alike = row["speedup_alike"]
+            ratio += f"* ({float(alike):.2f}x)" if alike else "*"
         axes.annotate(
             f"{ratio}, {float(row['ours_ms']):.3g} ms",
             (max(speedup, 1), place),
@@ -41,7 +51,8 @@ def draw(source, picture):
     panels[0].set_yticks(range(len(cases)), cases, fontsize=8)
     panels[0].set_ylim(len(cases) - 0.4, -0.6)
     figure.suptitle(f"Speed over the fastest peer, and our time. {rows[0]['hardware']}")
-    figure.supxlabel(rows[0]["versions"], fontsize=8)
+    note = _UNLIKE if any(row.get("other_algorithm") for row in rows) else ""
+    figure.supxlabel(note + rows[0]["versions"], fontsize=8)
     Path(picture).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=110)
     print(f"Wrote {picture}")

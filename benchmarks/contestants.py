@@ -2,6 +2,7 @@
 
 # ruff: noqa: E731
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,13 +13,17 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from keras_pooling import ops
+from keras_pooling import ops, use_engine
 from keras_pooling.compat import tf_nn, torch_nn
+
+_DRAWN = ("fractional_max", "fractional_average", "per_sample")
 
 
 class Entry(NamedTuple):
     """One library on one case. Both passes return a tuple of its own tensors."""
 
+    pool: Callable
+    """The function that both passes are made from."""
     tensor: Callable
     """Takes a NumPy array to the library and the device."""
     forward: Callable
@@ -29,6 +34,8 @@ class Entry(NamedTuple):
     """Our function with the library's result, where that is not the one that we time."""
     errors: tuple = ()
     """What the library raises where it has no kernel."""
+    alike: bool = True
+    """Whether it runs our algorithm."""
 
 
 def on_torch(pool, device):
@@ -39,12 +46,47 @@ def on_torch(pool, device):
             return tensor(x.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(x).to(device)
 
-    def both(x, dy):
+    def both(x, dy, *more):
         x = x.detach().requires_grad_()
-        y = pool(x)
+        y = pool(x, *more)
         return y.detach(), *torch.autograd.grad(y, x, dy)
 
-    return Entry(tensor, lambda x: (pool(x),), both, lambda y: y.cpu().float().numpy())
+    return Entry(
+        pool, tensor, lambda *given: (pool(*given),), both, lambda y: y.cpu().float().numpy()
+    )
+
+
+def on_jax(pool, device):
+    import jax
+
+    def both(x, dy, *more):
+        y, backward = jax.vjp(lambda x: pool(x, *more), x)
+        return y, *backward(dy)
+
+    place = functools.partial(jax.device_put, device=jax.devices(device)[0])
+    return Entry(pool, place, jax.jit(lambda *given: (pool(*given),)), jax.jit(both))
+
+
+def on_tensorflow(pool, engine=None, jit_compile=None):
+    import tensorflow as tf
+
+    tf.get_logger().setLevel("ERROR")  # it takes a new function for each case for retracing
+
+    def both(x, dy, *more):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = pool(x, *more)
+        return y, tape.gradient(y, x, dy)
+
+    def traced(function):
+        @tf.function(autograph=False, jit_compile=jit_compile)
+        def under_engine(*given):
+            with use_engine(engine) if engine else contextlib.nullcontext():
+                return function(*given)
+
+        return under_engine
+
+    return Entry(pool, tf.constant, traced(lambda *given: (pool(*given),)), traced(both))
 
 
 @functools.lru_cache(maxsize=1)
@@ -69,6 +111,7 @@ def _fixed_width(module, case, device):
 
 
 def our_function(case, device):
+    """Takes `x`, and then the indices to unpool by or the number of a fractional draw."""
     kind, layout = case.kind, case.data_format
     if kind in ("max", "average", "lp"):
         pool = getattr(ops, f"{kind}_pool")
@@ -78,18 +121,35 @@ def our_function(case, device):
     if kind == "channel":
         return lambda x: ops.channel_max_pool(x, case.size, None, layout)
     if kind == "unpool":
-        indices, sizes = _winners(case, device)
-        return lambda x: ops.max_unpool(x, indices, sizes, layout)
+        _, sizes = _winners(case, device)
+        return lambda x, indices: ops.max_unpool(x, indices, sizes, layout)
     if kind == "torch_nn":
         return _fixed_width(torch_nn, case, device)
     pool = ops.fractional_average_pool if "average" in kind else ops.fractional_max_pool
     options = {"overlapping": case.overlapping, "per_sample": kind == "per_sample"}
-    draws = itertools.count()  # new regions at each call, as in training
-    return lambda x: pool(x, case.size, seed=(0, next(draws)), data_format=layout, **options)
+    return lambda x, draw: pool(x, case.size, seed=(0, draw), data_format=layout, **options)
 
 
-def ours(case, device):
-    return on_torch(our_function(case, device), device)
+def ours(case, device, host="torch"):
+    """Our op on the tensors of `host`: eager on torch, and traced on the others."""
+    if case.kind == "torch_nn" and host != "torch":
+        return None
+    pool = our_function(case, device)
+    if host == "tensorflow":
+        entry = on_tensorflow(pool, engine="numba")
+    else:
+        entry = (on_jax if host == "jax" else on_torch)(pool, device)
+    # These are arguments, because a compiler could fold the work on a constant away.
+    if case.kind == "unpool":
+        more = itertools.repeat(entry.tensor(_winners(case, device)[0].cpu().numpy()))
+    elif case.kind in _DRAWN:  # new regions at each call, as in training
+        more = (n if host == "torch" else np.array(n, np.int32) for n in itertools.count())
+    else:
+        return entry
+    return entry._replace(
+        forward=lambda x: entry.forward(x, next(more)),
+        both=lambda x, dy: entry.both(x, dy, next(more)),
+    )
 
 
 def torch_peer(case, device):
@@ -127,7 +187,7 @@ def torch_peer(case, device):
         pool, twin = (seen(_fixed_width(m, case, device)) for m in (functional, torch_nn))
     # Its channels-last kernel for uint8 raises on all but tiny planes.
     errors = (RuntimeError if case.dtype == "uint8" else NotImplementedError,)
-    return on_torch(pool, device)._replace(twin=twin, errors=errors)
+    return on_torch(pool, device)._replace(twin=twin, errors=errors, alike=kind not in _DRAWN)
 
 
 def jax_peer(case, device):
@@ -153,18 +213,12 @@ def jax_peer(case, device):
             )
         return reduced(x, 0, jax.lax.add) / cells
 
-    def both(x, dy):
-        y, backward = jax.vjp(pool, x)
-        return y, *backward(dy)
-
-    place = functools.partial(jax.device_put, device=jax.devices(device)[0])
-    return Entry(place, jax.jit(lambda x: (pool(x),)), jax.jit(both))
+    return on_jax(pool, device)
 
 
 def tensorflow_peer(case, device):
     import tensorflow as tf
 
-    tf.get_logger().setLevel("ERROR")  # it takes a new function for each case for retracing
     kind, twin = case.kind, None
     axes = "DHW"[-case.rank :]
     windows = case.window, case.strides, case.padding.upper()
@@ -182,15 +236,7 @@ def tensorflow_peer(case, device):
         pool, twin = (lambda x, m=m: getattr(m, name)(x, *arguments)[0] for m in (tf.nn, tf_nn))
     else:
         return None
-
-    def both(x, dy):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = pool(x)
-        return y, tape.gradient(y, x, dy)
-
-    passes = (tf.function(f, autograph=False) for f in (lambda x: (pool(x),), both))
-    return Entry(tf.constant, *passes, twin=twin, errors=(tf.errors.OpError, TypeError))
+    return on_tensorflow(pool)._replace(twin=twin, errors=(tf.errors.OpError, TypeError))
 
 
 PEERS = {"tensorflow": tensorflow_peer, "torch": torch_peer, "jax": jax_peer}

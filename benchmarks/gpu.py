@@ -52,6 +52,7 @@ def main():
     device = contest.Device(
         name="cuda",
         peers=("torch", "jax"),
+        hosts=("torch",),
         clock=device_clock,
         bandwidth=bandwidth,
     )

@@ -44,7 +44,7 @@ def run(jobs, backend, given):
     from benchmarks import chart, probes
 
     print(f"\nKeras on {backend}")
-    table = Table([KERAS], floors=False)
+    table = Table([KERAS])
     for job in jobs:
         for step in job.steps:
             runs = getattr(probes, job.builder)(*job.arguments, step, **dict(job.options))

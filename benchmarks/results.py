@@ -2,6 +2,7 @@
 
 import csv
 import statistics
+from collections.abc import Collection
 from typing import NamedTuple
 
 OURS, KERAS = "ours", "keras"
@@ -11,40 +12,45 @@ class Result(NamedTuple):
     case: str
     step: str
     seconds: dict[str, float]
-    """By contestant."""
+    """By contestant. The names of ours start with `OURS`, and the rest are peers."""
     floor: float | None = None
     """Seconds to move the bytes that must move."""
+    unlike: Collection[str] = ()
+    """The peers that run another algorithm."""
 
-    @property
-    def fastest_peer(self):
-        return min(self.seconds.keys() - {OURS}, key=self.seconds.get, default=None)
+    def fastest_peer(self, without=()):
+        peers = (name for name in self.seconds if not name.startswith(OURS) and name not in without)
+        return min(peers, key=self.seconds.get, default=None)
 
-    @property
-    def speedup(self):
-        return self.fastest_peer and self.seconds[self.fastest_peer] / self.seconds[OURS]
+    def speedup(self, ours=OURS, without=()):
+        peer = self.fastest_peer(without)
+        return self.seconds[peer] / self.seconds[ours] if peer and ours in self.seconds else None
 
-    def row(self, peers):
+    def row(self, ours, peers):
         def milliseconds(seconds):
-            return seconds and round(seconds * 1e3, 4)
+            return seconds and seconds * 1e3
 
-        floors = self.floor and self.seconds[OURS] / self.floor
-        return {
+        row = {
             "case": self.case,
             "pass": self.step,
-            **{f"{name}_ms": milliseconds(self.seconds.get(name)) for name in (OURS, *peers)},
-            "speedup": self.speedup and round(self.speedup, 3),
-            "floor_ms": milliseconds(self.floor),
-            "floors": floors and round(floors, 3),
+            **{f"{name}_ms": milliseconds(self.seconds.get(name)) for name in (*ours, *peers)},
+            **{name.replace(OURS, "speedup"): self.speedup(name) for name in ours},
         }
+        if self.floor:
+            row |= {
+                "other_algorithm": "yes" if self.fastest_peer() in self.unlike else None,
+                "speedup_alike": self.speedup(without=self.unlike),
+                "floor_ms": milliseconds(self.floor),
+                "floors": self.seconds[OURS] / self.floor,
+            }
+        return {key: round(cell, 4) if type(cell) is float else cell for key, cell in row.items()}
 
 
 class Table:
     """Prints each result as it comes, and keeps it."""
 
-    def __init__(self, peers, floors=True):
-        self.peers, self.results = tuple(peers), []
-        columns = list(Result("", "", {OURS: 1}).row(self.peers))
-        self.columns = [column for column in columns if floors or "floor" not in column]
+    def __init__(self, peers, ours=(OURS,)):
+        self.peers, self.ours, self.rows = peers, ours, []
 
     def _print(self, row):
         def cell(column):
@@ -55,28 +61,28 @@ class Table:
                 max(len(column), 7)
             )
 
-        print(" ".join(map(cell, self.columns)), flush=True)
+        print(" ".join(map(cell, row)), flush=True)
 
     def add(self, result):
-        if not self.results:
-            self._print({column: column for column in self.columns})
-        self.results.append(result)
-        self._print(result.row(self.peers))
+        row = result.row(self.ours, self.peers)
+        if not self.rows:
+            self._print({column: column for column in row})
+        self.rows.append(row)
+        self._print(row)
 
-    def summarise(self, title, step, cases):
-        """Prints the geometric mean of the speedups of `cases` in one pass."""
-        found = [
-            r.speedup for r in self.results if r.step == step and r.case in cases and r.speedup
-        ]
-        if found:
-            mean = statistics.geometric_mean(found)
-            print(f"Geometric mean of {len(found)} {title}, {step}: {mean:.2f}")
+    def summarise(self, title, step, cases=None):
+        """Prints the geometric mean of each kind of speedup in one pass, over `cases` or all."""
+        rows = [r for r in self.rows if r["pass"] == step and (cases is None or r["case"] in cases)]
+        for column in self.rows[0]:
+            if column.startswith("speedup") and (found := [r[column] for r in rows if r[column]]):
+                mean = statistics.geometric_mean(found)
+                print(f"Geometric mean of {len(found)} {title}, {step}, {column}: {mean:.3f}")
 
     def write(self, path, conditions):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, [*self.columns, *conditions], extrasaction="ignore")
+            writer = csv.DictWriter(file, [*self.rows[0], *conditions])
             writer.writeheader()
-            writer.writerows(result.row(self.peers) | conditions for result in self.results)
+            writer.writerows(row | conditions for row in self.rows)
         print(f"{'; '.join(f'{name}: {value}' for name, value in conditions.items())}")
         print(f"Wrote {path}", flush=True)
