@@ -38,6 +38,7 @@ docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet
 
 bench: .venv/dev
+	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks
 
 test-gpu: .venv/dev

@@ -1,7 +1,8 @@
-"""Draws the speedups in a benchmark's CSV, losses included."""
+"""Draws the speedups in the benchmarks' CSVs, losses included."""
 
 import argparse
 import csv
+import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -11,6 +12,17 @@ _UNLIKE = (
     "* The fastest peer runs another algorithm: torch's fractional windows have a fixed width. "
     "In brackets, the speed over a peer that runs ours.\n"
 )
+
+
+def _read(source):
+    with Path(source).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _save(figure, picture):
+    Path(picture).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(picture, dpi=110)
+    print(f"Wrote {picture}")
 
 
 def _panel(axes, cases, rows):
@@ -35,8 +47,7 @@ def _panel(axes, cases, rows):
 
 
 def draw(source, picture):
-    with Path(source).open(newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = _read(source)
     cases, steps = (list(dict.fromkeys(row[key] for row in rows)) for key in ("case", "pass"))
     marks = [float(row["speedup"] or 1) for row in rows]
     figure = Figure((4 + 4.5 * len(steps), 1.6 + 0.24 * len(cases)), layout="constrained")
@@ -53,14 +64,58 @@ def draw(source, picture):
     figure.suptitle(f"Speed over the fastest peer, and our time. {rows[0]['hardware']}")
     note = _UNLIKE if any(row.get("other_algorithm") for row in rows) else ""
     figure.supxlabel(note + rows[0]["versions"], fontsize=8)
-    Path(picture).parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(picture, dpi=110)
-    print(f"Wrote {picture}")
+    _save(figure, picture)
+
+
+def _network_means(rows):
+    """The speedup of each network in each step, as a geometric mean over the batch sizes."""
+    found = {}
+    for row in sorted(rows, key=lambda row: row["pass"] != "training"):
+        network = row["case"].partition(", batch")[0]
+        found.setdefault(f"{network}, {row['pass']}", []).append(float(row["speedup"]))
+    return {label: statistics.geometric_mean(speedups) for label, speedups in found.items()}
+
+
+def draw_models(sources, picture):
+    """A panel for each backend's CSV from `benchmarks.models`."""
+    tables = [_read(source) for source in sources]
+    means = [_network_means(rows) for rows in tables]
+    labels = list(dict.fromkeys(label for found in means for label in found))
+    marks = [1, *(speedup for found in means for speedup in found.values())]
+    figure = Figure((3.5 + 2.2 * len(tables), 1.4 + 0.3 * len(labels)), layout="constrained")
+    panels = figure.subplots(1, len(tables), sharey=True, squeeze=False)[0]
+    for axes, rows, found in zip(panels, tables, means):
+        axes.set_xscale("log", base=2)
+        axes.set(title=rows[0]["backend"], xticks=[])
+        axes.set_xlim(min(marks) / 1.05, max(marks) * 1.05 * (max(marks) / min(marks)) ** 0.4)
+        axes.axvline(1, color="black", linewidth=0.8)
+        for label, speedup in found.items():
+            place, lost = labels.index(label), round(speedup, 2) < 1
+            axes.barh(place, speedup - 1, left=1, color="tab:red" if lost else "tab:blue")
+            axes.annotate(
+                f"{speedup:.2f}x",
+                (max(speedup, 1), place),
+                (4, 0),
+                textcoords="offset points",
+                va="center",
+                color="tab:red" if lost else "black",
+            )
+    panels[0].set_yticks(range(len(labels)), labels)
+    panels[0].set_ylim(len(labels) - 0.4, -0.6)
+    figure.suptitle("A whole model's speed with our pooling layers, over Keras's. Red is slower.")
+    note = f"Geometric means over the batch sizes, on a log scale. {tables[0][0]['hardware']}"
+    figure.supxlabel(note, fontsize=8)
+    _save(figure, picture)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("csv", type=Path)
+    parser.add_argument(
+        "csv", type=Path, nargs="+", help="one CSV, or one of benchmarks.models for each backend"
+    )
     parser.add_argument("png", type=Path)
     given = parser.parse_args()
-    draw(given.csv, given.png)
+    if len(given.csv) > 1:
+        draw_models(given.csv, given.png)
+    else:
+        draw(given.csv[0], given.png)

@@ -1,0 +1,95 @@
+"""The whole networks that are timed, made of Keras's layers, and their twins with our pooling."""
+
+import functools
+import itertools
+
+import keras
+import numpy as np
+from keras import layers as stock
+
+from benchmarks.cases import noise
+from benchmarks.results import KERAS, OURS
+from keras_pooling import layers
+
+_CLASSES = 10
+
+
+def lenet(shape):
+    return [
+        stock.Conv2D(6, 5, padding="same", activation="relu"),
+        stock.MaxPooling2D(2),
+        stock.Conv2D(16, 5, activation="relu"),
+        stock.MaxPooling2D(2),
+        stock.Flatten(),
+        stock.Dense(120, activation="relu"),
+        stock.Dense(84, activation="relu"),
+    ]
+
+
+def stem(shape):
+    return [
+        stock.Conv2D(32, 3, 2, "same", activation="relu"),
+        stock.MaxPooling2D(3, 2, "same"),
+        stock.Conv2D(64, 3, padding="same", activation="relu"),
+        stock.AveragePooling2D(2),
+        stock.GlobalAveragePooling2D(),
+    ]
+
+
+def volume(shape):
+    blocks = [
+        (stock.Conv3D(filters, 3, padding="same", activation="relu"), stock.MaxPooling3D(2))
+        for filters in (8, 16)
+    ]
+    return [*itertools.chain(*blocks), stock.GlobalAveragePooling3D()]
+
+
+def audio(shape):
+    blocks = [
+        (stock.Conv1D(filters, 9, padding="same", activation="relu"), stock.MaxPooling1D(4))
+        for filters in (16, 32, 64)
+    ]
+    return [*itertools.chain(*blocks), stock.GlobalAveragePooling1D()]
+
+
+def vgg16(shape):
+    body = keras.applications.VGG16(include_top=False, weights=None, input_shape=shape)
+    return [body, stock.Flatten()]
+
+
+def _classifier(shape, body):
+    return keras.Sequential([keras.Input(shape), *body, stock.Dense(_CLASSES)])
+
+
+def _compile(model):
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+
+
+def _examples(count, shape):
+    return noise((count, *shape), "float32") / 128, np.arange(count) % _CLASSES
+
+
+def _with_our_pooling(model):
+    def swapped(layer):
+        name = type(layer).__name__
+        kind = getattr(layers, name) if name in layers.__all__ else type(layer)
+        return kind.from_config(layer.get_config())
+
+    twin = keras.models.clone_model(model, clone_function=swapped, recursive=True)
+    twin.set_weights(model.get_weights())
+    return twin
+
+
+def runs(builder, shape, batch):
+    """For each step, a run for each contestant. Predictions agree before either has trained."""
+    theirs = _classifier(shape, builder(shape))
+    models = {OURS: _with_our_pooling(theirs), KERAS: theirs}
+    x, labels = _examples(batch, shape)
+    for model in models.values():
+        _compile(model)
+    found, expected = (model.predict_on_batch(x) for model in models.values())
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * abs(expected).max())
+    return {
+        "predict": {n: functools.partial(m.predict_on_batch, x) for n, m in models.items()},
+        "training": {n: functools.partial(m.train_on_batch, x, labels) for n, m in models.items()},
+    }
