@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 
 import keras
 import numpy as np
@@ -93,3 +94,23 @@ def runs(builder, shape, batch):
         "predict": {n: functools.partial(m.predict_on_batch, x) for n, m in models.items()},
         "training": {n: functools.partial(m.train_on_batch, x, labels) for n, m in models.items()},
     }
+
+
+def first_fit(ours):
+    """The seconds of a new model's first `fit` and `predict`, whose last batches are short."""
+    module, shape = layers if ours else stock, (48, 48, 3)
+    pools = (
+        module.MaxPooling2D(2),
+        module.AveragePooling2D(2),
+        # Keras's layers give the same sizes: 12 to 8, and 8 to 3.
+        layers.FractionalMaxPooling2D(1.5) if ours else stock.MaxPooling2D(5, 1),
+        layers.AdaptiveAveragePooling2D(3) if ours else stock.AveragePooling2D(4, 2),
+    )
+    blocks = [(stock.Conv2D(16, 3, padding="same", activation="relu"), pool) for pool in pools]
+    model = _classifier(shape, [*itertools.chain(*blocks), stock.Flatten()])
+    _compile(model)
+    x, labels = _examples(2 * 32 + 7, shape)
+    start = time.perf_counter()
+    model.fit(x, labels, batch_size=32, verbose=0)
+    model.predict(x, batch_size=32, verbose=0)
+    return time.perf_counter() - start

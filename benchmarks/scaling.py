@@ -30,6 +30,7 @@ start = time.perf_counter()
 ops.{call}
 print(time.perf_counter() - start)
 """
+_FIRST_FIT = "from benchmarks import networks; print(networks.first_fit(ours={ours}))"
 
 
 def report(what, value, unit):
@@ -76,16 +77,30 @@ def tiny(rounds):
         report(name, np.median(times) * 1e3, "us")
 
 
+def _fresh_process(code, cache, **variables):
+    """The seconds that `code` prints."""
+    # `make` installs no bytecode, so the first process has to be free to leave some.
+    env = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": "", **variables}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=env))
+
+
 def start(rounds):
     """The first call of a process, with Numba's import."""
     for call in ("max_pool(x, 2)", "average_pool(x, 3, 1)", "fractional_max_pool(x, 1.41)"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
-                command = [sys.executable, "-c", _FIRST_CALL.format(call=call)]
-                # `make` installs no bytecode, so the cold call has to be free to leave some.
-                env = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
-                seconds = subprocess.check_output(command, env=env)
-                report(f"{call}, {state} cache", float(seconds), "s")
+                seconds = _fresh_process(_FIRST_CALL.format(call=call), cache)
+                report(f"{call}, {state} cache", seconds, "s")
+
+
+def first_fit(rounds):
+    """The first `fit` and `predict` of a process, for a model with four kinds of pooling."""
+    states = {"Keras's layers": False, "ours, cold cache": True, "ours, warm cache": True}
+    for backend in machine.BACKENDS:
+        with tempfile.TemporaryDirectory() as cache:
+            for state, ours in states.items():
+                seconds = _fresh_process(_FIRST_FIT.format(ours=ours), cache, KERAS_BACKEND=backend)
+                report(f"{backend}, {state}", seconds, "s")
 
 
 def _peak(run):
@@ -130,7 +145,7 @@ def huge(rounds):
     report(f"uint8 {x.shape}, {x.size} elements, all right", seconds, "s")
 
 
-SECTIONS = {section.__name__: section for section in (size, width, tiny, start, memory)}
+SECTIONS = {section.__name__: section for section in (size, width, tiny, start, first_fit, memory)}
 
 
 def main():
