@@ -44,9 +44,15 @@ from keras_pooling.layers.regular import (
 )
 from keras_pooling.layers.unpool import MaxUnpooling1D, MaxUnpooling2D, MaxUnpooling3D
 
-# Keras's short names, so that a change of import is all that a model needs.
-AvgPool1D, AvgPool2D, AvgPool3D = AveragePooling1D, AveragePooling2D, AveragePooling3D
-MaxPool1D, MaxPool2D, MaxPool3D = MaxPooling1D, MaxPooling2D, MaxPooling3D
+# isort: split
+# Keras's short names, so that a change of import is all that a model needs. They are imported
+# because editors show no arguments for a name that is assigned.
+from keras_pooling.layers.regular import AveragePooling1D as AvgPool1D
+from keras_pooling.layers.regular import AveragePooling2D as AvgPool2D
+from keras_pooling.layers.regular import AveragePooling3D as AvgPool3D
+from keras_pooling.layers.regular import MaxPooling1D as MaxPool1D
+from keras_pooling.layers.regular import MaxPooling2D as MaxPool2D
+from keras_pooling.layers.regular import MaxPooling3D as MaxPool3D
 
 __all__ = [
     "AdaptiveAveragePooling1D",

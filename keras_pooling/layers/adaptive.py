@@ -12,17 +12,12 @@ from keras_pooling.ops.core.arguments import Sizes
 
 
 class AdaptivePooling(WindowPooling):
-    """Pools an input of any size to `output_size`, with torch's windows.
-
-    Args:
-        output_size: The spatial size of the result. It may exceed the input's.
-        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-    """
+    """Pools an input of any size to `output_size`, with torch's windows."""
 
     _op: ClassVar[Any]
     _keywords: ClassVar[tuple[str, ...]] = ("output_size",)
 
-    def __init__(self, output_size: Sizes, data_format: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, output_size: Sizes, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
         self.output_size = arguments.sizes("output_size", output_size, self.rank)
 
@@ -34,12 +29,6 @@ class AdaptivePooling(WindowPooling):
 
 
 class AdaptiveMaxPooling(AdaptivePooling):
-    """The maxima of the windows.
-
-    Args:
-        return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
-    """
-
     _op = staticmethod(ops.adaptive_max_pool)
     _keywords = ("output_size", "return_indices")
     _selects = True
@@ -52,14 +41,42 @@ class AdaptiveMaxPooling(AdaptivePooling):
         return_indices: bool = False,
         **kwargs: Any,
     ) -> None:
+        """Takes the maxima of torch's windows, which pool an input of any size to `output_size`.
+
+        Args:
+            output_size: The spatial size of the result. It may exceed the input's.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import AdaptiveMaxPooling2D
+            >>> AdaptiveMaxPooling2D((3, 5))(keras.Input((None, None, 8))).shape
+            (None, 3, 5, 8)
+        """
         super().__init__(output_size, data_format, **kwargs)
         self.return_indices = arguments.flag("return_indices", return_indices)
 
 
 class AdaptiveAveragePooling(AdaptivePooling):
-    """The means of the windows."""
-
     _op = staticmethod(ops.adaptive_average_pool)
+
+    def __init__(self, output_size: Sizes, data_format: str | None = None, **kwargs: Any) -> None:
+        """Takes the means of torch's windows, which pool an input of any size to `output_size`.
+
+        Args:
+            output_size: The spatial size of the result. It may exceed the input's.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import AdaptiveAveragePooling2D
+            >>> AdaptiveAveragePooling2D(7)(keras.Input((None, None, 8))).shape
+            (None, 7, 7, 8)
+        """
+        super().__init__(output_size, data_format, **kwargs)
 
 
 @saveable

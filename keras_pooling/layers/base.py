@@ -1,6 +1,7 @@
 """What all the layers share: config, shapes, and the way to the ops."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -32,6 +33,14 @@ class Pooling(keras.layers.Layer):
     _selects = False
     """Whether outputs are values of the input, which then keep its type."""
     return_indices = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Adds the constructor's docstring to the one line that each of our layers has."""
+        # A family is documented on `__init__` because its ranks inherit that. Where a layer is
+        # called, Pyright would hide a class's docstring behind that of Keras's `__new__`.
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("keras_pooling.") and cls.__doc__ and cls.__init__.__doc__:
+            cls.__doc__ += "\n\n" + inspect.cleandoc(cls.__init__.__doc__)
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

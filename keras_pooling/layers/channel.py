@@ -13,14 +13,6 @@ from keras_pooling.ops.geometry import sliding
 
 
 class ChannelPooling(Pooling):
-    """Pools groups of neighbouring channels, in an input with 0 to 3 spatial axes.
-
-    Args:
-        pool_size: Channels in a group.
-        strides: Distance between groups. `None` means `pool_size`.
-        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-    """
-
     _op: ClassVar[Any]
     _keywords = ("pool_size", "strides")
 
@@ -31,6 +23,22 @@ class ChannelPooling(Pooling):
         data_format: str | None = None,
         **kwargs: Any,
     ) -> None:
+        """Pools groups of neighbouring channels, in an input with 0 to 3 spatial axes.
+
+        Args:
+            pool_size: Channels in a group.
+            strides: Distance between groups. `None` means `pool_size`.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import ChannelAveragePooling, ChannelMaxPooling
+            >>> ChannelMaxPooling(4)(keras.Input((12,))).shape
+            (None, 3)
+            >>> ChannelAveragePooling(3, strides=1)(keras.Input((5, 5, 12))).shape
+            (None, 5, 5, 10)
+        """
         super().__init__(data_format, **kwargs)
         self.pool_size = arguments.size("pool_size", pool_size)
         self.strides = self.pool_size if strides is None else arguments.size("strides", strides)

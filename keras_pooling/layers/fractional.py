@@ -21,28 +21,7 @@ inference_draw = contextvars.ContextVar("inference_draw", default=0)
 
 
 class FractionalPooling(WindowPooling):
-    """Pooling over regions that are drawn anew at each training step.
-
-    Inference uses draw 0 of the layer's seed, so predictions and exports repeat. Give exactly one
-    of `pooling_ratio`, `output_size` and `boundaries`.
-
-    Args:
-        pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
-        output_size: The number of regions instead.
-        boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its length.
-        pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
-        overlapping: Neighbouring regions share the cell on their edge.
-        seed: An int in `[0, 2**31)`. With `None` the layer picks one, and saves it.
-        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-        deterministic: Uses draw 0 in training too.
-        per_sample: In training, each sample of a batch gets regions of its own.
-
-    Example:
-        >>> import keras
-        >>> from keras_pooling.layers import FractionalMaxPooling2D
-        >>> FractionalMaxPooling2D(2**0.5, overlapping=True)(keras.Input((25, 25, 8))).shape
-        (None, 17, 17, 8)
-    """
+    """Pooling over regions that are drawn anew at each training step."""
 
     _op: ClassVar[Any]
     _keywords: ClassVar[tuple[str, ...]] = (
@@ -57,16 +36,16 @@ class FractionalPooling(WindowPooling):
 
     def __init__(
         self,
-        pooling_ratio: float | Sequence[float] | None = None,
+        pooling_ratio: float | Sequence[float] | None,
         *,
-        output_size: Sizes | None = None,
-        boundaries: Sequence[Any] | None = None,
-        pseudo_random: bool = False,
-        overlapping: bool = False,
-        seed: int | None = None,
-        data_format: str | None = None,
-        deterministic: bool = False,
-        per_sample: bool = False,
+        output_size: Sizes | None,
+        boundaries: Sequence[Any] | None,
+        pseudo_random: bool,
+        overlapping: bool,
+        seed: int | None,
+        data_format: str | None,
+        deterministic: bool,
+        per_sample: bool,
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, **kwargs)
@@ -110,13 +89,6 @@ class FractionalPooling(WindowPooling):
 
 
 class FractionalMaxPooling(FractionalPooling):
-    """The maxima of the regions.
-
-    Args:
-        return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
-        **kwargs: The arguments of `FractionalPooling`.
-    """
-
     _op = staticmethod(ops.fractional_max_pool)
     _keywords = (*FractionalPooling._keywords, "return_indices")
     _selects = True
@@ -125,17 +97,110 @@ class FractionalMaxPooling(FractionalPooling):
         self,
         pooling_ratio: float | Sequence[float] | None = None,
         *,
+        output_size: Sizes | None = None,
+        boundaries: Sequence[Any] | None = None,
+        pseudo_random: bool = False,
+        overlapping: bool = False,
+        seed: int | None = None,
+        data_format: str | None = None,
+        deterministic: bool = False,
+        per_sample: bool = False,
         return_indices: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(pooling_ratio, **kwargs)
+        """Takes the maxima of regions that are drawn anew at each training step.
+
+        Inference uses draw 0 of the layer's seed, so predictions and exports repeat. Give exactly
+        one of `pooling_ratio`, `output_size` and `boundaries`.
+
+        Args:
+            pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
+            output_size: The number of regions instead.
+            boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its
+                length.
+            pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
+            overlapping: Neighbouring regions share the cell on their edge.
+            seed: An int in `[0, 2**31)`. With `None` the layer picks one, and saves it.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            deterministic: Uses draw 0 in training too.
+            per_sample: In training, each sample of a batch gets regions of its own.
+            return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import FractionalMaxPooling2D
+            >>> FractionalMaxPooling2D(2**0.5, overlapping=True)(keras.Input((25, 25, 8))).shape
+            (None, 17, 17, 8)
+        """
+        super().__init__(
+            pooling_ratio,
+            output_size=output_size,
+            boundaries=boundaries,
+            pseudo_random=pseudo_random,
+            overlapping=overlapping,
+            seed=seed,
+            data_format=data_format,
+            deterministic=deterministic,
+            per_sample=per_sample,
+            **kwargs,
+        )
         self.return_indices = arguments.flag("return_indices", return_indices)
 
 
 class FractionalAveragePooling(FractionalPooling):
-    """The means of the regions."""
-
     _op = staticmethod(ops.fractional_average_pool)
+
+    def __init__(
+        self,
+        pooling_ratio: float | Sequence[float] | None = None,
+        *,
+        output_size: Sizes | None = None,
+        boundaries: Sequence[Any] | None = None,
+        pseudo_random: bool = False,
+        overlapping: bool = False,
+        seed: int | None = None,
+        data_format: str | None = None,
+        deterministic: bool = False,
+        per_sample: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Takes the means of regions that are drawn anew at each training step.
+
+        Inference uses draw 0 of the layer's seed, so predictions and exports repeat. Give exactly
+        one of `pooling_ratio`, `output_size` and `boundaries`.
+
+        Args:
+            pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
+            output_size: The number of regions instead.
+            boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its
+                length.
+            pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
+            overlapping: Neighbouring regions share the cell on their edge.
+            seed: An int in `[0, 2**31)`. With `None` the layer picks one, and saves it.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            deterministic: Uses draw 0 in training too.
+            per_sample: In training, each sample of a batch gets regions of its own.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import FractionalAveragePooling2D
+            >>> FractionalAveragePooling2D(output_size=(7, 5))(keras.Input((25, 25, 8))).shape
+            (None, 7, 5, 8)
+        """
+        super().__init__(
+            pooling_ratio,
+            output_size=output_size,
+            boundaries=boundaries,
+            pseudo_random=pseudo_random,
+            overlapping=overlapping,
+            seed=seed,
+            data_format=data_format,
+            deterministic=deterministic,
+            per_sample=per_sample,
+            **kwargs,
+        )
 
 
 @saveable

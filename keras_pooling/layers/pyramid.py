@@ -15,22 +15,6 @@ from keras_pooling.ops.core.arrays import Array
 
 
 class SpatialPyramidPooling(SpatialPooling):
-    """Adaptive pooling at several sizes, joined into one vector of a fixed length.
-
-    The output is `(batch, cells * channels)`: level by level, cells row-major, channels last.
-
-    Args:
-        levels: For each level, its number of cells along all axes or along each.
-        mode: `"max"` or `"average"`.
-        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-
-    Example:
-        >>> import keras
-        >>> from keras_pooling.layers import SpatialPyramidPooling2D
-        >>> SpatialPyramidPooling2D((1, 2, 4))(keras.Input((None, None, 10))).shape
-        (None, 210)
-    """
-
     _keywords = ("levels", "mode")
 
     def __init__(
@@ -40,6 +24,22 @@ class SpatialPyramidPooling(SpatialPooling):
         data_format: str | None = None,
         **kwargs: Any,
     ) -> None:
+        """Pools adaptively to several sizes, and joins them into one vector of a fixed length.
+
+        The output is `(batch, cells * channels)`: level by level, cells row-major, channels last.
+
+        Args:
+            levels: For each level, its number of cells along all axes or along each.
+            mode: `"max"` or `"average"`.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import SpatialPyramidPooling2D
+            >>> SpatialPyramidPooling2D((1, 2, 4))(keras.Input((None, None, 10))).shape
+            (None, 210)
+        """
         super().__init__(data_format, **kwargs)
         entries = arguments.items(levels)
         if not entries:

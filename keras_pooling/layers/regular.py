@@ -51,26 +51,6 @@ class RegularPooling(WindowPooling):
 
 
 class MaxPooling(RegularPooling):
-    """Max pooling. Takes the arguments of Keras's layer, then the keywords of `ops.max_pool`.
-
-    Args:
-        pool_size: Cells in a window.
-        strides: Distance between windows. `None` means `pool_size`.
-        padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts as in `ZeroPadding` layers.
-        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-        name: The layer's name.
-        dilation_rate: Distance between the cells of a window.
-        ceil_mode: Keeps a last, partial window.
-        propagate_nans: With `False`, NaN is skipped instead of winning.
-        return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
-
-    Example:
-        >>> import keras
-        >>> from keras_pooling.layers import MaxPooling3D
-        >>> MaxPooling3D(3, 2, padding=1)(keras.Input((16, 16, None, 4))).shape
-        (None, 8, 8, None, 4)
-    """
-
     _op = staticmethod(ops.max_pool)
     _keywords = (*_WINDOWS, "propagate_nans", "return_indices")
     _selects = True
@@ -89,6 +69,28 @@ class MaxPooling(RegularPooling):
         return_indices: bool = False,
         **kwargs: Any,
     ) -> None:
+        """Takes the maximum of each window.
+
+        The arguments are those of Keras's layer, then the keywords of `ops.max_pool`.
+
+        Args:
+            pool_size: Cells in a window, along all axes or along each.
+            strides: Distance between windows. `None` means `pool_size`.
+            padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts as in `ZeroPadding` layers.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            name: The layer's name.
+            dilation_rate: Distance between the cells of a window.
+            ceil_mode: Keeps a last, partial window.
+            propagate_nans: With `False`, NaN is skipped instead of winning.
+            return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+            **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import MaxPooling3D
+            >>> MaxPooling3D(3, 2, padding=1)(keras.Input((16, 16, None, 4))).shape
+            (None, 8, 8, None, 4)
+        """
         super().__init__(
             pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
         )
@@ -97,13 +99,6 @@ class MaxPooling(RegularPooling):
 
 
 class AveragePooling(RegularPooling):
-    """Average pooling. Windows are placed as in the max pooling layers.
-
-    Args:
-        count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
-        divisor_override: Divides every sum by this instead; 1 gives sum pooling.
-    """
-
     _op = staticmethod(ops.average_pool)
     _keywords = (*_WINDOWS, "count_include_pad", "divisor_override")
 
@@ -121,6 +116,28 @@ class AveragePooling(RegularPooling):
         divisor_override: int | None = None,
         **kwargs: Any,
     ) -> None:
+        """Takes the mean of each window.
+
+        The arguments are those of Keras's layer, then the keywords of `ops.average_pool`.
+
+        Args:
+            pool_size: Cells in a window, along all axes or along each.
+            strides: Distance between windows. `None` means `pool_size`.
+            padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts as in `ZeroPadding` layers.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            name: The layer's name.
+            dilation_rate: Distance between the cells of a window.
+            ceil_mode: Keeps a last, partial window.
+            count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
+            divisor_override: Divides every sum by this instead; 1 gives sum pooling.
+            **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import AveragePooling2D
+            >>> AveragePooling2D(2, ceil_mode=True)(keras.Input((7, 9, 4))).shape
+            (None, 4, 5, 4)
+        """
         super().__init__(
             pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
         )
@@ -136,12 +153,6 @@ class AveragePooling(RegularPooling):
 
 
 class LpPooling(RegularPooling):
-    """The `p`-norm of each window. Windows are placed as in the max pooling layers.
-
-    Args:
-        p: Any number above 0, or infinity for the largest magnitude.
-    """
-
     _op = staticmethod(ops.lp_pool)
     _keywords = (*_WINDOWS, "p")
 
@@ -158,6 +169,25 @@ class LpPooling(RegularPooling):
         ceil_mode: bool = False,
         **kwargs: Any,
     ) -> None:
+        """Takes the `p`-norm of each window.
+
+        Args:
+            pool_size: Cells in a window, along all axes or along each.
+            strides: Distance between windows. `None` means `pool_size`.
+            padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts as in `ZeroPadding` layers.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            name: The layer's name.
+            p: Any number above 0, or infinity for the largest magnitude.
+            dilation_rate: Distance between the cells of a window.
+            ceil_mode: Keeps a last, partial window.
+            **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import LpPooling1D
+            >>> LpPooling1D(3, strides=2, p=3)(keras.Input((11, 4))).shape
+            (None, 5, 4)
+        """
         super().__init__(
             pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
         )

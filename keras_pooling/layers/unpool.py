@@ -14,26 +14,26 @@ from keras_pooling.ops.core.arrays import Array
 
 
 class MaxUnpooling(SpatialPooling):
-    """Puts pooled values back where they came from. Call it on `[values, indices, like]`.
-
-    `indices` come from any max pooling layer with `return_indices=True`. `like` is the tensor that
-    was pooled; it gives the output its spatial size and, in 1-D, its mask.
-
-    Args:
-        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-
-    Example:
-        >>> import keras
-        >>> from keras_pooling.layers import MaxPooling2D, MaxUnpooling2D
-        >>> x = keras.Input((7, None, 3))
-        >>> values, indices = MaxPooling2D(2, return_indices=True)(x)
-        >>> MaxUnpooling2D()([values, indices, x]).shape
-        (None, 7, None, 3)
-    """
-
     _selects = True
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        """Puts pooled values back where they came from. Call it on `[values, indices, like]`.
+
+        `indices` come from any max pooling layer with `return_indices=True`. `like` is the tensor
+        that was pooled; it gives the output its spatial size and, in 1-D, its mask.
+
+        Args:
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import MaxPooling2D, MaxUnpooling2D
+            >>> x = keras.Input((7, None, 3))
+            >>> values, indices = MaxPooling2D(2, return_indices=True)(x)
+            >>> MaxUnpooling2D()([values, indices, x]).shape
+            (None, 7, None, 3)
+        """
         super().__init__(data_format, **kwargs)
         self.input_spec = None
         self.supports_masking = self.rank == 1
