@@ -21,6 +21,7 @@ nav:
   - API reference:
       - Layers: layers.md
       - Ops: ops.md
+      - tf.nn and torch functions: compat.md
       - Engines, averaging and plotting: functions.md
   - Background:
       - Performance: performance.md
@@ -38,6 +39,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_overloads: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
