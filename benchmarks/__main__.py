@@ -19,6 +19,7 @@ def memcpy_bandwidth(size=2**28):
 def main():
     parser = options.parser("benchmarks", __doc__)
     machine.add_allocator_option(parser)
+    parser.set_defaults(rounds=2)  # six contestants on every case take minutes as it is
     given = parser.parse_args()
     chosen = options.chosen(cases.CASES, given.only)
     if not machine.is_child():

@@ -11,7 +11,7 @@ def parser(module, description):
     )
     made.add_argument("--out", type=Path, default=Path("out"), metavar="DIR", help="default: out")
     made.add_argument(
-        "--rounds", type=int, default=3, help="rounds of turns for each case; default: 3"
+        "--rounds", type=int, default=3, help="rounds of turns for each case; default: %(default)s"
     )
     return made
 

@@ -5,7 +5,7 @@ import time
 
 _PAUSE = 0.03
 """Long enough for another library's spinning threads to go to sleep."""
-_TURN = 0.06
+_TURN = 0.04
 _SLOW = 0.2
 _SHORT_TURN = 0.01
 """Shorter than the spells in which a shared machine runs slow."""
