@@ -1,0 +1,49 @@
+"""What a user's type checker infers for the result of each op."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from keras_pooling import ops
+
+ROOT = Path(__file__).parents[2]
+
+# The project's mypy settings skip the frameworks, so `Tensor` stands in for theirs.
+PREAMBLE = """\
+from typing import assert_type
+
+import numpy as np
+
+from keras_pooling import ops
+
+class Tensor:
+    shape: tuple[int, ...]
+
+Floats = np.ndarray[tuple[int, int, int], np.dtype[np.float32]]
+tensor: Tensor
+floats: Floats
+"""
+RESULTS = {"tensor": "Tensor", "floats": "Floats", "[[[1.0], [2.0]]]": "np.ndarray"}
+INDEXED = ("adaptive_max_pool", "fractional_max_pool", "max_pool")
+
+
+def assertions():
+    for name in ops.__all__:
+        if name == "fractional_boundaries":  # takes no array
+            continue
+        for given, result in RESULTS.items():
+            arguments = f"{given}, {given}, 2" if name == "max_unpool" else f"{given}, 2"
+            yield f"assert_type(ops.{name}({arguments}), {result})"
+            if name in INDEXED:
+                call = f"ops.{name}({arguments}, return_indices=True)"
+                yield f"assert_type({call}, tuple[{result}, {result}])"
+
+
+def test_ops_are_typed_to_return_the_kind_of_array_given(tmp_path):
+    snippet = tmp_path / "snippet.py"
+    snippet.write_text(PREAMBLE + "\n".join(assertions()))
+    options = ["--pretty", "--follow-imports=silent", f"--cache-dir={tmp_path / 'cache'}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, snippet], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
