@@ -238,6 +238,7 @@ def random_case(pick, op, dtype, name=""):
 
 def random_cases(seed, count, dtypes=("float32",), ops=OPS):
     """`count` cases that take the ops in turn, regular max and average pooling more often."""
+    assert count > 0 and ops, "a loop over no cases would check nothing"
     pick = random.Random(seed)
     turns = [*ops, *(op for op in ("max_pool", "average_pool") * 2 if op in ops)]
     pick.shuffle(turns)

@@ -28,6 +28,7 @@ def signed(*shape, dtype="float32"):
 
 
 def same(ours, theirs):
+    assert len(ours) > 0
     for a, b in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(np.asarray(a), np.asarray(b), 1e-6, 1e-6, strict=True)
 

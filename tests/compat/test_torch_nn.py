@@ -30,6 +30,7 @@ def bound(module, rank, *arguments, **options):
 
 
 def same(ours, theirs):
+    assert len(ours) > 0
     for a, b in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(a, b)
 

@@ -25,6 +25,7 @@ ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 def assert_same(actual, expected):
+    assert keras.tree.flatten(expected)
     for a, e in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
         assert keras.backend.standardize_dtype(a.dtype) == e.dtype.name
         rounding = ROUNDING.get(e.dtype.name, 0)
@@ -65,6 +66,7 @@ def test_config_holds_every_argument(case):
     layer = case.layer()
     ours = [kind for kind in type(layer).__mro__ if kind.__module__.startswith("keras_pooling")]
     named = {name for kind in ours for name in inspect.signature(kind.__init__).parameters}
+    assert named > {"self"}
     assert named - {"self", "args", "kwargs"} <= set(layer.get_config())
 
 
@@ -81,7 +83,8 @@ def test_model_predicts_the_op_with_the_inferred_shape_and_type(case, layout, po
     model, predictions = predicted(layout, policy, dtype)
     expected = case.expected(computed(samples(layout, dtype)[case.rank - 1], policy), layout)
     assert_same(predictions[case.name], expected)
-    for spec, y in zip(keras.tree.flatten(model.output[case.name]), keras.tree.flatten(expected)):
+    specs = keras.tree.flatten(model.output[case.name])
+    for spec, y in zip(specs, keras.tree.flatten(expected), strict=True):
         assert (spec.shape, spec.dtype) == ((None, *y.shape[1:]), y.dtype.name)
 
 

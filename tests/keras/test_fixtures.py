@@ -18,12 +18,14 @@ def test_saved_model_predicts_what_it_did(path):
     model, kept = keras.saving.load_model(path), np.load(path.with_suffix(".npz"))
     inputs = [kept[name] for name in kept if name.startswith("input")]
     expected = [kept[name] for name in kept if name.startswith("output")]
+    assert expected
     outputs = model.predict_on_batch(inputs if len(inputs) > 1 else inputs[0])
     for actual, then in zip(keras.tree.flatten(outputs), expected, strict=True):
         np.testing.assert_allclose(actual, then, rtol=1e-6, atol=1e-6, strict=True)
 
 
 def test_the_files_hold_every_layer():
+    assert FILES and layers.__all__
     held = set()
     for path in FILES:
         with zipfile.ZipFile(path) as archive:

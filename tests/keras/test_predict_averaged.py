@@ -97,6 +97,7 @@ def test_only_regions_vary_and_the_model_is_left_as_it_was():
     model.compile("sgd", "mse")
     plain, config = model.predict(X, verbose=0), model.get_config()
     state = [host(variable).copy() for variable in model.variables]
+    assert state
     assert_close(predict_averaged(model, X, 3, verbose=0), mean_of_draws(3) / 2)
     with pytest.raises(ValueError, match="pooling_ratio"):
         predict_averaged(model, X[:, :1], 3, verbose=0)

@@ -83,6 +83,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(("one", "other"), list(itertools.combinations(BACKENDS, 2)))
 def test_backends_train_to_the_same_weights(folder, one, other):
     models = [relay.load(folder, name) for name in ("first", one, other)]
+    assert models[0].weights
     for first, a, b in zip(*(model.get_weights() for model in models), strict=True):
         assert np.abs(a - first).max() > 3e-3
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-4)

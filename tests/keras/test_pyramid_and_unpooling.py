@@ -45,5 +45,7 @@ def test_unpooling_puts_each_maximum_back_at_odd_and_unknown_sizes(rank, layout)
     for sizes in [(5, 7, 3), (9, 4, 5)]:
         shape = (2, *shaped(sizes[:rank]))
         x = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape) - 200.5
-        for y, values in zip(*model.predict_on_batch(x.astype("float32"))):
+        unpooled, maxima = model.predict_on_batch(x.astype("float32"))
+        assert len(unpooled) == len(maxima) == 3
+        for y, values in zip(unpooled, maxima):
             np.testing.assert_array_equal(y, np.where(np.isin(x, values), x, 0))

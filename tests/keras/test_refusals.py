@@ -45,7 +45,10 @@ TARGETS = {"pooling_ratio", "output_size", "boundaries"}
 def test_every_argument_refuses_invalid_values(case):
     kind, config = type(case.layer()), case.layer().get_config()
     unused_targets = TARGETS - set(ARGUMENTS[case.name])
-    for name in config.keys() - keras.Layer().get_config().keys() - unused_targets:
+    names = config.keys() - keras.Layer().get_config().keys() - unused_targets
+    assert names
+    for name in names:
+        assert INVALID[name]
         for value in INVALID[name]:
             with pytest.raises(ValueError, match=f"`{name}` .*Received: {name}="):
                 kind(**{**ARGUMENTS[case.name], name: value})

@@ -136,5 +136,6 @@ def test_gradient_penalty_critic_trains():
     history = model.fit(tied((8, 12, 12, 2)) / 12, np.full(8, 3.0), epochs=30, verbose=0)
     losses = history.history["loss"]
     assert losses[-1] < losses[0] / 10
+    assert len(critic.get_weights()) == len(before) > 0
     assert all(np.abs(new - old).max() > 0.1 for new, old in zip(critic.get_weights(), before))
     assert host(critic.layers[3].seed_generator.state)[1] == 30

@@ -70,6 +70,7 @@ def check_orders(adapter, op, rank, dtype):
 
     arrays = [a.astype(numpy_dtype(dtype)) for a in (case.x, w, v)]
     found = adapter.call(orders, *arrays, *case.others)
+    assert len(found) > 0
     for k, (got, expected) in enumerate(zip(found, wanted, strict=True), 1):
         assert got.dtype.name == dtype
         allowed = max(3 * ROUNDING[dtype], 1e-7) * abs(expected).max()

@@ -128,7 +128,8 @@ def test_sizes(size, adapter):
             ops.max_unpool(*ops.max_pool(x[:, :3, :2], 2, return_indices=True), size),
         ]
 
-    for got, wanted in zip(adapter.call(lambda x: results(x, size), X), results(X, (3, 2))):
+    found = adapter.call(lambda x: results(x, size), X)
+    for got, wanted in zip(found, results(X, (3, 2)), strict=True):
         agree("y", got, wanted)
     edges = ops.fractional_boundaries(size, size, seed=0)
     assert [np.asarray(row).tolist() for row in edges] == [[0, 1, 2, 3], [0, 1, 2]]

@@ -105,6 +105,7 @@ def refusal(function, *arrays, adapters=ADAPTERS, kind=ValueError):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_argument(op, name, values):
+    assert values
     for value in values:
         message = refusal(bound(op, {name: value}), X)
         assert message.startswith(f"`{name}` "), message

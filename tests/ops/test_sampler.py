@@ -54,6 +54,7 @@ def test_pinned_edges_from_a_seed_tensor(adapter, pseudo_random):
             SIZES, LENGTHS, pseudo_random=pseudo_random, seed=seed
         )
     )
+    assert any(kind == pseudo_random for kind, _ in PINNED)
     for (kind, seed), wanted in PINNED.items():
         if kind == pseudo_random:
             edges = [adapter.array(row) for row in draw(adapter.tensor(np.int32(seed)))]

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOCS, NOTEBOOKS = sorted(ROOT.glob("docs/**/*.md")), sorted(ROOT.glob("examples/*.ipynb"))
+assert DOCS and NOTEBOOKS  # the README alone would keep the lists of cases from being empty
+PAGES = [ROOT / "README.md", *DOCS]
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -45,9 +47,8 @@ def test_docstrings(module):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize(
-    "path", [PAGES[0], *sorted(ROOT.glob("examples/*.ipynb"))], ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", [PAGES[0], *NOTEBOOKS], ids=lambda path: path.name)
 def test_links_outside_the_site_lead_somewhere(path):
     targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", path.read_text("utf-8"))
+    assert targets or path in NOTEBOOKS  # a notebook need not have links
     assert [target for target in targets if not (path.parent / target).exists()] == []

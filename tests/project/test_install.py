@@ -107,7 +107,9 @@ def test_kernels_run_where_no_cache_can_be_written_beside_them(from_git, tmp_pat
     site, home = tmp_path / "site", tmp_path / "home"
     shutil.copytree(from_git, site, ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions do not stop root, but nobody can make a folder where a file has its name.
-    for marker in list(site.rglob("__init__.py")):
+    markers = list(site.rglob("__init__.py"))
+    assert markers
+    for marker in markers:
         (marker.parent / "__pycache__").touch()
     home.mkdir() if has_home else home.touch()
     before = set(site.rglob("*"))

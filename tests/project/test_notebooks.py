@@ -29,6 +29,7 @@ def test_runs_and_draws_as_many_pictures_as_are_stored(notebook, tmp_path):
 
 
 def test_is_stored_without_logs_or_paths(notebook):
+    assert outputs(notebook)
     for output in outputs(notebook):
         if output.output_type != "display_data":
             assert output.get("name") == "stdout"

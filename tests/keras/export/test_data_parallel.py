@@ -22,6 +22,7 @@ def one_device():
     initial = model.get_weights()
     with use_engine("numpy"):
         trained = EXAMPLE["fit"](model, *EXAMPLE["clips"]()).get_weights()
+    assert len(trained) == len(initial) > 0
     assert all(np.abs(new - old).max() > 1e-3 for new, old in zip(trained, initial))
     return trained
 

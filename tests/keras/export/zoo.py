@@ -48,7 +48,9 @@ def assert_matches(outputs, model, inputs, but=()):
     if not isinstance(outputs, dict):
         outputs = dict(zip(sorted(wanted), outputs, strict=True))
     assert outputs.keys() == wanted.keys()
-    for name in sorted(wanted.keys() - set(but)):
+    compared = sorted(wanted.keys() - set(but))
+    assert compared
+    for name in compared:
         actual = host(outputs[name])
         np.testing.assert_allclose(actual, wanted[name], 1e-5, 1e-5, err_msg=name, strict=True)
 
