@@ -141,7 +141,8 @@ class Jax(NumPy):
         return self.module.jit(lambda *args: function(*args)) if self.traced else function
 
     def scope(self, arrays):
-        return self.module.enable_x64(any(a.dtype.itemsize == 8 for a in arrays))
+        home = self.module if hasattr(self.module, "enable_x64") else self.module.experimental
+        return home.enable_x64(any(a.dtype.itemsize == 8 for a in arrays))
 
     def pull(self, function, x, dy):
         def split(x):
