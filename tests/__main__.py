@@ -1,23 +1,71 @@
-"""Runs every test: the ops once, and all that needs Keras once on each backend."""
+"""Runs a suite of tests: the ops once, and all that needs Keras once on each backend."""
 
+import argparse
 import os
+import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
-# Keras fixes its backend at import, so each backend needs a process of its own.
-# The longest runs come first.
+
+def on_each_backend(*arguments):
+    return {
+        "keras on tensorflow": (
+            arguments,
+            {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "1"},
+        ),
+        "keras on jax": (arguments, {"KERAS_BACKEND": "jax"}),
+        "keras on torch": (arguments, {"KERAS_BACKEND": "torch"}),
+    }
+
+
+# A run is pytest's arguments and the environment's variables. Keras fixes its backend at import,
+# so each backend needs a process of its own. The longest runs come first.
 PROPERTIES = "tests/ops/test_properties.py"
-RUNS = {
-    "ops": (["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"], {}),
-    "engines, bounds checked": (["tests/engines", PROPERTIES], {"NUMBA_BOUNDSCHECK": "1"}),
-    "keras on tensorflow": (
-        ["tests/keras"],
-        {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "1"},
-    ),
-    "keras on jax": (["tests/keras"], {"KERAS_BACKEND": "jax"}),
-    "project": (["tests/project"], {}),
-    "keras on torch": (["tests/keras"], {"KERAS_BACKEND": "torch"}),
+OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
+ENGINES = ["tests/engines", PROPERTIES]
+BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
+BACKEND = os.environ.get("KERAS_BACKEND", "jax")
+SUITES = {
+    "all": {
+        "ops": (OPS, {}),
+        "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
+        **on_each_backend("tests/keras"),
+        "project": (["tests/project"], {}),
+    },
+    # A sample of the cases of every test but those that start processes or compile the most.
+    "quick": {
+        "ops": (
+            [
+                *OPS,
+                "--sample=1",
+                "--ignore=tests/ops/test_imports.py",
+                "--ignore=tests/ops/test_torch_compile.py",
+                "-k=not (random_cases_compiled or every_pair or forked or logarithm)",
+            ],
+            {},
+        ),
+        f"engine, and keras on {BACKEND}": (
+            [
+                "tests/engines/test_numba.py",
+                "tests/keras",
+                "--sample=1",
+                "--ignore=tests/keras/export",
+                "--ignore=tests/keras/test_processes.py",
+                "-k=not (every_loop or overrun)",
+            ],
+            {"KERAS_BACKEND": BACKEND},
+        ),
+    },
+    # What needs only the package's own requirements: no NVRTC, export runtime or notebook.
+    "oldest": {
+        "ops": (OPS, {}),
+        "engines, bounds checked": (
+            [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
+            BOUNDS_CHECKED,
+        ),
+        **on_each_backend("tests/keras", "--ignore=tests/keras/export"),
+    },
 }
 # The runs share the cores, so idle threads must not spin; and the programs that XLA compiles here
 # are too small to repay LLVM's optimiser.
@@ -27,22 +75,58 @@ SETTINGS = {
     "OMP_WAIT_POLICY": "PASSIVE",
     "XLA_FLAGS": "--xla_backend_optimization_level=0",
 }
+# One line for each test, which ends in the run's percentage.
+PYTEST = ["-m", "pytest", "-q", "-o", "verbosity_test_cases=1", "-p", "no:cacheprovider"]
+OUTCOME = re.compile(r"\S+::.* (PASSED|SKIPPED|XFAIL|XPASS|FAILED|ERROR)\b.*\[ *(\d+%)\]$")
 
 
-def run(name):
-    paths, variables = RUNS[name]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths],
+def say(text):
+    sys.stdout.write(f"{text}\n")  # in one piece, since several threads speak
+    sys.stdout.flush()
+
+
+def run(name, arguments, variables, progress):
+    """One pytest process, which keeps `progress[name]` up to date while it lasts."""
+    progress[name], lines, failures = "0%", [], 0
+    with subprocess.Popen(
+        [sys.executable, *PYTEST, "--color=no", *arguments],
         env={**os.environ, **SETTINGS, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-    )
-    report = done.stdout if done.returncode else done.stdout.splitlines()[-1]
-    print(f"{name}: {report}", flush=True)
-    return done.returncode
+        errors="replace",
+    ) as process:
+        for line in process.stdout:
+            if outcome := OUTCOME.match(line):
+                failures += outcome[1] in ("FAILED", "ERROR")
+                progress[name] = outcome[2] + (f" ({failures} failed)" if failures else "")
+            if not outcome or outcome[1] in ("FAILED", "ERROR"):
+                lines.append(line.rstrip("\n"))
+    del progress[name]
+    if process.returncode:
+        say("\n".join([f"{name}: failed with status {process.returncode}", *lines]))
+    else:
+        say(f"{name}: {lines[-1]}")
+    return process.returncode
+
+
+def main(runs, workers, interval=30):
+    """Whether any run failed. Says how far the runs are every `interval` seconds."""
+    progress = {}
+    with ThreadPoolExecutor(workers) as pool:
+        futures = [pool.submit(run, name, *given, progress) for name, given in runs.items()]
+        try:
+            while wait(futures, interval).not_done:
+                for name, state in progress.copy().items():
+                    say(f"  {name}: {state}")
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no further run
+    return any(future.result() for future in futures)
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(min(4, os.cpu_count())) as pool:
-        sys.exit(any(list(pool.map(run, RUNS))))
+    parser = argparse.ArgumentParser("python -m tests", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="all")
+    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()), help="runs at a time")
+    options = parser.parse_args()
+    sys.exit(main(SUITES[options.suite], options.jobs))
