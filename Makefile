@@ -1,10 +1,10 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs in .venv, or in .venv-oldest.
 PYTHON ?= python3
 BIN := .venv/bin
 BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
-.PHONY: demo test lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-quick test-oldest lint docs bench test-gpu bench-gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -22,11 +22,26 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(BACKENDS:%=.venv/demo-%)
 
+.venv-oldest/bin/python:
+	$(PYTHON) -m venv .venv-oldest
+
+.venv-oldest/floors: pyproject.toml tests/floors.py | .venv-oldest/bin/python
+	.venv-oldest/bin/python -m tests.floors > $@.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --requirement $@.txt --editable . hypothesis pytest
+	touch $@
+
 demo: .venv/demo-$(KERAS_BACKEND)
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev
 	$(BIN)/python -m tests
+
+test-quick: .venv/dev
+	$(BIN)/python -m tests quick
+
+# Two versions of Numba would overwrite each other's kernels in one cache.
+test-oldest: .venv-oldest/floors
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/kernels .venv-oldest/bin/python -m tests oldest
 
 lint: .venv/dev
 	$(BIN)/ruff check .
