@@ -25,6 +25,7 @@ def __getattr__(name: str) -> Any:
     if name in ("compat", "layers", "plotting"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "predict_averaged":
+        importlib.import_module(f"{__name__}.layers")  # says so if Keras has no backend
         return importlib.import_module(f"{__name__}.models.averaging").predict_averaged
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

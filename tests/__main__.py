@@ -26,6 +26,22 @@ OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
 ENGINES = ["tests/engines", PROPERTIES]
 BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
+NEWER_KERAS = [
+    f"--deselect=tests/keras/{test}"
+    for test in (
+        # An old Keras cannot read the `Embedding` and `Dense` that a newer one saved.
+        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
+        # On torch, it rematerialises without the mask, and refuses `steps_per_execution`.
+        "test_masks.py::test_rematerialised_layer_passes_its_mask_on",
+        "test_seeds.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
+        # On torch, its own 3-D average with "same" padding gives other numbers than it does now.
+        *(
+            "test_keras_parity.py::test_layer_from_a_keras_config_gives_the_result_of_keras"
+            f"[windows1-channels_{end}-AveragePooling3D]"
+            for end in ("first", "last")
+        ),
+    )
+]
 SUITES = {
     "all": {
         "ops": (OPS, {}),
@@ -64,7 +80,7 @@ SUITES = {
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,
         ),
-        **on_each_backend("tests/keras", "--ignore=tests/keras/export"),
+        **on_each_backend("tests/keras", "--ignore=tests/keras/export", *NEWER_KERAS),
     },
 }
 # The runs share the cores, so idle threads must not spin; and the programs that XLA compiles here

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_pooling.layers.base import SpatialPooling, step
+from keras_pooling.layers.base import SpatialPooling, saveable, step
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
@@ -65,14 +65,32 @@ def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False)
 class _Masker(keras.Layer):
     """Puts a given mask on a tensor, which in Keras's public API only a layer can do."""
 
-    def call(self, inputs: Array, mask: Array) -> Array:
-        return inputs
+    def call(self, inputs: list[Array]) -> Array:
+        return inputs[0]
 
-    def compute_mask(self, inputs: Array, mask: Array) -> Array:
-        return mask
+    def compute_mask(self, inputs: list[Array], mask: Any) -> Array:
+        return inputs[1]
 
 
 _masker = _Masker(name="pooled_mask", autocast=False)
+
+
+@saveable
+class DeferredMask(keras.Operation):
+    """A pooled mask in a graph, where Keras before 3.16 wants every mask to have a parent.
+
+    It gives `None`, so that the next layer takes the mask that travels with its real input.
+    """
+
+    def __init__(self, length: int | None, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.length = length
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return keras.KerasTensor((inputs.shape[0], self.length), "bool")
+
+    def call(self, inputs: Array) -> None:
+        return None
 
 
 class WindowPooling(SpatialPooling):
@@ -100,7 +118,7 @@ class WindowPooling(SpatialPooling):
             if training:
                 # Regions may be drawn for this call alone, so `compute_mask` would come too late.
                 # Keras keeps the mask that an output already has.
-                _masker(keras.tree.flatten(outputs)[0], mask=self._pooled_mask(pool, inputs, mask))
+                _masker([keras.tree.flatten(outputs)[0], self._pooled_mask(pool, inputs, mask)])
         return outputs
 
     def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
@@ -112,7 +130,7 @@ class WindowPooling(SpatialPooling):
             return None
         if isinstance(inputs, keras.KerasTensor):  # real masks travel with the real tensors
             (length,) = self._lengths(tuple(inputs.shape)[self._spatial])
-            pooled = keras.KerasTensor((inputs.shape[0], length), "bool")
+            pooled = DeferredMask(length)(inputs)
         else:
             pooled = self._pooled_mask(self._bound(training=False), inputs, mask)
         return (pooled, None) if self.return_indices else pooled
