@@ -10,7 +10,7 @@ from keras import layers as stock
 
 from benchmarks.cases import noise
 from benchmarks.results import KERAS, OURS
-from keras_pooling import layers
+from keras_pooling import from_keras, layers
 
 _CLASSES = 10
 
@@ -70,21 +70,10 @@ def _examples(count, shape):
     return noise((count, *shape), "float32") / 128, np.arange(count) % _CLASSES
 
 
-def _with_our_pooling(model):
-    def swapped(layer):
-        name = type(layer).__name__
-        kind = getattr(layers, name) if name in layers.__all__ else type(layer)
-        return kind.from_config(layer.get_config())
-
-    twin = keras.models.clone_model(model, clone_function=swapped, recursive=True)
-    twin.set_weights(model.get_weights())
-    return twin
-
-
 def runs(builder, shape, batch):
     """For each step, a run for each contestant. Predictions agree before either has trained."""
     theirs = _classifier(shape, builder(shape))
-    models = {OURS: _with_our_pooling(theirs), KERAS: theirs}
+    models = {OURS: from_keras(theirs), KERAS: theirs}
     x, labels = _examples(batch, shape)
     for model in models.values():
         _compile(model)

@@ -13,9 +13,21 @@ from keras_pooling.ops.entry import explain
 if TYPE_CHECKING:
     from keras_pooling import compat, layers, plotting
     from keras_pooling.models.averaging import predict_averaged
+    from keras_pooling.models.converting import from_keras, to_keras
 
 __version__ = "0.1.0"
-__all__ = ["compat", "explain", "layers", "ops", "plotting", "predict_averaged", "use_engine"]
+__all__ = [
+    "compat",
+    "explain",
+    "from_keras",
+    "layers",
+    "ops",
+    "plotting",
+    "predict_averaged",
+    "to_keras",
+    "use_engine",
+]
+_OF_MODELS = {"from_keras": "converting", "predict_averaged": "averaging", "to_keras": "converting"}
 
 _registration.register_layers_with_keras()
 
@@ -24,9 +36,9 @@ def __getattr__(name: str) -> Any:
     # Importing Keras fixes its backend and takes seconds, so it waits until it is needed.
     if name in ("compat", "layers", "plotting"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name == "predict_averaged":
+    if name in _OF_MODELS:
         importlib.import_module(f"{__name__}.layers")  # says so if Keras has no backend
-        return importlib.import_module(f"{__name__}.models.averaging").predict_averaged
+        return getattr(importlib.import_module(f"{__name__}.models.{_OF_MODELS[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

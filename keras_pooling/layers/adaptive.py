@@ -30,7 +30,7 @@ class AdaptivePooling(WindowPooling):
 
 class AdaptiveMaxPooling(AdaptivePooling):
     _op = staticmethod(ops.adaptive_max_pool)
-    _keywords = ("output_size", "return_indices")
+    _keywords = ("output_size", "return_indices", "propagate_nans")
     _selects = True
 
     def __init__(
@@ -39,6 +39,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
         data_format: str | None = None,
         *,
         return_indices: bool = False,
+        propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes the maxima of torch's windows, which pool an input of any size to `output_size`.
@@ -47,6 +48,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
             output_size: The spatial size of the result. It may exceed the input's.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+            propagate_nans: With `False`, NaN is skipped instead of winning.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -57,6 +59,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
         """
         super().__init__(output_size, data_format, **kwargs)
         self.return_indices = arguments.flag("return_indices", return_indices)
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
 
 class AdaptiveAveragePooling(AdaptivePooling):

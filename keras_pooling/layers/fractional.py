@@ -70,8 +70,11 @@ class FractionalPooling(WindowPooling):
         # A repeated call would draw other regions. The backward pass keeps no input in any case.
         return layer_call
 
+    def _target(self) -> fractional.Target:
+        return fractional.target(self.rank, self.pooling_ratio, self.output_size, self.boundaries)
+
     def _lengths(self, sizes: Shape) -> Sequence[int | None]:
-        goal = fractional.target(self.rank, self.pooling_ratio, self.output_size, self.boundaries)
+        goal = self._target()
         fixed = self.output_size or [len(row) - 1 for row in self.boundaries or ()]
         return [
             fractional.length(HOST, goal, a, n) if n else fixed[a] if fixed else None
@@ -90,7 +93,7 @@ class FractionalPooling(WindowPooling):
 
 class FractionalMaxPooling(FractionalPooling):
     _op = staticmethod(ops.fractional_max_pool)
-    _keywords = (*FractionalPooling._keywords, "return_indices")
+    _keywords = (*FractionalPooling._keywords, "return_indices", "propagate_nans")
     _selects = True
 
     def __init__(
@@ -106,6 +109,7 @@ class FractionalMaxPooling(FractionalPooling):
         deterministic: bool = False,
         per_sample: bool = False,
         return_indices: bool = False,
+        propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes the maxima of regions that are drawn anew at each training step.
@@ -125,6 +129,7 @@ class FractionalMaxPooling(FractionalPooling):
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+            propagate_nans: With `False`, NaN is skipped instead of winning.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -146,6 +151,7 @@ class FractionalMaxPooling(FractionalPooling):
             **kwargs,
         )
         self.return_indices = arguments.flag("return_indices", return_indices)
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
 
 class FractionalAveragePooling(FractionalPooling):

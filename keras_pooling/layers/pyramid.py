@@ -15,13 +15,15 @@ from keras_pooling.ops.core.arrays import Array
 
 
 class SpatialPyramidPooling(SpatialPooling):
-    _keywords = ("levels", "mode")
+    _keywords = ("levels", "mode", "propagate_nans")
 
     def __init__(
         self,
         levels: Sequence[Sizes] = (1, 2, 4),
         mode: str = "max",
         data_format: str | None = None,
+        *,
+        propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
         """Pools adaptively to several sizes, and joins them into one vector of a fixed length.
@@ -32,6 +34,7 @@ class SpatialPyramidPooling(SpatialPooling):
             levels: For each level, its number of cells along all axes or along each.
             mode: `"max"` or `"average"`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            propagate_nans: With `False`, maxima skip NaN.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -47,6 +50,7 @@ class SpatialPyramidPooling(SpatialPooling):
         self.levels = tuple(arguments.sizes("levels", level, self.rank) for level in entries)
         mode = arguments.option("mode", mode, ("max", "average", "avg", "mean"))
         self.mode = "max" if mode == "max" else "average"
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
         self._selects = self.mode == "max"
         self.supports_masking = self.rank == 1
 
@@ -58,7 +62,8 @@ class SpatialPyramidPooling(SpatialPooling):
         return None
 
     def _level(self, x: Array, level: tuple[int, ...], mask: Array | None) -> Array:
-        op = ops.adaptive_max_pool if self._selects else ops.adaptive_average_pool
+        maxima = functools.partial(ops.adaptive_max_pool, propagate_nans=self.propagate_nans)
+        op: Any = maxima if self._selects else ops.adaptive_average_pool
         pool = functools.partial(op, output_size=level, data_format=self.data_format)
         if mask is None or self.rank > 1:
             y = pool(x)

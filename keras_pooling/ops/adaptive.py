@@ -23,6 +23,7 @@ def adaptive_max_pool(
     data_format: str = "channels_last",
     *,
     return_indices: Literal[False] = False,
+    propagate_nans: bool = True,
 ) -> ArrayT: ...
 @overload
 def adaptive_max_pool(
@@ -31,6 +32,7 @@ def adaptive_max_pool(
     data_format: str = "channels_last",
     *,
     return_indices: Literal[True],
+    propagate_nans: bool = True,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def adaptive_max_pool(
@@ -39,6 +41,7 @@ def adaptive_max_pool(
     data_format: str = "channels_last",
     *,
     return_indices: bool,
+    propagate_nans: bool = True,
 ) -> Any: ...
 @entry.op
 def adaptive_max_pool(
@@ -47,6 +50,7 @@ def adaptive_max_pool(
     data_format: str = "channels_last",
     *,
     return_indices: bool = False,
+    propagate_nans: bool = True,
 ) -> Any:
     """The maxima of `output_size` windows that cover the input, whatever its size.
 
@@ -57,6 +61,7 @@ def adaptive_max_pool(
         output_size: The spatial size of the result. It may exceed the input's.
         data_format: `"channels_last"` or `"channels_first"`.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
+        propagate_nans: With `False`, NaN is skipped instead of winning.
 
     Returns:
         The maxima, or `(maxima, indices)`.
@@ -68,7 +73,9 @@ def adaptive_max_pool(
         [1, 3, 4]
     """
     source = entry.spatial(inputs, data_format, "AdaptiveMaxPooling")
-    return source.maximum(_axes(source, output_size), return_indices=return_indices)
+    return source.maximum(
+        _axes(source, output_size), propagate_nans=propagate_nans, return_indices=return_indices
+    )
 
 
 @entry.op

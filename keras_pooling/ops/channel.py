@@ -4,18 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling.ops import entry
-from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.geometry import sliding
 
 
-def _pool(source: entry.Input, pool_size: int, strides: int | None, average: bool) -> Array:
+def _pool(
+    source: entry.Input,
+    pool_size: int,
+    strides: int | None,
+    average: bool,
+    propagate_nans: bool = True,
+) -> Array:
     xp, x = source.xp, source.x
     rules = sliding.rules(1, pool_size, strides)
     if type(source.sizes[0]) is int and source.sizes[0] == 0:
         return xp.cast(x, dtypes.averaged(xp.dtype(x))) if average else x
     axes = sliding.axes(xp, rules, source.sizes)
-    return source.average(axes) if average else source.maximum(axes)
+    return source.average(axes) if average else source.maximum(axes, propagate_nans=propagate_nans)
 
 
 @entry.op
@@ -24,6 +30,8 @@ def channel_max_pool(
     pool_size: int,
     strides: int | None = None,
     data_format: str = "channels_last",
+    *,
+    propagate_nans: bool = True,
 ) -> ArrayT:
     """The maximum of each group of neighbouring channels: maxout.
 
@@ -32,6 +40,7 @@ def channel_max_pool(
         pool_size: Channels in a group.
         strides: Distance between groups. `None` means `pool_size`.
         data_format: `"channels_last"` or `"channels_first"`.
+        propagate_nans: With `False`, NaN is skipped instead of winning.
 
     Returns:
         The maxima, with one channel for each whole group.
@@ -42,7 +51,13 @@ def channel_max_pool(
         [[5, 3]]
     """
     source = entry.channels(inputs, data_format, "ChannelMaxPooling")
-    return _pool(source, pool_size, strides, average=False)
+    return _pool(
+        source,
+        pool_size,
+        strides,
+        average=False,
+        propagate_nans=arguments.flag("propagate_nans", propagate_nans),
+    )
 
 
 @entry.op

@@ -48,6 +48,9 @@ def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays
     if type(inputs).__name__ == "KerasTensor":
         rule = f"is symbolic. To build a model, use {layer} from `keras_pooling.layers`"
         raise refusal(name, rule, inputs, TypeError)
+    if type(inputs).__name__ == "OpenVINOKerasTensor":
+        rule = "is of Keras's OpenVINO backend. There, run `keras_pooling.to_keras(model)` instead"
+        raise refusal(name, rule, inputs, TypeError)
     backend, x = backends.adopt(inputs)
     xp = backend.arrays(x)
     if xp.dtype(x) not in dtypes.SUPPORTED:

@@ -48,6 +48,7 @@ def fractional_max_pool(
     data_format: str = "channels_last",
     return_indices: Literal[False] = False,
     per_sample: bool = False,
+    propagate_nans: bool = True,
 ) -> ArrayT: ...
 @overload
 def fractional_max_pool(
@@ -62,6 +63,7 @@ def fractional_max_pool(
     data_format: str = "channels_last",
     return_indices: Literal[True],
     per_sample: bool = False,
+    propagate_nans: bool = True,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def fractional_max_pool(
@@ -76,6 +78,7 @@ def fractional_max_pool(
     data_format: str = "channels_last",
     return_indices: bool,
     per_sample: bool = False,
+    propagate_nans: bool = True,
 ) -> Any: ...
 @entry.op
 def fractional_max_pool(
@@ -90,6 +93,7 @@ def fractional_max_pool(
     data_format: str = "channels_last",
     return_indices: bool = False,
     per_sample: bool = False,
+    propagate_nans: bool = True,
 ) -> Any:
     """The maxima of randomly placed regions, which shrink the input by any factor.
 
@@ -109,6 +113,7 @@ def fractional_max_pool(
         data_format: `"channels_last"` or `"channels_first"`.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         per_sample: Each sample of the batch gets regions of its own.
+        propagate_nans: With `False`, NaN is skipped instead of winning.
 
     Returns:
         The maxima, or `(maxima, indices)`.
@@ -122,7 +127,7 @@ def fractional_max_pool(
     source = entry.spatial(inputs, data_format, "FractionalMaxPooling")
     target = pooling_ratio, output_size, boundaries
     regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
-    return source.maximum(*regions, return_indices=return_indices)
+    return source.maximum(*regions, propagate_nans=propagate_nans, return_indices=return_indices)
 
 
 @entry.op

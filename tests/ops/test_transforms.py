@@ -136,3 +136,27 @@ def test_tensorflow_gradient_through_a_gather(case, engine):
     _, dx = TENSORFLOW.vjp(lambda x: tf.gather(case(x), [1]), dy[1:], X)
     dy[0] = 0
     close(dx, result.gradient(dy))
+
+
+@pytest.mark.parametrize("adapter", [TENSORFLOW, JIT, TORCH], ids=str)
+def test_the_fused_norm_has_the_higher_derivatives_of_the_formula(adapter):
+    x, v = X.astype("float32"), V.astype("float32")
+    case = Case("lp_pool", x, {"pool_size": 3, "strides": 2, "padding": "same"})
+
+    def derivatives(x, v):
+        def slope(x):
+            return adapter.pull(lambda x: [case(x) ** 2], x, case(v) * 0 + 1)[1]
+
+        if adapter is TENSORFLOW:
+            with tf.autodiff.ForwardAccumulator(x, v) as forward:
+                y = case(x)
+            tangent = forward.jvp(y)
+        else:
+            tangent = (jax if adapter is JIT else torch.func).jvp(case, (x,), (v,))[1]
+        return tangent, adapter.pull(lambda x: [slope(x)], x, v)[1]
+
+    tangent, curvature = adapter.call(derivatives, x, v)
+    agree("tangent", tangent.ravel(), jacobian(case) @ V.ravel(), 1e-5)
+    # The sum of the squared norms is that of the cells' squares, once for each window over them.
+    windows = Case("average_pool", x, {**case.options, "divisor_override": 1}).expected()
+    agree("curvature", curvature, 2 * V * windows.gradient(np.ones_like(tangent)), 1e-4)

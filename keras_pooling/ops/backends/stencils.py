@@ -72,3 +72,9 @@ def counts_padding(windows: Windows) -> bool:
         isinstance(axis.rule, Sliding) and axis.rule.count_include_pad and axis.rule.pads != (0, 0)
         for axis in windows.axes
     )
+
+
+def fits_any_size(windows: Windows) -> bool:
+    """Whether a pooling op that is set up for one size of input is right for every other."""
+    rules = [axis.rule for axis in windows.axes]
+    return all(isinstance(r, Sliding) and r.pads == (0, 0) and not r.ceil_mode for r in rules)

@@ -89,6 +89,9 @@ class Arrays(Protocol):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array: ...
 
+    def either(self, x: Array, y: Array) -> Array:
+        """`x | y` for bools, in a form that Core ML converts."""
+
     def minimum(self, x: Array, y: Any) -> Array: ...
 
     def maximum(self, x: Array, y: Any) -> Array: ...

@@ -83,6 +83,9 @@ class NumPyLike(Arrays):
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         return self.module.where(condition, x, y)
 
+    def either(self, x: Array, y: Array) -> Array:
+        return self.module.logical_or(x, y)
+
     def minimum(self, x: Array, y: Any) -> Array:
         return self.module.minimum(x, y)
 

@@ -69,9 +69,9 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     ) -> State:
         wins = later[0] > earlier[0]
         if floating:
-            wins = wins | (xp.isnan(later[0]) & ~xp.isnan(earlier[0]))
+            wins = xp.either(wins, xp.isnan(later[0]) & ~xp.isnan(earlier[0]))
         wins = wins if real is None else wins & real
-        wins = wins if void is None else wins | void
+        wins = wins if void is None else xp.either(wins, void)
         return tuple(xp.where(wins, new, old) for old, new in zip(earlier, later))
 
     def join(earlier: State, later: State, void: Array | None) -> State:
@@ -130,7 +130,7 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
     hits = values == best[keep]
     if nans is not None:
         spoiled = xp.max(xp.cast(nans, "int32"), dim) > 0
-        best, hits = xp.where(spoiled, np.nan, best), nans | (hits & ~spoiled[keep])
+        best, hits = xp.where(spoiled, np.nan, best), xp.either(nans, hits & ~spoiled[keep])
     return best, xp.min(xp.where(hits, labels, int(np.iinfo(xp.dtype(labels)).max)), dim)
 
 

@@ -101,6 +101,8 @@ def fold(
 
     if slide.taps <= UNROLLED:
         total = picked(runs, 0, slide.length, stride)
+        if slide.taps == 1:  # a slice may be a view of the input, and padding makes a copy
+            return tuple(xp.pad(x, dim, 0, 0, fill) for x, fill in zip(total, fills))
         for tap in range(1, slide.taps):
             later = picked(runs, tap * dilation, slide.length, stride)
             total = join(total, later, void(slide.length, stride, (tap - 1) * dilation))

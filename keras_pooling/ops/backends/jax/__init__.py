@@ -9,6 +9,7 @@ from keras_pooling.ops import engines
 from keras_pooling.ops.backends.jax import derivatives, stock, unstable
 from keras_pooling.ops.backends.jax.buffers import site as site
 from keras_pooling.ops.backends.jax.namespace import JAX
+from keras_pooling.ops.backends.probing import exporting_onnx
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
@@ -35,6 +36,6 @@ def run(
         engines.choose(site(x), x.dtype.name, name)  # refuses an engine that was named
     if unstable.obstacle() or not windows.static:
         return stock.run(primitive, windows, operands, listings)
-    if name == "portable":
+    if name == "portable" or (isinstance(x, jax.core.Tracer) and exporting_onnx()):
         return derivatives.apply_portable(primitive, windows, operands, listings)
     return derivatives.apply(*operands, *listings, name=name, kind=primitive, windows=windows)

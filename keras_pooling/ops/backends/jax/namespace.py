@@ -60,7 +60,7 @@ class JaxArrays(NumPyLike):
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:
             return jax.vmap(lambda x, cells: self.take(x, cells, axis - 1))(x, self.asarray(cells))
-        return jnp.take(x, cells, axis, mode="clip")
+        return x.at[(slice(None),) * axis + (cells,)].get(mode="promise_in_bounds")
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
         return jax.lax.slice_in_dim(x, first, first + (count - 1) * every + 1, every, axis)

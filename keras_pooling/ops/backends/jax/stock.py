@@ -11,6 +11,7 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.geometry import grids
 from keras_pooling.ops.geometry.tables import divided, tables_of
 
 
@@ -28,6 +29,8 @@ def run(
         if primitive is Primitive.NORM_TANGENT:
             return [jax.jvp(norms, (x,), (linear,))[1]]
         return list(jax.vjp(norms, x)[1](linear))
+    if primitive in (Primitive.MAX, Primitive.SUM):
+        windows, listings = grids.regularised(windows, listings)
     if primitive is Primitive.SUM and (axes := stencils.explicit(windows)):
         return [_average(operands[0], windows, axes)]
     return portable.run(JAX, primitive, windows, operands, listings)

@@ -43,11 +43,11 @@ def apply(
 def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
     """The 2-norms and their gradient on `numba`'s kernels. Higher derivatives are the formula's."""
 
+    def formula(x: tf.Tensor) -> tf.Tensor:
+        return stock.run(Primitive.NORM, windows, [x], ())[0]
+
     def slope_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            (y,) = stock.run(Primitive.NORM, windows, [x], ())
-        return tf.convert_to_tensor(tape.gradient(y, x, dy))
+        return stock.pulled_back(formula, [x], dy)[0]
 
     @tf.custom_gradient
     def pool(x: tf.Tensor) -> Any:
@@ -56,10 +56,7 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
         @tf.custom_gradient
         def slope(x: tf.Tensor, dy: tf.Tensor) -> Any:
             def curvature(direction: tf.Tensor) -> Any:
-                with tf.GradientTape() as tape:
-                    tape.watch([x, dy])
-                    dx = slope_by_formula(x, dy)
-                return tape.gradient(dx, [x, dy], direction)
+                return stock.pulled_back(slope_by_formula, [x, dy], direction)
 
             return buffers.run("numba", Primitive.NORM_SLOPE, windows, dy, (y, x))[0], curvature
 

@@ -1,5 +1,6 @@
 """The portable engine on TensorFlow, with its pooling ops' faults mended."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,23 +8,29 @@ import numpy as np
 import tensorflow as tf
 
 from keras_pooling.ops.backends import stencils
+from keras_pooling.ops.backends.probing import exporting_onnx
 from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW as xp
-from keras_pooling.ops.backends.tensorflow.unstable import exporting_onnx, under_xla
+from keras_pooling.ops.backends.tensorflow.unstable import under_xla
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.geometry import grids
 from keras_pooling.ops.geometry.tables import tables_of
 
 _NEVER_OVERHANGS = 4
 """The widest window that cannot do what `_may_overhang` looks for."""
+_MOST_COPIES = 16
+"""A grid that would hold each cell more often than this is not made."""
 
 
 def run(
     primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
 ) -> Sequence[tf.Tensor]:
     x, reduces = operands[0], primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
+    if primitive in (Primitive.MAX, Primitive.SUM):
+        windows, listings = grids.regularised(windows, listings)
     if not (reduces and x.dtype.is_floating) or _has_right_gradient(primitive, x, windows):
         return _forward(primitive, windows, operands, listings)
     traced = [t for t in listings if tf.is_tensor(t)]
@@ -71,18 +78,33 @@ def _gradient(
     if not windows.static:
         pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])
         windows = windows.with_sizes([size for pair in pairs for size in pair])
-    with tf.GradientTape() as tape:
-        if portable.has_plain_gradient(xp, windows):
-            tape.watch(x)
-            y = portable.run(xp, primitive, windows, [x], listings)[0]
-        else:
-            y = None
-    if y is not None:
-        return tf.convert_to_tensor(tape.gradient(y, x, dy))
+    with tf.GradientTape():  # under which regular windows are slices
+        plain = portable.has_plain_gradient(xp, windows)
+    if plain:
+        return pulled_back(
+            lambda x: portable.run(xp, primitive, windows, [x], listings)[0], [x], dy
+        )[0]
     winners: Sequence[Array] = ()
     if primitive is not Primitive.SUM:
         _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], listings)
     return portable.run(xp, primitive.transpose, windows, [dy, *winners], listings)[0]
+
+
+def pulled_back(
+    function: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], dy: tf.Tensor
+) -> list[tf.Tensor]:
+    """The gradients of `function(*inputs)`, for use inside a custom gradient."""
+
+    def pull(inputs: Sequence[tf.Tensor], dy: tf.Tensor) -> list[tf.Tensor | None]:
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            y = function(*inputs)
+        return tape.gradient(y, inputs, dy)
+
+    found = pull(inputs, dy)
+    if found[0] is None:  # while forward mode calls a gradient, new tapes record only in a function
+        found = tf.function(pull, autograph=False)(inputs, dy)
+    return [tf.convert_to_tensor(gradient) for gradient in found]
 
 
 def _has_op(x: Array, windows: Windows) -> bool:
@@ -144,14 +166,38 @@ def _maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Ten
 
     if not (has_op or known) or 0 in x.shape:
         return exact(x)
-    if has_op and windows.skip_nans:
-        return quick(x)
+    if windows.skip_nans:
+        return quick(x) if has_op else _skipping_maxima(x, windows, listings)
     return tf.cond(  # the op drops NaN and raises -inf; one sum finds out whether there is any
         tf.abs(tf.reduce_sum(x)) < np.inf,
         # tf2onnx forgets the shape of what a branch captures.
         lambda: quick(tf.ensure_shape(x, x.shape)),
         lambda: exact(tf.ensure_shape(x, x.shape)),
     )
+
+
+def _skipping_maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
+    """For each axis a gather and the pooling op, which skips NaN. Both have integer forms."""
+    tables = grids.known_tables(windows, listings)
+    modest = all((a.span or a.size) * a.length <= _MOST_COPIES * a.size for a in windows.axes)
+    if not (tables and modest and x.dtype == tf.float32):
+        return portable.maxima(xp, x, windows, tables_of(xp, windows, listings), False)[0]
+    for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
+        grid = grids.for_maxima(axis, table)
+        if not np.array_equal(grid.cells, np.arange(axis.size)):
+            x = xp.take(x, grid.cells, dim)
+        x = _pool_axis(x, dim, grid)
+    return x
+
+
+def _pool_axis(x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
+    if x.shape.rank == 4 and dim in (1, 2):  # the op's own layout
+        size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.size, grid.stride))
+        return tf.nn.max_pool2d(x, size, stride, "VALID")
+    shape = xp.shape(x)
+    rows = xp.reshape(x, (math.prod(shape[:dim]), 1, shape[dim], math.prod(shape[dim + 1 :])))
+    y = _pool_axis(rows, 2, grid)
+    return xp.reshape(y, (*shape[:dim], y.shape[2], *shape[dim + 1 :]))
 
 
 def _may_overhang(windows: Windows) -> bool:

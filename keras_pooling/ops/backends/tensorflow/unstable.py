@@ -1,6 +1,6 @@
 """Every part of TensorFlow that we need and that TensorFlow does not promise to keep.
 
-Once one is gone, only `under_xla` and `exporting_onnx` are still asked, and give the safe answer.
+Once one is gone, only `under_xla` is still asked, and gives the safe answer.
 """
 
 import ctypes
@@ -29,11 +29,6 @@ def under_xla() -> bool:
     if obstacle():
         return not tf.executing_eagerly()
     return tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def exporting_onnx() -> bool:
-    """Whether Keras's ONNX exporter is tracing. It leaves no mark but its frame on the stack."""
-    return any(frame.f_code.co_name == "export_onnx" for frame, _ in traceback.walk_stack(None))
 
 
 def recording() -> bool:

@@ -84,6 +84,9 @@ class TorchArrays(NumPyLike):
     def transpose(self, x: Array, order: Sequence[int]) -> Array:
         return x.permute(*order)
 
+    def broadcast(self, x: Array, shape: Sequence[Size]) -> Array:
+        return x.expand(*shape)  # Core ML has no `broadcast_to`
+
     def minimum(self, x: Array, y: Any) -> Array:
         return x.clamp(max=y)
 
@@ -103,7 +106,8 @@ class TorchArrays(NumPyLike):
         return x.sort(-1).values
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
-        cells = self.asarray(cells, "int64")
+        # LiteRT gathers by int32 alone, and torch takes that for shared cells.
+        cells = self.asarray(cells, "int32" if cells.ndim == 1 else "int64")
         if torch.jit.is_tracing():  # the trace then fails at other sizes instead of misreading them
             x = x.reshape(self.shape(x))
         if cells.ndim == 1:
@@ -112,6 +116,10 @@ class TorchArrays(NumPyLike):
         shape[0], shape[axis] = cells.shape
         full[axis] = cells.shape[1]
         return x.gather(axis, cells.reshape(shape).expand(full))
+
+    def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
+        # Indexing makes an `alias` of a whole axis, which batched gradients cannot take.
+        return torch.ops.aten.slice(x, axis, first, first + (count - 1) * every + 1, every)
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)

@@ -13,6 +13,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.geometry import grids
 
 
 def run(
@@ -21,6 +22,11 @@ def run(
     x, y = operands[0], None
     xp = arrays(x)
     dtype = xp.dtype(x)
+    if torch.jit.is_tracing() and not stencils.fits_any_size(windows):
+        x = x.reshape(xp.shape(x))  # the trace then fails at other sizes instead of misreading them
+        operands = (x, *operands[1:])
+    if primitive in (Primitive.MAX, Primitive.SUM):
+        windows, listings = grids.regularised(windows, listings)
     if primitive is Primitive.SUM:
         dtype = dtypes.averaged(dtype)
         y = _average(xp, xp.cast(x, dtypes.widened(dtype)), windows)

@@ -1,0 +1,252 @@
+"""Converts whole models between Keras's pooling layers and ours."""
+
+import functools
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pooling import layers
+from keras_pooling.layers import adaptive, channel, fractional, pyramid, regular, unpool
+from keras_pooling.layers.base import Pooling
+from keras_pooling.models import twins
+from keras_pooling.models.rebuilding import Rebuilder, layers_within, mask_of
+from keras_pooling.models.twins import Box
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Draw, Windows
+from keras_pooling.ops.geometry import adaptive as adaptive_windows
+from keras_pooling.ops.geometry import fractional as fractional_windows
+from keras_pooling.ops.geometry import sliding
+
+_OURS = {
+    getattr(keras.layers, name): getattr(layers, name)
+    for kind in ("Max", "Average", "AdaptiveMax", "AdaptiveAverage")
+    for name in (f"{kind}Pooling{rank}D" for rank in (1, 2, 3))
+    if hasattr(keras.layers, name)
+}
+"""Keras's classes, and ours of the same name. Older versions have no adaptive ones."""
+
+
+def from_keras(model: keras.Model) -> keras.Model:
+    """A copy of a model, with Keras's max, average and adaptive pooling layers replaced by ours.
+
+    Names and weights are kept, so the model's weights files still load. Unlike Keras's layers, ours
+    respect a mask in 1-D.
+
+    Args:
+        model: A Sequential or Functional model, which is left as it was. It may hold nested models
+            and wrapped layers.
+
+    Returns:
+        The new model, compiled as the old one was but with a fresh optimizer.
+
+    Example:
+        >>> import keras, keras_pooling
+        >>> model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.MaxPooling2D()])
+        >>> type(keras_pooling.from_keras(model).layers[0]).__module__
+        'keras_pooling.layers.regular'
+    """
+    return _FromKeras().rebuild(model)
+
+
+def to_keras(model: keras.Model) -> keras.Model:
+    """A model's twin for inference, of stock Keras layers and ops alone.
+
+    It predicts the same for finite input, loads where this package is not installed, and converts
+    wherever Keras's own layers do. A layer that Keras has becomes that layer; any other becomes a
+    small nested model of the same name, which needs known sizes and no mask.
+
+    Args:
+        model: A Sequential or Functional model, which is left as it was. It may hold nested models
+            and wrapped layers.
+
+    Returns:
+        The twin, with a copy of the weights. Fractional regions are those of `predict`.
+
+    Example:
+        >>> import keras, keras_pooling
+        >>> pooling = keras_pooling.layers.FractionalMaxPooling2D(1.5)
+        >>> twin = keras_pooling.to_keras(keras.Sequential([keras.Input((9, 9, 3)), pooling]))
+        >>> twin.output_shape
+        (None, 6, 6, 3)
+    """
+    return _ToKeras().rebuild(model)
+
+
+class _FromKeras(Rebuilder):
+    def replacement(self, layer: keras.Layer, inputs: Any, name: str) -> keras.Layer | None:
+        ours = _OURS.get(type(layer))
+        return ours and ours.from_config(layer.get_config())
+
+
+def _no_twin(layer: keras.Layer, reason: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"Layer {layer.name!r} ({type(layer).__name__}) has no twin in stock Keras, because "
+        f"{reason}. {remedy}."
+    )
+
+
+class _ToKeras(Rebuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._boxes: dict[int, tuple[Any, Box]] = {}
+        """By a symbolic tensor's id: the tensor, and the windows whose indices it holds."""
+        self._masked: dict[int, Any] = {}
+        """The inputs of nested models that are called with a mask."""
+
+    def carry(self, old: Any, new: Any) -> None:
+        if id(old) in self._boxes:
+            self._boxes[id(new)] = new, self._boxes[id(old)][1]
+        if mask_of(old) is not None or id(old) in self._masked:
+            self._masked[id(new)] = new
+
+    def copy(self, layer: Any) -> Any:
+        if any(isinstance(held, Pooling) for held in layers_within(layer)):
+            remedy = "Build it as a Sequential or Functional model"
+            raise _no_twin(layer, "it calls keras_pooling's layers from code of its own", remedy)
+        return super().copy(layer)
+
+    def replacement(self, layer: keras.Layer, inputs: Any, name: str) -> keras.Layer | None:
+        if not isinstance(layer, Pooling):
+            return None
+        if not type(layer).call.__module__.startswith("keras_pooling."):
+            raise _no_twin(layer, "it overrides `call`", "Move that code to a layer of its own")
+        tensors = [x for x in keras.tree.flatten(inputs) if x is not None]
+        if layer.supports_masking and any(
+            mask_of(x) is not None or id(x) in self._masked for x in tensors
+        ):
+            remedy = "Export the model as it is, or build it without the mask"
+            raise _no_twin(layer, "it is given a mask, which Keras's pooling ignores", remedy)
+        floating = all(x.dtype in dtypes.FLOATS for x in tensors[:1])
+        if floating and (stock := _stock_layer(layer, inputs, name)):
+            return stock
+        if not tensors or None in _needed_sizes(layer, tensors):
+            remedy = "Give the model an `Input` with fixed sizes"
+            raise _no_twin(layer, "its windows depend on a size that is unknown", remedy)
+        entered = [self._entered(x) for x in tensors]
+        outputs = self._twin(layer, *entered)
+        return keras.Model(entered if len(entered) > 1 else entered[0], outputs, name=name)
+
+    def _twin(self, layer: Any, x: Any, *others: Any) -> Any:
+        """Stock pooling takes floats alone, and rounds sums in 16 bits."""
+        dtype = layer._dtype(x)
+        if x.dtype in dtypes.FLOATS or not layer._selects:
+            x = _cast(_cast(x, dtype), dtype if layer._selects else dtypes.widened(dtype))
+        elif dtypes.itemsize(dtype) < dtypes.itemsize("float32"):
+            x = _cast(x, "float32")
+        else:
+            remedy = "Cast the input to floats first"
+            raise _no_twin(layer, f"Keras's pooling cannot take {dtype}", remedy)
+        kind = "Max" if layer._selects else "Average"
+        if isinstance(layer, unpool.MaxUnpooling):
+            return _cast(self._unpooled(layer, x, *others), dtype)
+        if isinstance(layer, pyramid.SpatialPyramidPooling):
+            return _cast(_pyramid(layer, x, kind), dtype)
+        box = _box(layer, x.shape)
+        if layer.return_indices:
+            y, indices = twins.with_indices(x, box)
+            self._boxes[id(indices)] = indices, box
+            return _cast(y, dtype), indices
+        if isinstance(layer, channel.ChannelPooling):
+            return _cast(twins.across_channels(x, box, kind), dtype)
+        if isinstance(layer, regular.LpPooling):
+            return _cast(twins.norms(x, box, layer.p), dtype)
+        return _cast(twins.pooled(x, box, kind, x.dtype), dtype)
+
+    def _unpooled(self, layer: Any, values: Any, indices: Any, like: Any) -> Any:
+        sizes, (_, box) = like.shape[layer._spatial], self._boxes.get(id(indices), (None, None))
+        box = box if box and box.windows.sizes == sizes else None
+        if box is None and values.shape[0] is None:
+            reason = "its indices do not come straight from the pooling of `like`"
+            raise _no_twin(layer, reason, "Give the model an `Input` with a fixed `batch_size`")
+        return twins.unpooled(values, indices, sizes, layer._spatial.start, box)
+
+
+def _cast(x: Any, dtype: str) -> Any:
+    return x if x.dtype == dtype else keras.ops.cast(x, dtype)
+
+
+def _needed_sizes(layer: Any, tensors: list[Any]) -> list[int | None]:
+    if isinstance(layer, channel.ChannelPooling):
+        return [tensors[0].shape[layer._axis]]
+    flattens = isinstance(layer, unpool.MaxUnpooling | pyramid.SpatialPyramidPooling)
+    return [n for x in tensors for n in x.shape[slice(1, None) if flattens else layer._spatial]]
+
+
+def _stock_layer(layer: Any, x: Any, name: str) -> keras.Layer | None:
+    """Keras's layer of the same kind, if it computes the same."""
+    kind, policy = "Max" if layer._selects else "Average", layer.dtype_policy
+    options = {"data_format": layer.data_format, "dtype": policy, "name": name}
+    if layer.return_indices:
+        return None
+    if isinstance(layer, regular.MaxPooling | regular.AveragePooling):
+        plain = (
+            layer.padding in ("valid", "same")
+            and set(layer.dilation_rate) == {1}
+            and not (layer.ceil_mode and layer.padding == "valid")
+            and not (getattr(layer, "count_include_pad", False) and layer.padding == "same")
+            and getattr(layer, "divisor_override", None) is None
+        )
+        stock = getattr(keras.layers, f"{kind}Pooling{layer.rank}D")
+        if plain:
+            return stock(layer.pool_size, layer.strides, layer.padding, **options)
+    elif not isinstance(layer, adaptive.AdaptivePooling | fractional.FractionalPooling):
+        return None
+    if x is None or None in (sizes := x.shape[layer._spatial]):
+        return None
+    stock = getattr(keras.layers, f"Adaptive{kind}Pooling{layer.rank}D", None)
+    if isinstance(layer, adaptive.AdaptivePooling) and stock:
+        lengths: Any = tuple(layer._lengths(sizes))
+        if all(map(_keras_places_right, sizes, lengths)):
+            return stock(lengths if layer.rank > 1 else lengths[0], **options)
+    return _box(layer, x.shape).as_one_layer(kind, policy, name)
+
+
+def _keras_places_right(n: int, m: int) -> bool:
+    """Whether Keras's adaptive windows are ours. It divides in float32, and XLA by a reciprocal."""
+    products = np.arange(m + 1) * n
+    rounded = products.astype(np.float32)
+    return m < n and all(
+        np.array_equal(np.floor(edges), products // m)
+        and np.array_equal(np.ceil(edges), -(-products // m))
+        for edges in (rounded / np.float32(m), rounded * (1 / np.float32(m)))
+    )
+
+
+def _box(layer: Any, shape: tuple[int, ...]) -> Box:
+    """The windows of a layer at inference."""
+    if isinstance(layer, channel.ChannelPooling):
+        rules = sliding.rules(1, layer.pool_size, layer.strides)
+        dim = layer._axis % len(shape)
+        return Box.of(Windows(dim, sliding.axes(HOST, rules, (shape[dim],))))
+    first, sizes = layer._spatial.start, shape[layer._spatial]
+    if isinstance(layer, adaptive.AdaptivePooling):
+        return _adaptive_box(first, sizes, layer._lengths(sizes))
+    if isinstance(layer, regular.RegularPooling):
+        counts = getattr(layer, "count_include_pad", False)
+        rules = tuple(rule._replace(count_include_pad=counts) for rule in layer._rules())
+        divisor = getattr(layer, "divisor_override", None)
+        return Box.of(Windows(first, sliding.axes(HOST, rules, sizes), divisor=divisor))
+    if layer.boundaries:
+        regions = fractional_windows.given(HOST, layer._target(), sizes, layer.overlapping)
+    else:
+        draw = Draw(layer.pseudo_random, layer.overlapping, per_sample=False)
+        seeds = np.array([layer.seed, 0], np.int32)
+        regions = fractional_windows.drawn(HOST, layer._target(), sizes, seeds, draw, None)
+    return Box.of(Windows(first, regions.axes, draw=regions.draw), regions.listings)
+
+
+def _adaptive_box(first: int, sizes: Any, lengths: Any) -> Box:
+    axes = map(functools.partial(adaptive_windows.axis, HOST), sizes, lengths)
+    return Box.of(Windows(first, tuple(axes)))
+
+
+def _pyramid(layer: Any, x: Any, kind: str) -> Any:
+    first, levels = layer._spatial.start, []
+    for level in layer.levels:
+        y = twins.pooled(x, _adaptive_box(first, x.shape[layer._spatial], level), kind, x.dtype)
+        y = twins.flattened(y, first)
+        levels.append(keras.ops.reshape(y, (-1, math.prod(y.shape[1:]))))
+    return keras.ops.concatenate(levels, axis=1) if len(levels) > 1 else levels[0]

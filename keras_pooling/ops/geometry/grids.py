@@ -1,0 +1,68 @@
+"""Known windows in the terms of a pooling op that takes only regular ones, as exports have."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.anywhere import is_anywhere
+from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.tables import host_table, tables_of
+
+
+def known_tables(windows: Windows, listings: Sequence[Array]) -> list[Table] | None:
+    """The tables, if they are on the host and all samples share them."""
+    shared = all(isinstance(t, np.ndarray) and t.ndim == windows.listing_axes for t in listings)
+    return tables_of(HOST, windows, listings) if shared and windows.static else None
+
+
+def regularised(windows: Windows, listings: Sequence[Array]) -> tuple[Windows, Sequence[Array]]:
+    """The same windows under regular rules, if they happen to be regular on every axis."""
+    if isinstance(windows.axes[0].rule, Sliding) or is_anywhere(windows):
+        return windows, listings
+    tables = known_tables(windows, listings) or []
+    axes = [_regular(axis, table) for axis, table in zip(windows.axes, tables)]
+    if not axes or None in axes:
+        return windows, listings
+    return windows._replace(axes=tuple(filter(None, axes)), draw=None), ()
+
+
+def _regular(axis: Axis, table: Table) -> Axis | None:
+    size = int(table.count[0])
+    stride = int(table.start[1]) if axis.length > 1 else size
+    overhang = size - int(table.count[-1])  # the last of overlapping regions lacks a cell
+    if stride < 1 or overhang < 0:
+        return None
+    found = sliding.static_axis((Sliding(size, stride, pads=(0, overhang)),), 0, axis.size)
+    return found if np.array_equal(host_table(found), table) else None
+
+
+class Grid(NamedTuple):
+    """An axis's windows are those of this size and stride, without padding, over `cells`."""
+
+    cells: np.ndarray
+    size: int
+    stride: int
+
+
+def side_by_side(axis: Axis, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """A row of cells for each window, and which are real. A short window repeats its last."""
+    taps, count = np.arange(table.count.max(), dtype=np.int32), table.count[:, None]
+    return table.start[:, None] + np.minimum(taps, count - 1) * axis.dilation, taps < count
+
+
+def for_maxima(axis: Axis, table: Table) -> Grid:
+    """A repeated cell changes no maximum, so it can stand in for padding too."""
+    cells, _ = side_by_side(axis, table)
+    rule, span = axis.rule, cells.shape[1]
+    if isinstance(rule, Sliding) and rule.dilation == 1:
+        before, _ = rule.padding(HOST, axis.size, axis.length)
+        reach = (axis.length - 1) * rule.stride + rule.size
+        if reach <= cells.size:
+            padded = np.clip(np.arange(reach, dtype=np.int32) - before, 0, axis.size - 1)
+            return Grid(padded, rule.size, rule.stride)
+    return Grid(cells.ravel(), span, span)
