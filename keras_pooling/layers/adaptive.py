@@ -8,7 +8,7 @@ from keras_pooling import ops
 from keras_pooling.layers.base import Shape, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Sizes
+from keras_pooling.ops.core.arguments import OptionalSizes
 
 
 class AdaptivePooling(WindowPooling):
@@ -17,12 +17,12 @@ class AdaptivePooling(WindowPooling):
     _op: ClassVar[Any]
     _keywords: ClassVar[tuple[str, ...]] = ("output_size",)
 
-    def __init__(self, output_size: Sizes, data_format: str | None, **kwargs: Any) -> None:
+    def __init__(self, output_size: OptionalSizes, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
-        self.output_size = arguments.sizes("output_size", output_size, self.rank)
+        self.output_size = arguments.optional_sizes("output_size", output_size, self.rank)
 
     def _lengths(self, sizes: Shape) -> Sequence[int | None]:
-        return self.output_size
+        return [m or n for n, m in zip(sizes, self.output_size)]
 
     def _bound(self, training: Any) -> Pool:
         return functools.partial(self._op, **self._arguments())
@@ -35,7 +35,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
 
     def __init__(
         self,
-        output_size: Sizes,
+        output_size: OptionalSizes,
         data_format: str | None = None,
         *,
         return_indices: bool = False,
@@ -45,7 +45,8 @@ class AdaptiveMaxPooling(AdaptivePooling):
         """Takes the maxima of torch's windows, which pool an input of any size to `output_size`.
 
         Args:
-            output_size: The spatial size of the result. It may exceed the input's.
+            output_size: The spatial size of the result. It may exceed the input's, and `None` in a
+                sequence keeps that axis's length.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
             propagate_nans: With `False`, NaN is skipped instead of winning.
@@ -65,11 +66,14 @@ class AdaptiveMaxPooling(AdaptivePooling):
 class AdaptiveAveragePooling(AdaptivePooling):
     _op = staticmethod(ops.adaptive_average_pool)
 
-    def __init__(self, output_size: Sizes, data_format: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, output_size: OptionalSizes, data_format: str | None = None, **kwargs: Any
+    ) -> None:
         """Takes the means of torch's windows, which pool an input of any size to `output_size`.
 
         Args:
-            output_size: The spatial size of the result. It may exceed the input's.
+            output_size: The spatial size of the result. It may exceed the input's, and `None` in a
+                sequence keeps that axis's length.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 

@@ -61,10 +61,24 @@ class SpatialPyramidPooling(SpatialPooling):
     def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
         return None
 
-    def _level(self, x: Array, level: tuple[int, ...], mask: Array | None) -> Array:
+    def _pool(self, output_size: Sequence[int | None]) -> masking.Pool:
         maxima = functools.partial(ops.adaptive_max_pool, propagate_nans=self.propagate_nans)
         op: Any = maxima if self._selects else ops.adaptive_average_pool
-        pool = functools.partial(op, output_size=level, data_format=self.data_format)
+        return functools.partial(op, output_size=output_size, data_format=self.data_format)
+
+    def _narrowed(self, x: Array) -> Array:
+        """`x` with its rows pooled to the finest level, if every level can be had from that.
+
+        The input is then read once. Pooling more than rows first would change who wins a tie.
+        """
+        finest, width = max(level[-1] for level in self.levels), x.shape[self._spatial.stop - 1]
+        nested = len(self.levels) > 1 and all(finest % level[-1] == 0 for level in self.levels)
+        if not (nested and self._selects and isinstance(width, int) and width >= 2 * finest):
+            return x
+        return self._pool((*[None] * (self.rank - 1), finest))(x)
+
+    def _level(self, x: Array, level: tuple[int, ...], mask: Array | None) -> Array:
+        pool = self._pool(level)
         if mask is None or self.rank > 1:
             y = pool(x)
         else:
@@ -78,7 +92,8 @@ class SpatialPyramidPooling(SpatialPooling):
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
         with step(training):
-            levels = [self._level(inputs, level, mask) for level in self.levels]
+            x = self._narrowed(inputs) if mask is None else inputs
+            levels = [self._level(x, level, mask) for level in self.levels]
         return backends.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
 
 

@@ -5,21 +5,21 @@ from typing import Any, Literal, overload
 
 from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Sizes
+from keras_pooling.ops.core.arguments import OptionalSizes
 from keras_pooling.ops.core.arrays import ArrayT
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
 
 
-def _axes(source: entry.Input, output_size: Sizes) -> tuple[Axis, ...]:
-    lengths = arguments.sizes("output_size", output_size, source.rank)
+def _axes(source: entry.Input, output_size: OptionalSizes) -> tuple[Axis, ...]:
+    lengths = arguments.optional_sizes("output_size", output_size, source.rank)
     return tuple(adaptive.axis(source.xp, n, m) for n, m in zip(source.sizes, lengths))
 
 
 @overload
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
-    output_size: Sizes,
+    output_size: OptionalSizes,
     data_format: str = "channels_last",
     *,
     return_indices: Literal[False] = False,
@@ -28,7 +28,7 @@ def adaptive_max_pool(
 @overload
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
-    output_size: Sizes,
+    output_size: OptionalSizes,
     data_format: str = "channels_last",
     *,
     return_indices: Literal[True],
@@ -37,7 +37,7 @@ def adaptive_max_pool(
 @overload
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
-    output_size: Sizes,
+    output_size: OptionalSizes,
     data_format: str = "channels_last",
     *,
     return_indices: bool,
@@ -46,7 +46,7 @@ def adaptive_max_pool(
 @entry.op
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
-    output_size: Sizes,
+    output_size: OptionalSizes,
     data_format: str = "channels_last",
     *,
     return_indices: bool = False,
@@ -58,7 +58,8 @@ def adaptive_max_pool(
 
     Args:
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
-        output_size: The spatial size of the result. It may exceed the input's.
+        output_size: The spatial size of the result. It may exceed the input's, and `None` in a
+            sequence keeps that axis's length.
         data_format: `"channels_last"` or `"channels_first"`.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         propagate_nans: With `False`, NaN is skipped instead of winning.
@@ -80,7 +81,7 @@ def adaptive_max_pool(
 
 @entry.op
 def adaptive_average_pool(
-    inputs: ArrayT | Sequence[Any], output_size: Sizes, data_format: str = "channels_last"
+    inputs: ArrayT | Sequence[Any], output_size: OptionalSizes, data_format: str = "channels_last"
 ) -> ArrayT:
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
     source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling")

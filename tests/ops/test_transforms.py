@@ -160,3 +160,10 @@ def test_the_fused_norm_has_the_higher_derivatives_of_the_formula(adapter):
     # The sum of the squared norms is that of the cells' squares, once for each window over them.
     windows = Case("average_pool", x, {**case.options, "divisor_override": 1}).expected()
     agree("curvature", curvature, 2 * V * windows.gradient(np.ones_like(tangent)), 1e-4)
+
+
+@on(CORE)
+def test_torch_gradient_of_zeros_that_have_no_memory(case, engine):
+    x = torch.tensor(X, requires_grad=True)
+    case(x).sgn().sum().backward()
+    close(x.grad, np.zeros(X.shape))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.engines.slicing import UNROLLED
 from keras_pooling.ops.geometry.sliding import Sliding
 
 # Those ops visit every cell of a window, padding included, so larger windows are left to ours.
@@ -78,3 +79,9 @@ def fits_any_size(windows: Windows) -> bool:
     """Whether a pooling op that is set up for one size of input is right for every other."""
     rules = [axis.rule for axis in windows.axes]
     return all(isinstance(r, Sliding) and r.pads == (0, 0) and not r.ceil_mode for r in rules)
+
+
+def tile(windows: Windows, widest: int = UNROLLED) -> bool:
+    """Whether the windows are regular and small, and no two overlap."""
+    rules = [axis.rule for axis in windows.axes]
+    return all(isinstance(r, Sliding) and r.extent <= min(r.stride, widest) for r in rules)

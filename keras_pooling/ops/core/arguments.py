@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Sizes: TypeAlias = int | Sequence[int]
+OptionalSizes: TypeAlias = int | Sequence[int | None]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -74,13 +75,29 @@ def size(name: str, value: Any) -> int:
     return sizes(name, value, 1)[0]
 
 
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 1 <= value <= SIZE_LIMIT
+
+
 def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    if type(value) is int and 1 <= value <= SIZE_LIMIT:
+    if _is_size(value):
         return (value,) * rank
+    if type(value) is tuple and len(value) == rank and all(map(_is_size, value)):
+        return value
     read: tuple[Any, ...] = tuple(map(whole, per_axis(name, value, rank)))
     if None in read:
         raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
     return read
+
+
+def optional_sizes(name: str, value: Any, rank: int) -> tuple[int | None, ...]:
+    """`sizes`, but an entry of a sequence may be None."""
+    entries = items(value) or ()
+    if not any(entry is None for entry in entries):
+        return sizes(name, value, rank)
+    if not all(entry is None or whole(entry) for entry in per_axis(name, value, rank)):
+        raise refusal(name, "must hold whole numbers from 1 to 2**24, or None", value)
+    return tuple(map(whole, entries))
 
 
 def flag(name: str, value: Any) -> bool:

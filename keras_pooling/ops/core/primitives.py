@@ -1,6 +1,7 @@
 """The primitives that every engine provides. Each one's derivative is another of them."""
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeVar
@@ -32,20 +33,22 @@ class Primitive(enum.Enum):
     are a short cut for float32. `numba` has kernels for the first two, and all else is left to the
     formula in `engines/norms.py`."""
 
-    @property
+    __hash__ = object.__hash__  # an enum's own is Python code, and every call's cache asks for it
+
+    @functools.cached_property
     def is_norm(self) -> bool:
         return self in (Primitive.NORM, Primitive.NORM_SLOPE, Primitive.NORM_TANGENT)
 
-    @property
+    @functools.cached_property
     def backward(self) -> bool:
         """Whether it goes from windows to cells."""
         return self in (Primitive.PLACE, Primitive.SPREAD, Primitive.NORM_SLOPE)
 
-    @property
+    @functools.cached_property
     def reads_winners(self) -> bool:
         return self is Primitive.PICK or self is Primitive.PLACE
 
-    @property
+    @functools.cached_property
     def operands(self) -> int:
         return 3 if self.is_norm and self is not Primitive.NORM else 1 + self.reads_winners
 
@@ -53,16 +56,16 @@ class Primitive(enum.Enum):
         """The operands, and the listings that follow them."""
         return args[: self.operands], args[self.operands :]
 
-    @property
+    @functools.cached_property
     def differentiated(self) -> "Primitive":
         """What runs in its place when a derivative will be taken: a maximum keeps its winners."""
         return Primitive.ARGMAX if self is Primitive.MAX else self
 
-    @property
+    @functools.cached_property
     def derivative(self) -> "Primitive":
         return Primitive.PICK if self is Primitive.MAX or self is Primitive.ARGMAX else self
 
-    @property
+    @functools.cached_property
     def transpose(self) -> "Primitive":
         """The transpose of the derivative."""
         return _TRANSPOSES[self.derivative]

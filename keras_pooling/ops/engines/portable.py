@@ -156,12 +156,22 @@ def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array
 
 def spread(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -> Array:
     """A sum over the transposed tables."""
+    if spreads_by_slices(xp, windows):
+        x = divided(xp, windows, y, tables)
+        for dim, axis in enumerate(windows.axes, windows.first):
+            x = slicing.spread(xp, x, dim, slicing.slide_of(xp, axis))
+        return x
     axes, covers, held = zip(*(covering(xp, *pair) for pair in zip(windows.axes, tables)))
     x = _total(xp, divided(xp, windows, y, tables), Windows(windows.first, axes), list(covers))
     for dim, kept in enumerate(held, windows.first):
         if kept is not None:
             x = xp.where(along(xp, kept, dim, len(x.shape)), x, 0)
     return x
+
+
+def spreads_by_slices(xp: Arrays, windows: Windows) -> bool:
+    slides = [slicing.slide_of(xp, axis) for axis in windows.axes]
+    return windows.static and all(slide and slide.overlap <= UNROLLED for slide in slides)
 
 
 def has_plain_gradient(xp: Arrays, windows: Windows) -> bool:

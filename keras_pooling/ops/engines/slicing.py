@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis
@@ -145,7 +147,7 @@ def unfold(xp: Arrays, x: Array, dim: int, slide: Slide) -> Array:
 
 
 def windows_over(xp: Arrays, y: Array, dim: int, slide: Slide) -> Iterator[Array]:
-    """For each cell, the value of its last window, of the one before, and so on; or 0."""
+    """For each cell, the `overlap` windows up to its last, in turn. A missing one is 0."""
     shape, stride = xp.shape(y), slide.stride
     blocks = (slide.before + slide.size + (stride - 1)) // stride
     y = _fitted(xp, y, dim, slide.overlap - 1, slide.length, blocks + slide.overlap - 1, 0)
@@ -156,3 +158,13 @@ def windows_over(xp: Arrays, y: Array, dim: int, slide: Slide) -> Iterator[Array
         x = xp.broadcast(x, (*shape[:dim], blocks, stride, *shape[dim + 1 :]))
         x = xp.reshape(x, (*shape[:dim], blocks * stride, *shape[dim + 1 :]))
         yield xp.slice(x, dim, slide.before, slide.size)
+
+
+def spread(xp: Arrays, y: Array, dim: int, slide: Any) -> Array:
+    """For each cell, the sum of the windows that hold it. The sizes have to be known."""
+    phases, terms = (np.arange(slide.size) + slide.before) % slide.stride, []
+    for back, x in zip(reversed(range(slide.overlap)), windows_over(xp, y, dim, slide)):
+        offsets = phases + back * slide.stride
+        held = (offsets < slide.extent) & (offsets % slide.dilation == 0)
+        terms.append(x if held.all() else xp.where(along(xp, held, dim, len(y.shape)), x, 0))
+    return sum(terms[1:], terms[0])

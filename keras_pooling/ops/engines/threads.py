@@ -1,18 +1,15 @@
 """How many threads the CPU kernels run on, and whose."""
 
-import contextlib
-import contextvars
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from typing import NamedTuple
 
 from keras_pooling.ops.core.arguments import refusal
 
 _VARIABLE = "KERAS_POOLING_NUM_THREADS"
 MOST = 4096
 _PROCESS = os.getpid()
-_team = contextvars.ContextVar("team", default=("", 0))
 
 
 def count() -> int:
@@ -25,17 +22,11 @@ def count() -> int:
     return int(value)
 
 
-@contextlib.contextmanager
-def borrowed(library: str, size: int) -> Iterator[None]:
-    """Lends kernels the OpenMP team of a loaded library.
+class Lender(NamedTuple):
+    """A library's OpenMP team. It spins for milliseconds after each op, and would starve ours."""
 
-    Such a team spins for milliseconds after each of its ops, and so starves any other threads.
-    """
-    token = _team.set((library, size))
-    try:
-        yield
-    finally:
-        _team.reset(token)
+    library: str
+    size: int
 
 
 @functools.cache
@@ -44,9 +35,8 @@ def _parallel(library: str) -> int:
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def team(wanted: int) -> tuple[int, int]:
-    """The address of `GOMP_parallel` and its team's size, if `wanted` threads are on loan."""
-    library, lent = _team.get()
-    if 1 < wanted <= lent and os.getpid() == _PROCESS:  # OpenMP's threads do not survive a fork
-        return _parallel(library), lent  # a smaller team would end the spare threads
+def team(wanted: int, lender: Lender | None) -> tuple[int, int]:
+    """The address of `GOMP_parallel` and its team's size, if it can lend `wanted` threads."""
+    if lender and 1 < wanted <= lender.size and os.getpid() == _PROCESS:  # none survives a fork
+        return _parallel(lender.library), lender.size  # a smaller team would end the spare threads
     return 0, 0

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.sliding import Sliding
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,10 @@ class Adaptive:
         return Table(start, count, count)
 
 
-def axis(xp: Arrays, size: Size, length: int) -> Axis:
+def axis(xp: Arrays, size: Size, length: int | None) -> Axis:
+    """With no `length`, each cell is a window."""
+    if length is None:
+        return sliding.axes(xp, (Sliding(1, 1),), (size,))[0]
     size = xp.fixed(size)
     if type(size) is int:
         span = size // length if size % length == 0 else min(size, size // length + 2)

@@ -22,7 +22,7 @@ def known_tables(windows: Windows, listings: Sequence[Array]) -> list[Table] | N
 
 def regularised(windows: Windows, listings: Sequence[Array]) -> tuple[Windows, Sequence[Array]]:
     """The same windows under regular rules, if they happen to be regular on every axis."""
-    if isinstance(windows.axes[0].rule, Sliding) or is_anywhere(windows):
+    if all(isinstance(axis.rule, Sliding) for axis in windows.axes) or is_anywhere(windows):
         return windows, listings
     tables = known_tables(windows, listings) or []
     axes = [_regular(axis, table) for axis, table in zip(windows.axes, tables)]

@@ -18,7 +18,10 @@ from keras_pooling.ops.geometry.tables import divided, tables_of
 def run(
     primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
 ) -> Sequence[Array]:
-    if primitive is Primitive.SPREAD and portable.has_plain_gradient(JAX, windows):
+    wide = portable.has_plain_gradient(JAX, windows) and not portable.spreads_by_slices(
+        JAX, windows
+    )
+    if primitive is Primitive.SPREAD and wide:
         return [_spread(operands[0], windows, listings)]
     if primitive in (Primitive.NORM_SLOPE, Primitive.NORM_TANGENT):
         linear, _, x = operands

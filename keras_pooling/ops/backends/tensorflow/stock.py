@@ -64,7 +64,9 @@ def _has_right_gradient(primitive: Primitive, x: tf.Tensor, windows: Windows) ->
     """Whether TensorFlow's own gradient of `_forward` is ours, with no needless scatter."""
     if primitive is Primitive.MAX and not under_xla():  # that of its maxima is wrong for ties
         return False
-    if primitive is Primitive.SUM and _may_overhang(windows):
+    if primitive is Primitive.SUM and (
+        _may_overhang(windows) or under_xla() and stencils.tile(windows)
+    ):
         return False
     return _is_plain_average(primitive, x, windows) or portable.has_plain_gradient(xp, windows)
 
@@ -80,7 +82,7 @@ def _gradient(
         windows = windows.with_sizes([size for pair in pairs for size in pair])
     with tf.GradientTape():  # under which regular windows are slices
         plain = portable.has_plain_gradient(xp, windows)
-    if plain:
+    if plain and not (primitive is Primitive.SUM and portable.spreads_by_slices(xp, windows)):
         return pulled_back(
             lambda x: portable.run(xp, primitive, windows, [x], listings)[0], [x], dy
         )[0]
@@ -94,16 +96,13 @@ def pulled_back(
     function: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], dy: tf.Tensor
 ) -> list[tf.Tensor]:
     """The gradients of `function(*inputs)`, for use inside a custom gradient."""
-
-    def pull(inputs: Sequence[tf.Tensor], dy: tf.Tensor) -> list[tf.Tensor | None]:
-        with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            y = function(*inputs)
-        return tape.gradient(y, inputs, dy)
-
-    found = pull(inputs, dy)
-    if found[0] is None:  # while forward mode calls a gradient, new tapes record only in a function
-        found = tf.function(pull, autograph=False)(inputs, dy)
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        y = function(*inputs)
+    found = tape.gradient(y, inputs, dy)
+    if found[0] is None:  # while forward mode calls a gradient, no new tape records
+        symbolic = tf.function(lambda xs, dy: tf.gradients(function(*xs), xs, dy), autograph=False)
+        found = symbolic(inputs, dy)
     return [tf.convert_to_tensor(gradient) for gradient in found]
 
 
@@ -141,7 +140,8 @@ def _pool(pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
 
 def _is_plain_average(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
     plain = windows.divisor is None and not stencils.counts_padding(windows)
-    return primitive is Primitive.SUM and plain and _has_op(x, windows)
+    fuses = under_xla() and stencils.tile(windows)  # then slices beat XLA's own average
+    return primitive is Primitive.SUM and plain and not fuses and _has_op(x, windows)
 
 
 def _average(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:

@@ -1,13 +1,14 @@
 """Hands the memory of torch's tensors to an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.torch import unstable
-from keras_pooling.ops.backends.torch.namespace import arrays, to_numpy
+from keras_pooling.ops.backends.torch.namespace import arrays, name_of, to_numpy
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -20,10 +21,49 @@ def run(
     """`args` are the operands and then the listings."""
     if engine == "cuda":
         return _on_gpu(primitive, windows, args)
+    if engine == "numba":
+        return _on_numba(primitive, windows, args)
     host = [to_numpy(a) if torch.is_tensor(a) else a for a in args]
-    with threads.borrowed(unstable.library(), torch.get_num_threads()):
-        made = engines.load(engine).run(primitive, windows, *primitive.split(host))
+    made = engines.load(engine).run(primitive, windows, *primitive.split(host))
     return [_from_numpy(result) for result in made]
+
+
+def as_stored(
+    windows: Windows, operands: Sequence[torch.Tensor]
+) -> tuple[Windows, list[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]:
+    """Contiguous operands, their windows, and what takes a result back to the caller's layout.
+
+    Memory that is in the other layout, as with the `channels_last` format, is passed as that.
+    """
+    last = operands[-1]
+    if not last.is_contiguous() and last.ndim == windows.rank + 2:
+        here, there = (-1, 1) if windows.first == 1 else (1, -1)
+        if last.movedim(here, there).is_contiguous():
+            moved = [x.movedim(here, there).contiguous() for x in operands]
+            windows = windows._replace(first=3 - windows.first)
+            # Unlike a view, a detached result may be changed in place.
+            return windows, moved, lambda y: y.movedim(there, here).detach()
+    return windows, [x.contiguous() for x in operands], lambda y: y
+
+
+def _on_numba(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Sequence[Array]:
+    """By address, since going through NumPy would double the time of a small call."""
+    numba: Any = engines.load("numba")
+    given, listings = primitive.split(args)
+    # Some gradients are zeros that have no memory until they are copied.
+    given = [x.resolve_neg() if x.data_ptr() else x.clone() for x in given]
+    windows, operands, restored = as_stored(windows, given)
+    listings = [np.ascontiguousarray(t, np.int32) for t in listings]
+    shapes = tuple([tuple(x.shape) for x in (*operands, *listings)])
+    plan = numba.planning.plan(
+        primitive, windows, shapes, tuple([name_of(x.dtype) for x in operands])
+    )
+    made = [torch.empty(plan.shape, dtype=getattr(torch, t), device="cpu") for t in plan.types]
+    if plan.elements:
+        buffers = [x.data_ptr() for x in (operands[0], made[0], *operands[1:], *made[1:])]
+        lender = threads.Lender(unstable.library(), torch.get_num_threads())
+        numba.execute(plan, buffers, [t.ctypes.data for t in listings], lender)
+    return [restored(y) for y in made]
 
 
 def _from_numpy(x: np.ndarray) -> torch.Tensor:

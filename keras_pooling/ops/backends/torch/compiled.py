@@ -47,20 +47,14 @@ def call(
     engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
 ) -> Sequence[torch.Tensor]:
     operands, listings = primitive.split([arrays(args[0]).asarray(a) for a in args])
-    here, there = (-1, 1) if windows.first == 1 else (1, -1)
-    last = operands[-1]
-    # The op's results are contiguous, so memory that is in the other layout is passed as that.
-    moves = last.ndim == windows.rank + 2 and not last.is_contiguous()
-    if moves := moves and last.movedim(here, there).is_contiguous():
-        operands = [operand.movedim(here, there) for operand in operands]
-        windows = windows._replace(first=3 - windows.first)
+    windows, operands, restored = buffers.as_stored(windows, operands)
     closed = windows.without_open_sizes()
     name = hashlib.sha256(repr(closed).encode()).hexdigest()[:16]
     _named[name] = closed
     sizes = [] if windows.static else windows.all_sizes
-    args = [*(operand.contiguous() for operand in operands), *listings]
+    args = [*operands, *listings]
     made = torch.ops.keras_pooling.pool(args, engine, primitive.name, name, sizes)
-    return [y.movedim(there, here) for y in made] if moves else made
+    return [restored(y) for y in made]
 
 
 def _windows(name: str, sizes: Sequence[int]) -> Windows:

@@ -48,11 +48,13 @@ def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]
         operands, listings = call.primitive.split((x, *others))
         listings = tuple(t.cpu().numpy() if torch.is_tensor(t) else t for t in listings)
         return stock.run(call.primitive, call.windows, operands, listings)
-    if not (_is_recorded(x) or _is_transformed(x)):
+    transformed = _is_transformed(x)
+    if not (transformed or _is_recorded(x)):
         return call.run(x, *others)
+    function = _Pooling if transformed else _Recorded
     if call.primitive is Primitive.MAX:
-        return _Pooling.apply(call.of(Primitive.ARGMAX), x, *others)[:1]
-    return _Pooling.apply(call, x, *others)
+        return function.apply(call.of(Primitive.ARGMAX), x, *others)[:1]
+    return function.apply(call, x, *others)
 
 
 class _Pooling(torch.autograd.Function):
@@ -67,8 +69,8 @@ class _Pooling(torch.autograd.Function):
         ctx.call, _, *others = inputs
         kept = [*output[1:], *others]  # the winners, if any, and the listings
         ctx.others = len(others)
-        ctx.on_host = [None if torch.is_tensor(a) else a for a in kept]
-        tensors = [a if torch.is_tensor(a) else None for a in kept]
+        ctx.on_host = [None if isinstance(a, torch.Tensor) else a for a in kept]
+        tensors = [a if isinstance(a, torch.Tensor) else None for a in kept]
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.mark_non_differentiable(*output[1:])
@@ -107,6 +109,18 @@ class _Pooling(torch.autograd.Function):
         )
         made = apply(call, *mapped.arrays)
         return tuple(map(mapped.split, made)), (0,) * len(made)
+
+
+class _Recorded(torch.autograd.Function):
+    """`_Pooling` in the older style, which `torch.func` refuses but torch calls far sooner."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *args: Array) -> tuple[torch.Tensor, ...]:
+        made = call.run(*args)
+        _Pooling.setup_context(ctx, (call, *args), made)
+        return made
+
+    backward = staticmethod(_Pooling.backward)
 
 
 def norms(call: Call, x: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,11 @@ from keras_pooling.ops.core.host import NumPyLike
 _SIGN = -(2**63)
 
 
+@functools.cache
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def to_numpy(x: torch.Tensor) -> np.ndarray:
     x = x.detach().resolve_neg()
     if x.dtype == torch.bfloat16:
@@ -33,7 +38,7 @@ class TorchArrays(NumPyLike):
         return tuple(x.shape)
 
     def dtype(self, x: Array) -> str:
-        return str(x.dtype).removeprefix("torch.")
+        return name_of(x.dtype)
 
     def tracing(self) -> bool:
         return torch.jit.is_tracing() or torch.compiler.is_compiling() or unstable.recording()

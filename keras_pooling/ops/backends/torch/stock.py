@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from keras_pooling.ops.backends import stencils
+from keras_pooling.ops.backends.torch import compiled
 from keras_pooling.ops.backends.torch.namespace import arrays
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
@@ -38,9 +39,10 @@ def run(
 
 
 def _maximum(xp: Arrays, x: Array, windows: Windows) -> Array | None:
-    # torch's op keeps the last NaN of a window, so it serves only where NaN is skipped.
     if not windows.skip_nans:
-        return None
+        # torch's op sends the gradient to the last NaN of a window, and an export of it loses NaN.
+        serves = compiled.compiling(x) and not x.requires_grad
+        return _pool(xp, "max", x, windows) if serves else None
     if not torch.onnx.is_in_onnx_export():  # there, NaN is left to the runtime's `MaxPool`
         x = torch.where(x.isnan(), -np.inf, x)
     return _pool(xp, "max", x, windows)

@@ -8,7 +8,7 @@ This file is the way in for NumPy arrays, and `graphs` that for compiled program
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numba
 import numpy as np
@@ -27,6 +27,11 @@ _PIECE = 2**20
 _MOST_PIECES = 16
 _ALIGNED = 2**14
 """Bytes from which on a result starts on a cache line, as the frameworks want to borrow it."""
+_c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(records.Call)))
+_FAILURES: dict[int, Callable[[], Exception]] = {
+    Status.NO_MEMORY: lambda: MemoryError("There is no memory for the kernel's scratch."),
+    Status.OVERRUN: lambda: IndexError("A kernel would have overrun a buffer."),
+}
 
 
 @functools.cache
@@ -85,27 +90,26 @@ def run(
     elif plan.record.jobs:
         operands = [np.ascontiguousarray(operand) for operand in operands]
         listings = [np.ascontiguousarray(listing, np.int32) for listing in listings]
-        _execute(plan, (operands[0], outputs[0], *operands[1:], *outputs[1:]), listings)
+        buffers = operands[0], outputs[0], *operands[1:], *outputs[1:]
+        execute(plan, [x.ctypes.data for x in buffers], [t.ctypes.data for t in listings])
     return outputs
 
 
-_c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(records.Call)))
-
-
-def _execute(
-    plan: planning.Plan, buffers: Sequence[np.ndarray], listings: Sequence[np.ndarray]
+def execute(
+    plan: planning.Plan,
+    buffers: Sequence[int],
+    listings: Sequence[int],
+    lender: threads.Lender | None = None,
 ) -> None:
-    """`buffers` are in the order of the members of a `Call`."""
-    call = records.Call(plan.address, *[buffer.ctypes.data for buffer in buffers], threads=1)
-    for a, listing in enumerate(listings):
-        call.listings[a] = listing.ctypes.data
+    """Runs a plan on contiguous memory. The addresses are in the order of a `Call`'s members."""
+    call = records.Call(plan.address, *buffers, threads=1)
+    if listings:
+        call.listings[: len(listings)] = listings
     if plan.record.threads > 1:
         call.threads = min(plan.record.threads, threads.count())
-        call.team, call.team_size = threads.team(call.threads)
+        call.team, call.team_size = threads.team(call.threads, lender)
         if not call.team:
             running.hire(call.threads)
     status = _c_function(plan.record.execute)(call)
-    if status == Status.NO_MEMORY:
-        raise MemoryError("There is no memory for the kernel's scratch.")
-    if status == Status.OVERRUN:
-        raise IndexError("A kernel would have overrun a buffer.")
+    if status:
+        raise _FAILURES[status]()

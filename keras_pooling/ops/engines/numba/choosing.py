@@ -26,7 +26,7 @@ JOB = 2**16
 """The fewest elements that are worth waking a thread for. A job has up to `_JOB_RANGE` times as
 many, as long as that leaves `_JOBS` jobs to even out the threads."""
 _JOB_RANGE, _JOBS = 8, 32
-WOVEN_TILE = 2**15
+WOVEN_TILE = 2**16
 SEPARABLE_TILE = 2**16
 BAND = 2**16
 """Elements in a tile, and in a band that routing zeroes. They are to stay in the second cache."""
@@ -44,12 +44,16 @@ _SHORTEST_RUN = 256
 """Elements of a row that a tile should keep together."""
 _LEAD = 1024
 """Elements that are prefetched beyond the rows that a window needs."""
-_SEPARABLE_READ, _SEPARABLE_WRITE = 3.5, 3
+_FARTHEST_PREFETCH = 2**17
+"""In bytes."""
+_SEPARABLE_READ, _SEPARABLE_WRITE = 5, 5
 """What the separable loop spends on each source and target of an axis, in plain reads."""
+_STAGING_COST = 4
+"""What a trip through the ring costs a target, in plain reads."""
 _END_COST = 32
 """Along a row, an element at an end costs as much as this many in the interior."""
-_ROUTING_COST, _ROUTING_CHANNELS = 1.5, 16
-"""Following one winner costs this many reads of a vector, and is the rule with fewer channels."""
+_ROUTING_COST, _ROUTING_CHANNELS = 1.2, 16
+"""Following a winner costs as much as so many vector reads. With fewer channels it always pays."""
 _WOVEN_SCRATCH, _WOVEN_SHARE = 2**21, 64
 """A thread's woven tiles may take this many bytes, or one part in so many of a large input."""
 
@@ -106,8 +110,18 @@ def _routes(problem: Problem) -> bool:
     windows, channels = problem.windows, problem.layout.channels
     if not windows.local or problem.small or channels < _ROUTING_CHANNELS:
         return True
-    lanes = min(channels, _VECTOR_BYTES // 4)
+    lanes = min(channels, _VECTOR_BYTES // dtypes.itemsize("float32"))
     return problem.reads > _ROUTING_COST * lanes * math.prod(windows.lengths)
+
+
+def _staged_reads(problem: Problem, axes: Sequence[AxisMap]) -> float:
+    """What the staged loop costs in the unit of `Problem.reads`; infinity if it cannot serve."""
+    outer, windows = axes[0], problem.windows
+    serves = problem.primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
+    if problem.small or not serves or windows.rank == 1 or outer.dilation > 1:
+        return math.inf
+    slabs = problem.reads / (outer.targets * outer.span) * outer.sources
+    return slabs + (outer.span + _STAGING_COST) * math.prod(windows.lengths)
 
 
 def _is_separable(problem: Problem, axes: Sequence[AxisMap]) -> bool:
@@ -119,7 +133,7 @@ def _is_separable(problem: Problem, axes: Sequence[AxisMap]) -> bool:
             after = elements / axis.sources * axis.targets
             cost += _SEPARABLE_READ * elements + _SEPARABLE_WRITE * after
             elements = after
-    return problem.reads > cost
+    return min(problem.reads, _staged_reads(problem, axes)) > cost
 
 
 def _variant(
@@ -150,6 +164,7 @@ def _variant(
         labels=problem.labels,
         columns=axes[2].span if unrolls else 0,
         separable=windows.rank if separable else 0,
+        staged=not separable and _staged_reads(problem, axes) < problem.reads,
         woven=woven,
     )
 
@@ -163,15 +178,19 @@ def _across_channels(problem: Problem, axes: list[AxisMap], separable: bool) -> 
     written = problem.planes * math.prod(axis.targets for axis in axes) * cell
     if written >= STREAMED and not separable and cell % vector == vector % CACHE_LINE == 0:
         variant = variant._replace(form=variant.form._replace(streams=True))
-    variant = variant._replace(prefetches=_prefetches(problem, axes) and not separable)
+    variant = variant._replace(
+        prefetches=_prefetches(problem, axes) and not (separable or variant.staged)
+    )
     return Choice(variant, axes, [_launch(problem, variant, axes)])
 
 
 def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
-    """Whether the input is large, and most of its cells are read."""
-    cells = math.prod(axis.sources for axis in axes)
-    size = problem.planes * cells * problem.layout.channels * dtypes.itemsize(problem.dtype)
-    return not problem.primitive.backward and size >= STREAMED and 2 * problem.reads > cells
+    """Whether the input is large and mostly read, and a window's rows stay in the cache."""
+    cell = problem.layout.channels * dtypes.itemsize(problem.dtype)
+    cells, first = math.prod(axis.sources for axis in axes), problem.windows.axes[0]
+    large = problem.planes * cells * cell >= STREAMED and 2 * problem.reads > cells
+    near = (first.span or 1) * cells // first.size * cell <= _FARTHEST_PREFETCH
+    return large and near and not problem.primitive.backward
 
 
 def _along_rows(problem: Problem, axes: list[AxisMap]) -> Choice | None:
@@ -190,6 +209,7 @@ def _along_rows(problem: Problem, axes: list[AxisMap]) -> Choice | None:
         return None
     variant = variant._replace(
         form=variant.form._replace(stride=rule.stride, channels=channels),
+        staged=False,
         prefetches=_prefetches(problem, axes),
     )
     launch = _launch(problem, variant, axes)
@@ -245,6 +265,7 @@ def _launch(
     launch.source_shift = band.source_shift * source_slab
     launch.target_shift = (band.stop - band.first) * target_slab
     launch.label_shift = 0 if problem.windows.local else band.source_shift * axes[slot].radix
+    launch.extent = axes[slot].extent
     launch.prefetch_lead = axes[slot].span * source_slab + _LEAD
     launch.prefetch_ratio = (sources << direct.RATIO_BITS) // targets
     _lay_out(launch, _scratch(problem, variant, axes, launch))
@@ -282,9 +303,13 @@ def _scratch(
     rooms = {}
     if not variant.separable:
         rooms["rows"] = _Room(8 * direct.ROW_WORDS * max(axes[0].span * axes[1].span, 1))
-        if not variant.woven:
-            return rooms
     targets = [cut.length for cut in launch.cuts]
+    if variant.staged:
+        channels = problem.layout.channels * (form.lanes if variant.woven else 1)
+        ring = axes[0].extent * targets[1] * targets[2] * channels
+        rooms["halfway"] = vectors(math.ceil(ring / form.lanes), True)
+    if not (variant.woven or variant.separable):
+        return rooms
     sources = [
         tiles.longest_reach(axis, cut.first, cut.stop, cut.length)
         for axis, cut in zip(axes, launch.cuts)

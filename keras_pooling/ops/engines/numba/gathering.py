@@ -9,6 +9,7 @@ from keras_pooling.ops.engines.numba.jobs import Tile, tile_of
 from keras_pooling.ops.engines.numba.memory import View, scratch_view
 from keras_pooling.ops.engines.numba.reductions import REDUCTIONS, Format, Reduction
 from keras_pooling.ops.engines.numba.separable import separable
+from keras_pooling.ops.engines.numba.staged import staged
 from keras_pooling.ops.engines.numba.weaving import Loom
 
 
@@ -24,6 +25,7 @@ class Variant(NamedTuple):
     """As in `RowLoop`."""
     separable: int = 0
     """The number of axes, if they are taken one at a time."""
+    staged: bool = False
     woven: bool = False
     prefetches: bool = False
 
@@ -59,7 +61,8 @@ def _reduce(variant: Variant, reduction: Reduction, source: View, target: View, 
     if variant.separable:
         separable(reduction, source, target, tile, variant.separable)
     else:
-        direct(RowLoop(reduction, source, target, tile, variant.columns, variant.prefetches))
+        row_loop = RowLoop(reduction, source, target, tile, variant.columns, variant.prefetches)
+        (staged if variant.staged else direct)(row_loop)
 
 
 def _woven(

@@ -1,5 +1,8 @@
 """How a kernel sees its job: a tile of three axes, and the views of its buffers."""
 
+import copy
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -7,6 +10,16 @@ from llvmlite import ir
 from keras_pooling.ops.engines.numba import code, records
 from keras_pooling.ops.engines.numba.code import Int, Ints, Record, Value, Variable, Word, builder
 from keras_pooling.ops.engines.numba.memory import Memory
+
+
+@dataclasses.dataclass
+class _Computed:
+    """A table that needs no memory."""
+
+    entry: Callable[[Word], Word]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.entry(index)
 
 
 class Side:
@@ -24,6 +37,13 @@ class Side:
 
     def scale(self, window: Word) -> Value:
         return builder().load(builder().gep(self._scale, [code.raw(window)]))
+
+    def as_identity(self) -> "Side":
+        """The axis as if it were not pooled: each target has one source, its own number."""
+        side: Any = copy.copy(self)
+        side.start, side.count, side.radix = _Computed(lambda i: i), _Computed(lambda _: 1), 0
+        side.scale = lambda _: ir.DoubleType()(1)
+        return side
 
     def reach(self) -> tuple[Int, Int]:
         """The range of the sources that the targets have."""

@@ -96,7 +96,7 @@ class Launch(Structure):
     interior_stop: int
     """For vectors along rows, the last axis's window and its `tiles.interior`."""
     extent: int
-    """For routing, the most cells from a window's first to its last on the axis that is cut."""
+    """The most cells from a window's first to its last, on the first pooled axis."""
     rows: Region
     lanes: Region
     source_tile: Region

@@ -6,6 +6,7 @@ exist on every platform.
 
 import contextlib
 import ctypes
+import mmap
 import os
 import platform
 import threading
@@ -23,6 +24,8 @@ from keras_pooling.ops.engines.numba.vectors import CACHE_LINE
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 _STANDARD_FLOATS = 0x1F80
 """x86's MXCSR as a process starts: no flushing, no traps, and rounding to nearest."""
+_HUGE = 2**22
+"""Bytes from which on a result is worth huge pages."""
 _IDLE, _RUNNING, _FINISHED = 0, 1, 2
 _LOOKS_FOR_WORK = 2**6
 _LOOKS_FOR_THE_END = 2**13
@@ -147,6 +150,14 @@ def _recall(helper: Record, call: Record) -> None:
         code.atomic("xchg", task, _IDLE)
 
 
+def _ask_for_huge_pages(address: Int, size: Int) -> None:
+    """As NumPy does on Linux. Page faults on a fresh result can cost more than the pooling."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        with code.when((size >= _HUGE) & (address != 0)):
+            first = (address + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
+            code.call("madvise", first, (address + size - first) & -mmap.PAGESIZE, advice)
+
+
 def execute(address: Int) -> Word:
     """Runs a `Call`, and returns its `Status`."""
     call = Record(records.Call, address)
@@ -162,6 +173,8 @@ def execute(address: Int) -> Word:
         call.tables = scratch + scratch_bytes
         code.call("memcpy", call.tables, plan.tables, plan.known_bytes)
         code.call(plan.derive, address)
+    _ask_for_huge_pages(call.target, plan.sizes.target)
+    _ask_for_huge_pages(call.labels, plan.sizes.labels)
     with code.either(call.team) as (borrowed, own):
         with borrowed:
             code.call(call.team, plan.work, address, call.team_size, 0)
