@@ -50,8 +50,30 @@ def cases(channels, seed, count):
         yield case
 
 
+def overlapping(size):
+    """Windows at stride 1, on many channels and on few."""
+    options = {"pool_size": size, "strides": 1, "padding": "same"}
+    for shape in (1, 14, 13, 9), (16, 14, 13, 1):
+        x = conformance.data(np.random.default_rng(0), shape, "float32", "special")
+        yield Case("average_pool", x, options)
+        yield Case("max_pool", x, options)
+        yield Case("max_pool", x, {**options, "return_indices": True})
+
+
+def test_slabs_that_windows_share_are_reduced_once(variants):
+    volume = conformance.data(np.random.default_rng(0), (1, 9, 6, 7, 8), "bfloat16")
+    options = {"pool_size": 3, "strides": 1, "padding": 1}
+    for case in (
+        *overlapping(5),
+        *(Case(op, volume, options) for op in ("max_pool", "average_pool")),
+    ):
+        NUMBA.check(case)
+    staged = {(v.form.op, v.woven) for v in variants if v.staged}
+    assert staged == set(itertools.product(("max", "sum"), (False, True)))
+
+
 def test_random_cases_on_every_loop(variants):
-    for case in [*cases(37, 0, 100), *cases(3, 1, 60)]:
+    for case in [*cases(37, 0, 100), *cases(3, 1, 60), *overlapping((13, 11))]:
         NUMBA.check(case)
     loops = {(v.form.op, v.separable > 0, v.woven) for v in variants}
     for op in ("max", "sum", "spread"):

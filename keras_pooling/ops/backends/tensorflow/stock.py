@@ -65,7 +65,7 @@ def _has_right_gradient(primitive: Primitive, x: tf.Tensor, windows: Windows) ->
     if primitive is Primitive.MAX and not under_xla():  # that of its maxima is wrong for ties
         return False
     if primitive is Primitive.SUM and (
-        _may_overhang(windows) or under_xla() and stencils.tile(windows)
+        _may_overhang(windows) or (under_xla() and stencils.tile(windows))
     ):
         return False
     return _is_plain_average(primitive, x, windows) or portable.has_plain_gradient(xp, windows)
