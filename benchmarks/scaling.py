@@ -1,13 +1,15 @@
 """Measures how time grows, what a call and a first call cost, and how much memory the ops take."""
 
 import argparse
+import ctypes
 import functools
+import re
 import os
 import subprocess
 import sys
 import tempfile
 import timeit
-import tracemalloc
+from pathlib import Path
 
 import numpy as np
 
@@ -104,12 +106,12 @@ def first_fit(rounds):
 
 
 def _peak(run):
-    """The most bytes that `run` holds besides its results."""
-    run()
-    tracemalloc.start()
+    """The most bytes that `run` holds besides its results. Only Linux tells."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident()
     results = run()
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    peak = _resident("VmHWM") - before
     return peak - sum(result.nbytes for result in results), results
 
 
@@ -122,11 +124,36 @@ def memory(rounds):
             continue
         entry = contestants.ours(case, "cpu")
         x = entry.tensor(case.data())
-        extra, (y,) = _peak(functools.partial(entry.forward, x))
+        (y,) = entry.forward(x)  # compiles
+        extra, _ = _peak(functools.partial(entry.forward, x))
         if cases.BOTH in case.passes:
+            entry.both(x, y)
             winners = y.numel() * ("max" in case.kind)  # a byte each for windows of this size
             extra = max(extra, _peak(functools.partial(entry.both, x, y))[0] - winners)
         report(case.name, 100 * extra / x.nbytes, "% of x")
+
+
+def long_run(rounds):
+    """Memory on long signals: what 1,000 calls leave behind, and what one call takes."""
+    z = cases.noise((1, 3_000_000, 1), "float32")
+    calls = {
+        "average 5/1, changing lengths": lambda i: ops.average_pool(z[:, : 480_000 + i], 5, 1, "same"),
+        "adaptive, changing lengths": lambda i: ops.adaptive_max_pool(z[:, : 480_000 + i], 200_000),
+        "fractional, fresh seeds": lambda i: ops.fractional_max_pool(z[:, :480_000], 1.41, seed=i),
+    }
+    for name, call in calls.items():
+        call(0)
+        before = _resident()
+        for i in range(1000):
+            call(i)
+        report(f"growth over 1,000 calls: {name}", (_resident() - before) / 2**20, "MiB")
+    ops.average_pool(z[:, 1:], 5, 1, "same")  # compiles
+    extra, _ = _peak(lambda: [ops.average_pool(z, 5, 1, "same")])
+    report("first average 5/1 of 3 million samples, with its tables", 100 * extra / z.nbytes, "% of x")
+
+
+def _resident(field="VmRSS"):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def huge(rounds):
@@ -145,7 +172,7 @@ def huge(rounds):
     report(f"uint8 {x.shape}, {x.size} elements, all right", seconds, "s")
 
 
-SECTIONS = {section.__name__: section for section in (size, width, tiny, start, first_fit, memory)}
+SECTIONS = {section.__name__: section for section in (size, width, tiny, start, first_fit, memory, long_run)}
 
 
 def main():

@@ -13,7 +13,6 @@ from sklearn.model_selection import train_test_split
 
 from keras_pooling import explain, ops
 from keras_pooling.layers import FractionalMaxPooling2D
-from keras_pooling.layers.base import step
 from keras_pooling.plotting import draw_regions
 
 EPOCHS = 15
@@ -28,30 +27,39 @@ class ReportingPooling(FractionalMaxPooling2D):
 
     def call(self, inputs, training=None):
         if training:
-            with step(training):
-                self.engine = explain(inputs)
+            self.engine = explain(inputs)
         return super().call(inputs, training)
 
 
-def train(images, labels):
-    model = keras.Sequential(
+def digits():
+    """Training images, test images, and the labels of each."""
+    data = load_digits()
+    images = (data.images[..., None] / 16).astype("float32")
+    # 1,408 training images make 44 whole batches, so the step is compiled for one shape.
+    return train_test_split(images, data.target, train_size=1408, stratify=data.target, random_state=0)
+
+
+def network(first_pooling=ReportingPooling):
+    return keras.Sequential(
         [
             keras.Input((8, 8, 1)),
             keras.layers.Conv2D(16, 3, padding="same", activation="relu"),
             keras.layers.Conv2D(32, 3, padding="same", activation="relu"),
-            ReportingPooling(2**0.5, **REGIONS, name="first_pooling"),  # 8 to 5
+            first_pooling(2**0.5, **REGIONS, name="first_pooling"),  # 8 to 5
             keras.layers.Conv2D(48, 3, padding="same", activation="relu"),
             FractionalMaxPooling2D(2**0.5, **REGIONS),  # 5 to 3
             keras.layers.Flatten(),
             keras.layers.Dense(10, activation="softmax"),
         ]
     )
+
+
+def train(model, images, labels, verbose=1):
     rate = keras.optimizers.schedules.CosineDecay(1e-2, EPOCHS * len(images) // 32)
     model.compile(
         keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"]
     )
-    model.fit(images, labels, batch_size=32, epochs=EPOCHS, verbose=1)
-    return model
+    model.fit(images, labels, batch_size=32, epochs=EPOCHS, verbose=verbose)
 
 
 def draw(digit, layer):
@@ -73,13 +81,9 @@ def draw(digit, layer):
 
 def main():
     keras.utils.set_random_seed(0)
-    digits = load_digits()
-    images = (digits.images[..., None] / 16).astype("float32")
-    # 1,408 training images make 44 whole batches, so the step is compiled for one shape.
-    x_train, x_test, y_train, y_test = train_test_split(
-        images, digits.target, train_size=1408, stratify=digits.target, random_state=0
-    )
-    model = train(x_train, y_train)
+    x_train, x_test, y_train, y_test = digits()
+    model = network()
+    train(model, x_train, y_train)
     predicted = model.predict(x_test, batch_size=len(x_test), verbose=0).argmax(-1)
     layer = model.get_layer("first_pooling")
     draw(x_test[y_test == 3][0], layer)

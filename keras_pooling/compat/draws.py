@@ -1,5 +1,6 @@
 """Unseeded draws. TensorFlow and torch make them with their own generators, so graphs draw anew."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,18 +13,20 @@ from keras_pooling.ops.core.arrays import Array, Size
 _FROZEN = "is needed in a traced JAX function, which would otherwise repeat one draw for good"
 
 
+def after_global_seed() -> tuple[int, int] | None:
+    """The seeds of TensorFlow's next random op, if the program has set its global seed."""
+    tf = sys.modules.get("tensorflow")
+    pair = tf.compat.v1.random.get_seed(None) if tf else (None, None)
+    return None if pair[0] is None else pair
+
+
 def seed(xp: Any) -> Array:
-    """A `(seed, draw)` pair for the ops' sampler."""
-    module = xp.module
-    if module.__name__ == "torch":
-        pair = module.randint(seeds.LIMIT, (2,), device=xp.device if xp.tracing() else "cpu")
-    elif module.__name__ == "tensorflow":
-        pair = module.random.uniform((2,), 0, seeds.LIMIT - 1, "int32")
-    elif xp.tracing():
+    """A seed and a draw number for the ops' sampler."""
+    if xp.module.__name__ in ("tensorflow", "torch"):
+        return seeds.pair(xp, xp.random_seed())
+    if xp.tracing():
         raise refusal("seed", f"other than 0 {_FROZEN}", 0)
-    else:
-        pair = None
-    return seeds.pair(xp, pair)
+    return seeds.pair(xp, after_global_seed())
 
 
 def uniform(xp: Any, shape: Sequence[Size], dtype: str) -> Array:

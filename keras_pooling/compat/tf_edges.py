@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from keras_pooling.ops.core import caching
+
 _WORD = 2**32
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -40,15 +42,15 @@ def _spread(words: Sequence[int], n: int, m: int) -> list[int]:
     return [0, *(np.ceil(ratio * (np.arange(1, m) + u)).astype(np.int64) - 1).tolist(), n]
 
 
-@functools.lru_cache(maxsize=64)
+@caching.cached(lambda edges: sum(row.nbytes for row in edges))
 def draw(
     seed: int, seed2: int, sizes: tuple[int, ...], lengths: tuple[int, ...], pseudo_random: bool
-) -> tuple[tuple[int, ...], ...]:
+) -> tuple[np.ndarray, ...]:
     """Each axis's edges. An axis starts at the block after the last one of the axis before."""
     edges, block = [], 0
     for n, m in zip(sizes, lengths):
         count = 1 if pseudo_random else -(-m // 4)
         words = _words(seed, seed2, block, count)
-        edges.append(tuple((_spread if pseudo_random else _shuffled)(words, n, m)))
+        edges.append(np.array((_spread if pseudo_random else _shuffled)(words, n, m)))
         block += count
     return tuple(edges)

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from keras_pooling.compat import draws, tf_arguments, tf_edges
+from keras_pooling.compat import draws, tf_arguments, tf_edges, tf_graph_edges
 from keras_pooling.compat.tf_arguments import VECTORISED, Layout, renamed
 from keras_pooling.compat.tf_reductions import Stage, reduce
 from keras_pooling.ops import backends, entry
@@ -287,6 +287,13 @@ def max_pool_with_argmax(
     return MaxPoolWithArgmax(y, cells * xp.asarray(channels, dtype) + channel)
 
 
+def _number(size: Any) -> int:
+    """TensorFlow's edges are drawn on the host. torch then compiles for each size; JAX cannot."""
+    if (number := arguments.whole(size, 1, arguments.AXIS_LIMIT)) is None:
+        raise refusal("value", "needs fixed spatial sizes for this pooling on JAX", size)
+    return number
+
+
 def _fractional(
     average: bool,
     value: Any,
@@ -310,17 +317,11 @@ def _fractional(
         draw = Draw(pseudo_random, overlapping, per_sample=False)
         regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[0])
     else:
-        if all(type(n) is int for n in sizes):
+        if not xp.open_sizes or all(type(n) is int for n in sizes):
+            sizes, lengths = (tuple(map(_number, group)) for group in (sizes, lengths))
             edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
-        else:  # only a TensorFlow graph gets here, and its own op can draw for it
-            _, *edges = xp.module.raw_ops.FractionalMaxPool(
-                value=xp.broadcast(xp.asarray(0, "float32"), (1, *sizes, 1)),
-                pooling_ratio=[1, *ratios, 1],
-                pseudo_random=pseudo_random,
-                deterministic=True,
-                seed=pair[0],
-                seed2=pair[1],
-            )
+        else:
+            edges = tf_graph_edges.draw(xp, pair, sizes, lengths, pseudo_random)
         goal = fractional.Target(None, None, tuple(edges))
         regions = fractional.given(xp, goal, sizes, overlapping)
     y = reduce(source, [Stage(1, *regions)], average)

@@ -119,7 +119,7 @@ def _pool(
             f"shorter than 2**31. Received: input.shape={tuple(x.shape)}"
         )
     batch, channels = (1, *lead)[-2:]
-    sizes = tuple(map(xp.fixed, sizes))
+    sizes = sizes if xp.open_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
     widths = arguments.sizes("kernel_size", kernel_size, rank)
     lengths = _lengths(xp, sizes, output_size, output_ratio)
     indexed = arguments.flag("return_indices", return_indices)

@@ -44,9 +44,9 @@ class Pooling(keras.layers.Layer):
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if data_format is None:
-            data_format = keras.config.image_data_format()
         self.data_format = arguments.data_format(data_format)
+        if type(self).build is keras.Layer.build:  # as Keras's pooling, it has nothing to build
+            self.built = True
 
     def _arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self._keywords, "data_format")}

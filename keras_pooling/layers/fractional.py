@@ -58,10 +58,22 @@ class FractionalPooling(WindowPooling):
         self.per_sample = arguments.flag("per_sample", per_sample)
         if self.per_sample and self.boundaries:
             raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
-        self.seed = seeds.fresh() if seed is None else seeds.number(seed)
-        self._varies = not (self.deterministic or self.boundaries)
-        if self._varies:
-            self.seed_generator = keras.random.SeedGenerator(self.seed)
+        self._seed = seeds.fresh() if seed is None else seeds.number(seed)
+        self.seed_generator = keras.random.SeedGenerator(self._seed)
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        """Training starts again from the first draw of the new seed."""
+        self._seed = seeds.number(seed)
+        self.seed_generator.state.assign([self._seed, 0])
+
+    @property
+    def _varies(self) -> bool:
+        return not (self.deterministic or self.boundaries)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "deterministic": self.deterministic}

@@ -14,6 +14,11 @@ Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
 
 
+def applies(layer: SpatialPooling, mask: Array | None) -> bool:
+    """Whether the mask is one of steps. `TimeDistributed` passes one with an entry a sample."""
+    return mask is not None and layer.rank == 1 and len(mask.shape) > 1
+
+
 def steps(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
     """The mask as booleans with a channel axis."""
     wanted = (inputs.shape[0], *tuple(inputs.shape)[layer._spatial])
@@ -112,7 +117,7 @@ class WindowPooling(SpatialPooling):
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
         pool = self._bound(training)
         with step(training):
-            if mask is None or self.rank > 1:
+            if not applies(self, mask):
                 return pool(inputs)
             outputs = self._masked(pool, inputs, steps(self, inputs, mask))
             if training:
@@ -126,7 +131,7 @@ class WindowPooling(SpatialPooling):
         return keras.ops.squeeze(keras.tree.flatten(found)[0] > 0, _channel_axis(self))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if mask is None or self.rank > 1:
+        if not applies(self, mask):
             return None
         if isinstance(inputs, keras.KerasTensor):  # real masks travel with the real tensors
             (length,) = self._lengths(tuple(inputs.shape)[self._spatial])

@@ -51,8 +51,17 @@ class SpatialPyramidPooling(SpatialPooling):
         mode = arguments.option("mode", mode, ("max", "average", "avg", "mean"))
         self.mode = "max" if mode == "max" else "average"
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
-        self._selects = self.mode == "max"
         self.supports_masking = self.rank == 1
+
+    @property
+    def _selects(self) -> bool:  # type: ignore[override]
+        return self.mode == "max"
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SpatialPyramidPooling":
+        # Loading an `.h5` file turns a string that names one of Keras's functions into it.
+        mode = config.get("mode", "max")
+        return super().from_config({**config, "mode": getattr(mode, "__name__", mode)})
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Shape:
         channels = self._checked(input_shape)[-1 if self.data_format == "channels_last" else 1]
@@ -79,7 +88,7 @@ class SpatialPyramidPooling(SpatialPooling):
 
     def _level(self, x: Array, level: tuple[int, ...], mask: Array | None) -> Array:
         pool = self._pool(level)
-        if mask is None or self.rank > 1:
+        if not masking.applies(self, mask):
             y = pool(x)
         else:
             masked = masking.masked_max if self._selects else masking.masked_mean
@@ -92,7 +101,7 @@ class SpatialPyramidPooling(SpatialPooling):
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
         with step(training):
-            x = self._narrowed(inputs) if mask is None else inputs
+            x = self._narrowed(inputs) if not masking.applies(self, mask) else inputs
             levels = [self._level(x, level, mask) for level in self.levels]
         return backends.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
 

@@ -191,6 +191,8 @@ class LpPooling(RegularPooling):
         super().__init__(
             pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
         )
+        if getattr(p, "trainable", False) or getattr(p, "requires_grad", False):
+            raise arguments.refusal("p", "is not trained, so it must be a number", p, TypeError)
         self.p = arguments.exponent(p)
 
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:

@@ -68,7 +68,7 @@ class MaxUnpooling(SpatialPooling):
     def call(self, inputs: Sequence[Array], training: Any = None, mask: Any = None) -> Array:
         self._shape(inputs)
         values, indices, like = inputs
-        if self.rank == 1 and mask is not None and mask[0] is not None:
+        if mask is not None and masking.applies(self, mask[0]):
             values = masking.filled(values, masking.steps(self, values, mask[0]))
         with step(training):
             size = tuple(keras.ops.shape(like))[self._spatial]

@@ -20,7 +20,7 @@ def _axes(source: entry.Input, output_size: OptionalSizes) -> tuple[Axis, ...]:
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
     output_size: OptionalSizes,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     return_indices: Literal[False] = False,
     propagate_nans: bool = True,
@@ -29,7 +29,7 @@ def adaptive_max_pool(
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
     output_size: OptionalSizes,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     return_indices: Literal[True],
     propagate_nans: bool = True,
@@ -38,7 +38,7 @@ def adaptive_max_pool(
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
     output_size: OptionalSizes,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     return_indices: bool,
     propagate_nans: bool = True,
@@ -47,7 +47,7 @@ def adaptive_max_pool(
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
     output_size: OptionalSizes,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     return_indices: bool = False,
     propagate_nans: bool = True,
@@ -60,7 +60,7 @@ def adaptive_max_pool(
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         output_size: The spatial size of the result. It may exceed the input's, and `None` in a
             sequence keeps that axis's length.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         propagate_nans: With `False`, NaN is skipped instead of winning.
 
@@ -81,7 +81,7 @@ def adaptive_max_pool(
 
 @entry.op
 def adaptive_average_pool(
-    inputs: ArrayT | Sequence[Any], output_size: OptionalSizes, data_format: str = "channels_last"
+    inputs: ArrayT | Sequence[Any], output_size: OptionalSizes, data_format: str | None = "channels_last"
 ) -> ArrayT:
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
     source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling")

@@ -29,7 +29,7 @@ def channel_max_pool(
     inputs: ArrayT | Sequence[Any],
     pool_size: int,
     strides: int | None = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     propagate_nans: bool = True,
 ) -> ArrayT:
@@ -39,7 +39,7 @@ def channel_max_pool(
         inputs: An array with a batch axis, 0 to 3 spatial axes and a channel axis.
         pool_size: Channels in a group.
         strides: Distance between groups. `None` means `pool_size`.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         propagate_nans: With `False`, NaN is skipped instead of winning.
 
     Returns:
@@ -65,7 +65,7 @@ def channel_average_pool(
     inputs: ArrayT | Sequence[Any],
     pool_size: int,
     strides: int | None = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
 ) -> ArrayT:
     """The mean of each group of neighbouring channels. Arguments are as in `channel_max_pool`."""
     source = entry.channels(inputs, data_format, "ChannelAveragePooling")

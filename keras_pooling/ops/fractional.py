@@ -45,7 +45,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     return_indices: Literal[False] = False,
     per_sample: bool = False,
     propagate_nans: bool = True,
@@ -60,7 +60,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     return_indices: Literal[True],
     per_sample: bool = False,
     propagate_nans: bool = True,
@@ -75,7 +75,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     return_indices: bool,
     per_sample: bool = False,
     propagate_nans: bool = True,
@@ -90,7 +90,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     return_indices: bool = False,
     per_sample: bool = False,
     propagate_nans: bool = True,
@@ -110,7 +110,7 @@ def fractional_max_pool(
         seed: An int in `[0, 2**31)`, a `(seed, draw)` pair or tensor, or a
             `keras.random.SeedGenerator`, which each call advances. An int means draw 0. `None`
             draws afresh, and is refused in a traced function.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         per_sample: Each sample of the batch gets regions of its own.
         propagate_nans: With `False`, NaN is skipped instead of winning.
@@ -140,7 +140,7 @@ def fractional_average_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     per_sample: bool = False,
 ) -> ArrayT:
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import entry
+from keras_pooling.ops import backends, entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import Array, ArrayT
@@ -19,13 +19,23 @@ _AS_A_MAXIMUM = 2**60
 """Past this exponent, no window has enough cells for its norm to differ from a maximum."""
 
 
+def _exponent(p: Any) -> float:
+    """A tensor is read as a number, unless that would lose a gradient."""
+    if hasattr(p, "dtype") and getattr(p, "trainable", True):
+        backend, tensor = backends.adopt(p)
+        if backend.arrays(tensor).records(tensor):
+            rule = "gets no gradient, so it must be a number while one is being recorded"
+            raise arguments.refusal("p", rule, p, TypeError)
+    return arguments.exponent(p)
+
+
 @entry.op
 def lp_pool(
     inputs: ArrayT | Sequence[Any],
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     p: float = 2,
     dilation_rate: Sizes = 1,
@@ -38,7 +48,7 @@ def lp_pool(
         pool_size: Cells in a window.
         strides: Distance between windows. `None` means `pool_size`.
         padding: As in `max_pool`.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         p: Any number above 0, or infinity for the largest magnitude.
         dilation_rate: Distance between the cells of a window.
         ceil_mode: As in `max_pool`.
@@ -54,7 +64,7 @@ def lp_pool(
         5.0
     """
     source = entry.spatial(inputs, data_format, "LpPooling")
-    xp, p = source.xp, arguments.exponent(p)
+    xp, p = source.xp, _exponent(p)
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
     axes = sliding.axes(xp, rules, source.sizes)
     dtype = dtypes.averaged(xp.dtype(source.x))

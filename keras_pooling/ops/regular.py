@@ -16,7 +16,7 @@ def max_pool(
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
@@ -29,7 +29,7 @@ def max_pool(
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
@@ -42,7 +42,7 @@ def max_pool(
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
@@ -55,7 +55,7 @@ def max_pool(
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
@@ -71,7 +71,7 @@ def max_pool(
         padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts: one int, one int per axis, or a
             `(before, after)` pair per axis. In 1-D a bare pair is `(before, after)`. Padding only
             places windows; it is never a value.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         dilation_rate: Distance between the cells of a window.
         ceil_mode: Keeps a last, partial window, provided that it starts before the input ends.
         propagate_nans: With `False`, NaN is skipped instead of winning.
@@ -99,7 +99,7 @@ def average_pool(
     pool_size: Sizes,
     strides: Sizes | None = None,
     padding: Padding = "valid",
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
     *,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
@@ -113,7 +113,7 @@ def average_pool(
         pool_size: Cells in a window.
         strides: Distance between windows. `None` means `pool_size`.
         padding: As in `max_pool`.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         dilation_rate: Distance between the cells of a window.
         ceil_mode: As in `max_pool`.
         count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.

@@ -38,7 +38,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
         if xp.tracing():
             rule = "is needed in a traced function, which would otherwise repeat one draw for good"
             raise refusal("seed", rule, seed)
-        seed = fresh()
+        seed = xp.random_seed()
     if type(seed) is int and 0 <= seed < LIMIT:
         return np.array((seed, 0), np.int32)
     parts: Any = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
@@ -50,6 +50,8 @@ def pair(xp: Arrays, seed: Any) -> Array:
         raise refusal("seed", _RULE, seed)
     read = []
     for part in parts:
+        if not hasattr(part, "dtype") and (size := xp.open_size(part)) is not None:
+            part = xp.asarray(size)  # a Python int that a compiler has made an argument
         part = _known(xp, part, seed)
         if not hasattr(part, "dtype"):
             part = arguments.whole(part, 0, LIMIT - 1)
@@ -64,8 +66,11 @@ def pair(xp: Arrays, seed: Any) -> Array:
 def _known(xp: Arrays, value: Any, seed: Any) -> Any:
     if not hasattr(value, "dtype"):
         return value
+    if isinstance(value, np.floating | np.ndarray) and value.ndim == 0:
+        return value.item()
     backend, value = backends.adopt(value)
     own = backend.arrays(value)
+    value = own.key_words(value)
     if own.dtype(value) not in dtypes.INTEGERS:
         raise refusal("seed", _RULE, seed)
     foreign = own.module is not xp.module

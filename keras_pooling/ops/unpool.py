@@ -51,7 +51,7 @@ def max_unpool(
     inputs: ArrayT | Sequence[Any],
     indices: Array,
     output_size: Sizes,
-    data_format: str = "channels_last",
+    data_format: str | None = "channels_last",
 ) -> ArrayT:
     """Writes each value at its index, into zeros. Values that share an index add up.
 
@@ -60,7 +60,7 @@ def max_unpool(
         indices: Their flat positions, as any max pooling gives them with `return_indices=True`.
             One that is out of range is refused if it is known on the host, and dropped otherwise.
         output_size: The spatial size of the tensor that was pooled.
-        data_format: `"channels_last"` or `"channels_first"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
 
     Returns:
         An array of the input's type, with `output_size` as its spatial size.

@@ -14,7 +14,7 @@ import pytest
 
 from keras_pooling import ops, use_engine
 from keras_pooling.ops.engines import numba, threads
-from keras_pooling.ops.engines.numba import choosing, gathering, planning
+from keras_pooling.ops.engines.numba import choosing, gathering, planning, tiles
 from tests import conformance
 from tests.conformance import Case
 from tests.engines.adapter import Engine
@@ -58,6 +58,26 @@ def overlapping(size):
         yield Case("average_pool", x, options)
         yield Case("max_pool", x, options)
         yield Case("max_pool", x, {**options, "return_indices": True})
+
+
+def test_a_long_regular_axis_has_the_table_of_a_short_one(variants, monkeypatch):
+    monkeypatch.setattr(tiles, "FOLDED", 0)
+    rng = np.random.default_rng(4)
+    for channels, size, stride, dilation, padding in [
+        (1, 3, 2, 1, "same"),
+        (1, 13, 1, 1, "causal"),
+        (2, 2, 5, 3, "valid"),
+        (16, 3, 2, 1, (2, 1)),
+        (16, 7, 2, 2, "same"),
+    ]:
+        options = {"pool_size": size, "strides": stride, "dilation_rate": dilation}
+        options |= {"padding": padding, "ceil_mode": True}
+        x = conformance.data(rng, (1, 600 // channels + 90, channels), "float32", "special")
+        NUMBA.check(Case("max_pool", x, {**options, "return_indices": channels == 2}, dy=x.ravel()))
+        NUMBA.check(Case("average_pool", x, {**options, "count_include_pad": True}, dy=x.ravel()))
+    image = conformance.data(rng, (1, 31, 37, 8), "float32")
+    NUMBA.check(Case("max_pool", image, {"pool_size": 3, "strides": 2, "padding": "same"}))
+    assert variants and all(variant.folded for variant in variants)
 
 
 def test_slabs_that_windows_share_are_reduced_once(variants):

@@ -53,12 +53,12 @@ BAD = [
     (REGULAR, "padding", ["full", "causal", "", None, -1, 2, 0.5, True, (1,), (0, (0, 2))]),
     (REGULAR, "padding", [(1, 1, 1, 1), ((1, 1, 1), (1, 1)), ("same", "same"), b"same"]),
     (REGULAR, "ceil_mode", BAD_FLAGS),
-    (["max_pool"], "propagate_nans", BAD_FLAGS),
+    (["max_pool", FRACTIONAL[0], ADAPTIVE[0], CHANNEL[0]], "propagate_nans", BAD_FLAGS),
     (["max_pool", FRACTIONAL[0], ADAPTIVE[0]], "return_indices", BAD_FLAGS),
     (["average_pool"], "count_include_pad", BAD_FLAGS),
     (["average_pool"], "divisor_override", BAD_SIZES),
     (["lp_pool"], "p", [0, -1, -math.inf, math.nan, None, True, "two", (2, 2), 2j]),
-    (OPS, "data_format", ["NHWC", "", None, 1]),
+    (OPS, "data_format", ["NHWC", "", 1]),
     (FRACTIONAL, "pooling_ratio", [-1, 0, 0.5, math.nan, math.inf, 11, 10**400, True, "1.5"]),
     (FRACTIONAL, "pooling_ratio", [(1.5,), (1, 1.5, 1.5, 1), (1.5, None), (1.5, 10.5)]),
     (FRACTIONAL, "output_size", [*BAD_SIZES, 11]),
@@ -73,7 +73,8 @@ BAD = [
     (FRACTIONAL, "seed", [-1, 2**31, 0.5, True, "0", (), (1,), (1, 2, 3), (0, -1), (0, None)]),
     (FRACTIONAL, "seed", [np.float32([1, 2]), np.int32([[1, 2], [3, 4]]), np.int64([2**31, 0])]),
     *((FRACTIONAL, name, BAD_FLAGS) for name in ("pseudo_random", "overlapping", "per_sample")),
-    ([*ADAPTIVE, "max_unpool"], "output_size", [*BAD_SIZES, None]),
+    (["max_unpool"], "output_size", [*BAD_SIZES, None]),
+    (ADAPTIVE, "output_size", [*(bad for bad in BAD_SIZES if repr(bad) != "(2, None)"), None, (0, None)]),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
@@ -24,6 +25,8 @@ def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError
 
 def plain(value: Any) -> Any:
     """The Python numbers in a NumPy value or an eager tensor; anything else as it is."""
+    if type(value).__name__ in ("SymInt", "SymFloat", "SymBool"):  # torch then compiles for each
+        return {"SymInt": int, "SymFloat": float, "SymBool": bool}[type(value).__name__](value)
     if hasattr(value, "dtype"):
         try:
             return (value if hasattr(value, "tolist") else value.numpy()).tolist()
@@ -103,8 +106,8 @@ def optional_sizes(name: str, value: Any, rank: int) -> tuple[int | None, ...]:
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
-        return bool(value)
+    if isinstance(read := plain(value), int) and read in (0, 1):
+        return bool(read)
     raise refusal(name, "must be True or False", value)
 
 
@@ -116,6 +119,10 @@ def option(name: str, value: Any, options: Sequence[str]) -> str:
 
 
 def data_format(value: Any) -> str:
+    """None means Keras's setting, if the program has imported Keras."""
+    if value is None:
+        keras = sys.modules.get("keras")
+        return keras.config.image_data_format() if keras else "channels_last"
     return option("data_format", value, ("channels_last", "channels_first"))
 
 

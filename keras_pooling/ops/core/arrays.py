@@ -45,6 +45,15 @@ class Arrays(Protocol):
     def tracing(self) -> bool:
         """Whether Python runs once here for what will be many calls."""
 
+    def random_seed(self) -> Array:
+        """A seed and a draw number from the generator that this framework's own random ops use."""
+
+    def key_words(self, x: Array) -> Array:
+        """The integers in a random key of this framework; any other array as it is."""
+
+    def records(self, x: Array) -> bool:
+        """Whether a gradient with respect to `x` may be wanted."""
+
     def slices(self) -> bool:
         """Whether regular windows are to be read as slices here, and not by `take`."""
 
@@ -57,8 +66,11 @@ class Arrays(Protocol):
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
         """Returns `size`, having checked that it is at least 1."""
 
+    def at_most(self, a: Size, b: Size) -> Any:
+        """`a <= b`. On formulas, torch decides it and compiles again if the answer changes."""
+
     def fixed(self, size: Size) -> Size:
-        """`size` as an int, or as a tensor: something that float arithmetic can take."""
+        """`size` as an int, where the windows of a trace cannot follow it."""
 
     def open_size(self, value: Any) -> Size | None:
         """`value` as a size, if it is the framework's stand-in for one."""

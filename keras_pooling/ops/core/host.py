@@ -1,5 +1,6 @@
 """The namespace for NumPy and CuPy. The frameworks' namespaces override what differs."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,15 @@ class NumPyLike(Arrays):
     def tracing(self) -> bool:
         return False
 
+    def random_seed(self) -> Array:
+        return np.array([random.getrandbits(31), 0])
+
+    def key_words(self, x: Array) -> Array:
+        return x
+
+    def records(self, x: Array) -> bool:
+        return False
+
     def slices(self) -> bool:
         return True
 
@@ -43,6 +53,9 @@ class NumPyLike(Arrays):
 
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
         return self.require(size >= 1, size, error)
+
+    def at_most(self, a: Size, b: Size) -> Any:
+        return a <= b
 
     def fixed(self, size: Size) -> Size:
         return size

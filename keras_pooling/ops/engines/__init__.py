@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.protocols import Engine, Site
 from keras_pooling.ops.engines import threads as threads  # it has to be there before any fork
@@ -51,17 +52,18 @@ def requested() -> str:
 @functools.cache
 def load(name: str) -> Engine[Any]:
     """An engine with kernels. Numba and CuPy take long to import, so each waits for its turn."""
-    if name == "numba":
-        from keras_pooling.ops.engines import numba
+    with caching.preparing:
+        if name == "numba":
+            from keras_pooling.ops.engines import numba
 
-        return numba
-    if name == "cuda":
-        from keras_pooling.ops.engines import cuda
+            return numba
+        if name == "cuda":
+            from keras_pooling.ops.engines import cuda
 
-        return cuda
-    from keras_pooling.ops.engines import numpy
+            return cuda
+        from keras_pooling.ops.engines import numpy
 
-    return numpy
+        return numpy
 
 
 def _obstacle(name: str, site: Site, dtype: str) -> str | None:

@@ -61,6 +61,11 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     cells = (
         f"the {n} cells of pooled axis {a}" if type(n) is int else f"the size of pooled axis {a}"
     )
+    if goal.pooling_ratio is not None and type(n) is not int and not xp.open_sizes:
+        return xp.require_size(
+            _symbolic_length(xp, n, goal.pooling_ratio[a]),
+            lambda: refusal("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
+        )
     if goal.pooling_ratio is not None:
         # TensorFlow's rule. A float64 quotient rounds to the float32 one, even where a compiler
         # multiplies by the reciprocal.
@@ -75,7 +80,7 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     if goal.output_size is not None:
         m = goal.output_size[a]
         return xp.require(
-            n >= m, m, lambda: refusal("output_size", f"must not exceed {cells}", goal.output_size)
+            xp.at_most(m, n), m, lambda: refusal("output_size", f"must not exceed {cells}", goal.output_size)
         )
     assert goal.boundaries is not None
     edges = goal.boundaries[a]
@@ -87,10 +92,26 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
 
     m = ip.shape(edges)[0] - 1
     if ip is HOST:
-        return xp.require(n == int(edges[-1]), m, error)
+        return xp.require(xp.at_most(n, int(edges[-1])) & xp.at_most(int(edges[-1]), n), m, error)
     if xp.dtype(edges) not in dtypes.INTEGERS or (type(m) is int and type(n) is int and m > n):
         raise error()
     return xp.require(_rise(xp, xp.cast(edges, xp.index), n), m, error)
+
+
+def _symbolic_length(xp: Arrays, n: Size, ratio: float) -> Size:
+    """The float32 rule in integers, for a size that is a formula and not a tensor.
+
+    It is the exact quotient's floor, unless the quotient lies so near the next integer that it
+    rounds up. Half a float32's last place is between `2**-25` and `2**-24` of it.
+    """
+    top, bottom = float(np.float32(ratio)).as_integer_ratio()
+    floor = n * bottom // top
+    gap, scale = (floor + 1) * top - n * bottom, (floor + 1) * top
+    if xp.at_most(scale + 1, gap * 2**24) and xp.at_most(n, 2**24):
+        return floor
+    if xp.at_most(gap * 2**25 + 1, scale) and xp.at_most(n, 2**24):
+        return floor + 1
+    return length(HOST, Target((ratio,), None, None), 0, int(n))
 
 
 class Regions(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table, Windows
@@ -79,7 +80,7 @@ def listing(xp: Arrays, start: Array, count: Array) -> Array:
     return xp.cast(xp.stack([start, count], -2), "int32")
 
 
-@functools.lru_cache(maxsize=128)
+@caching.cached(lambda table: sum(row.nbytes for row in table))
 def host_table(axis: Axis) -> Table:
     assert axis.rule is not None
     return Table(*(row.astype(np.int32) for row in axis.rule.table(HOST, axis.size, axis.length)))

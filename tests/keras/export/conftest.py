@@ -4,6 +4,8 @@ _BACKENDS = {
     "test_saved_model.py": ("tensorflow", "jax"),
     "test_tensorflow_graphs.py": ("tensorflow",),
     "test_onnx.py": ("tensorflow", "torch"),
+    "test_deployment.py": ("tensorflow", "torch"),
+    "test_integers.py": ("tensorflow",),
     "test_litert.py": ("tensorflow",),
     "test_torch_export.py": ("torch",),
     "test_jax_export.py": ("jax",),

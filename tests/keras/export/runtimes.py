@@ -20,6 +20,8 @@ def served(folder, model, batches):
 class Onnx:
     """A model in ONNX Runtime. `ops` names the nodes of its graph."""
 
+    LAYOUT = frozenset(("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
+
     def __init__(self, folder, model, **options):
         import onnx
         import onnxruntime
@@ -34,6 +36,65 @@ class Onnx:
     def __call__(self, inputs):
         names = [argument.name for argument in self.session.get_inputs()]
         return self.session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def quantised_onnx(folder, x):
+    """The nodes and the result of `Onnx`'s file after ONNX Runtime's static quantisation."""
+    import onnx
+    import onnxruntime
+    from onnxruntime import quantization
+
+    source, path = folder / "model.onnx", folder / "int8.onnx"
+    feed = {onnx.load(source).graph.input[0].name: x}
+
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter([feed])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    unsigned = quantization.QuantType.QUInt8
+    options = {"activation_type": unsigned, "weight_type": unsigned}
+    quantization.quantize_static(source, path, Reader(), quantization.QuantFormat.QOperator, **options)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return [node.op_type for node in onnx.load(path).graph.node], session.run(None, feed)[0]
+
+
+class Int8:
+    """A model in LiteRT with integer ops, input and output alone, calibrated on `examples`."""
+
+    def __init__(self, model, examples):
+        import tensorflow as tf
+        from ai_edge_litert.interpreter import Interpreter
+
+        converter = tf.lite.TFLiteConverter.from_keras_model(model)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = lambda: ([x[None]] for x in examples)
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.inference_input_type = converter.inference_output_type = tf.int8
+        self.interpreter = Interpreter(model_content=converter.convert())
+        self.interpreter.allocate_tensors()
+        self.subgraphs = self.interpreter.num_subgraphs()
+        self.types = {np.dtype(t["dtype"]).name for t in self.interpreter.get_tensor_details()}
+        (self.input,) = self.interpreter.get_input_details()
+        (self.output,) = self.interpreter.get_output_details()
+
+    def _quantised(self, x):
+        scale, zero = self.input["quantization"]
+        return np.clip(np.round(x / scale + zero), -128, 127).astype("int8")
+
+    def rounded(self, x):
+        """`x` as the model sees it."""
+        scale, zero = self.input["quantization"]
+        return (self._quantised(x).astype("float32") - zero) * np.float32(scale)
+
+    def __call__(self, batch):
+        (scale, zero), results = self.output["quantization"], []
+        for x in self._quantised(batch):
+            self.interpreter.set_tensor(self.input["index"], x[None])
+            self.interpreter.invoke()
+            results.append(self.interpreter.get_tensor(self.output["index"])[0])
+        return (np.array(results, "float32") - zero) * scale
 
 
 class LiteRT:

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.anywhere import Anywhere
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.jax import derivatives, stock, unstable
 from keras_pooling.ops.backends.jax.buffers import site as site
@@ -31,11 +33,25 @@ def arrays(x: Array) -> Arrays:
 def run(
     primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
 ) -> Sequence[Array]:
+    def pool(*args: Array) -> Sequence[Array]:
+        return _run(primitive, windows, *primitive.split(args))
+
+    if not unstable.obstacle() and (spec := unstable.explicit_sharding(operands[0])):
+        kept = [None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)]
+        return unstable.sharded_automatically(pool, operands[0], kept)(*operands, *listings)
+    return pool(*operands, *listings)
+
+
+def _run(
+    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+) -> Sequence[Array]:
     name, x = engines.requested(), operands[0]
     if unstable.obstacle():
         engines.choose(site(x), x.dtype.name, name)  # refuses an engine that was named
-    if unstable.obstacle() or not windows.static:
         return stock.run(primitive, windows, operands, listings)
-    if name == "portable" or (isinstance(x, jax.core.Tracer) and exporting_onnx()):
+    if not windows.static:
+        if all(isinstance(axis.rule, Sliding | Anywhere) for axis in windows.axes):
+            return stock.run(primitive, windows, operands, listings)
+    elif name == "portable" or (isinstance(x, jax.core.Tracer) and exporting_onnx()):
         return derivatives.apply_portable(primitive, windows, operands, listings)
     return derivatives.apply(*operands, *listings, name=name, kind=primitive, windows=windows)

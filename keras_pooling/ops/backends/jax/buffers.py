@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.jax import stock, unstable
 from keras_pooling.ops.core.arrays import Array
@@ -50,6 +51,8 @@ def lowered(
 ) -> Callable[..., Sequence[Array]]:
     """What stands for a primitive in a program, when the engine `name` was asked for."""
     x = program.operands[0]
+    if not windows.static:
+        raise refusal("inputs", "needs fixed spatial sizes for this pooling on JAX", x.shape)
     where = Site(program.platform, "a compiled JAX program", _SHARDED if program.sharded else None)
     engine, _ = engines.choose(where, x.dtype.name, "portable" if program.exported else name)
     if not has_kernel(engine, kind) or 0 in x.shape:

@@ -37,10 +37,14 @@ class JaxArrays(NumPyLike):
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
         return size if jax.export.is_symbolic_dim(size) else super().require_size(size, error)
 
-    def fixed(self, size: Size) -> Size:
-        if jax.export.is_symbolic_dim(size):
-            raise refusal("inputs", "needs fixed spatial sizes for this pooling on JAX", size)
-        return size
+    def key_words(self, x: Array) -> Array:
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x = jax.random.key_data(x)[..., -2:]
+        return x % np.uint32(2**31) if x.dtype == np.uint32 else x
+
+    def at_most(self, a: Size, b: Size) -> Any:
+        # Such sizes serve only to infer shapes: `buffers.lowered` refuses them.
+        return any(map(jax.export.is_symbolic_dim, (a, b))) or a <= b
 
     def open_size(self, value: Any) -> Size | None:
         return value if jax.export.is_symbolic_dim(value) else None

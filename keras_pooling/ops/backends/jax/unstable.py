@@ -86,6 +86,21 @@ def callback(function: Callable[..., None], results: Sequence[Any]) -> Callable[
     return buffer_callback(function, results)
 
 
+def explicit_sharding(x: Array) -> tuple[Any, ...] | None:
+    """The mesh axes of each axis of `x`, if its type has any that JAX would check."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec if any(spec) else None
+
+
+def sharded_automatically(
+    function: Callable[..., Sequence[Array]], like: Array, spec: Sequence[Any]
+) -> Callable[..., Sequence[Array]]:
+    """`function` with its sharding left to the compiler, and that of its results given."""
+    mesh = (jax.typeof(like) if isinstance(like, jax.core.Tracer) else like).sharding.mesh
+    results = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
+    return jax.sharding.auto_axes(function, out_sharding=results)
+
+
 def ffi_version() -> tuple[int, int]:
     """That of XLA's C API for handlers. Structures keep their members within a major version."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")

@@ -27,8 +27,7 @@ def apply(
         winners.extend(found)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            dy = tf.convert_to_tensor(dy)
-            y.shape.assert_is_compatible_with(dy.shape)
+            dy = stock.shaped(dy, y.shape)
             kept = found
             if forward is Primitive.MAX:
                 _, *kept = buffers.run(engine, Primitive.ARGMAX, windows, x, others)
@@ -61,8 +60,7 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
             return buffers.run("numba", Primitive.NORM_SLOPE, windows, dy, (y, x))[0], curvature
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            dy = tf.convert_to_tensor(dy)
-            y.shape.assert_is_compatible_with(dy.shape)
+            dy = stock.shaped(dy, y.shape)
             return slope(outer, dy)
 
         return y, gradient

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow.unstable import recording, under_xla
+from keras_pooling.ops.backends.tensorflow.unstable import obstacle, recording, under_xla
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
@@ -49,6 +49,12 @@ class TensorFlowArrays(NumPyLike):
 
     def tracing(self) -> bool:
         return not tf.executing_eagerly()
+
+    def random_seed(self) -> Array:
+        return tf.random.uniform((2,), 0, 2**31 - 1, "int32")
+
+    def records(self, x: Array) -> bool:
+        return x.dtype.is_floating and (bool(obstacle()) or recording())
 
     def slices(self) -> bool:
         # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.

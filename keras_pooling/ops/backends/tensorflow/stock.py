@@ -41,7 +41,7 @@ def run(
         own = [next(given) if tf.is_tensor(t) else t for t in listings]
 
         def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-            dx = _gradient(primitive, windows, tf.stop_gradient(x), tf.convert_to_tensor(dy), own)
+            dx = _gradient(primitive, windows, tf.stop_gradient(x), dy, own)
             return [dx, *[None] * len(tensors)]
 
         return _forward(primitive, windows, [x], own), gradient
@@ -76,7 +76,7 @@ def _gradient(
 ) -> tf.Tensor:
     """It reads open sizes and finds winners anew, since a saved gradient keeps only the inputs."""
     pooled = slice(windows.first, windows.stop)
-    dy.shape.assert_is_compatible_with(windows.shape(x.shape, windows.without_open_sizes().lengths))
+    dy = shaped(dy, windows.shape(x.shape, windows.without_open_sizes().lengths))
     if not windows.static:
         pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])
         windows = windows.with_sizes([size for pair in pairs for size in pair])
@@ -90,6 +90,13 @@ def _gradient(
     if primitive is not Primitive.SUM:
         _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], listings)
     return portable.run(xp, primitive.transpose, windows, [dy, *winners], listings)[0]
+
+
+def shaped(dy: Any, shape: Any) -> tf.Tensor:
+    """A gradient as a dense tensor that is known to have its result's shape, or a refusal."""
+    dy = tf.convert_to_tensor(dy)
+    dy.shape.assert_is_compatible_with(shape)
+    return dy if dy.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(dy, shape)
 
 
 def pulled_back(

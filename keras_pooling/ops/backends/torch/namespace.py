@@ -43,6 +43,12 @@ class TorchArrays(NumPyLike):
     def tracing(self) -> bool:
         return torch.jit.is_tracing() or torch.compiler.is_compiling() or unstable.recording()
 
+    def random_seed(self) -> Array:
+        return torch.randint(2**31, (2,), device=self.device if self.tracing() else "cpu")
+
+    def records(self, x: Array) -> bool:
+        return x.requires_grad and torch.is_grad_enabled()
+
     def slices(self) -> bool:
         return not torch.jit.is_tracing()  # there, `take` ties the trace to its sizes
 
@@ -56,7 +62,7 @@ class TorchArrays(NumPyLike):
         return size if isinstance(holds, torch.Tensor) else super().require(holds, size, error)
 
     def fixed(self, size: Size) -> Size:
-        return int(size)
+        return size if isinstance(size, torch.SymInt) and not unstable.exporting() else int(size)
 
     def open_size(self, value: Any) -> Size | None:
         return value if isinstance(value, torch.SymInt) else None

@@ -1,11 +1,11 @@
 """The GPU engine: CUDA C++ that CuPy compiles and launches on the caller's stream."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.core import primitives
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -26,7 +26,7 @@ def obstacle(dtype: str) -> str | None:
     return driver.missing()
 
 
-@functools.lru_cache(maxsize=256)
+@caching.cached(lambda made: sum(table.nbytes for table in made[0].tables.values()))
 def _prepare(
     primitive: Primitive,
     windows: Windows,

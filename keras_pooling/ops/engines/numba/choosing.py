@@ -75,10 +75,11 @@ class Problem(NamedTuple):
     @property
     def reads(self) -> float:
         """About how many cells the windows of one plane and channel hold."""
-        return math.prod(
-            int(host_table(axis).count.sum()) if axis.rule else axis.length * (axis.span or 1)
-            for axis in self.windows.axes
-        )
+        return math.prod(map(tiles.cells_held, self.windows.axes))
+
+    @property
+    def folded(self) -> bool:
+        return any(tiles.fold_of(axis).removed for axis in self.windows.axes)
 
     @property
     def small(self) -> bool:
@@ -166,6 +167,7 @@ def _variant(
         separable=windows.rank if separable else 0,
         staged=not separable and _staged_reads(problem, axes) < problem.reads,
         woven=woven,
+        folded=problem.folded,
     )
 
 
@@ -311,7 +313,7 @@ def _scratch(
     if not (variant.woven or variant.separable):
         return rooms
     sources = [
-        tiles.longest_reach(axis, cut.first, cut.stop, cut.length)
+        tiles.longest_reach(axis, cut.first, cut.stop, cut.length, backward)
         for axis, cut in zip(axes, launch.cuts)
     ]
     if variant.woven:
@@ -345,7 +347,7 @@ def _routing(problem: Problem) -> Choice:
     windows, channels, places = problem.windows, problem.layout.channels, problem.primitive.backward
     axes, slot = tiles.axis_maps(windows, backward=False), tiles.SLOTS[windows.rank][0]
     assert problem.labels
-    variant = routing.Variant(places, problem.dtype, problem.labels, channels == 1, slot)
+    variant = routing.Variant(places, problem.dtype, problem.labels, channels == 1, slot, problem.folded)
     lengths = [axis.sources if places else axis.targets for axis in axes]
     ranges, extent = list(map(range, lengths)), axes[slot].extent
     slab = math.prod(lengths[slot + 1 :]) * channels

@@ -1,17 +1,21 @@
 """Has Numba compile what `code.py` writes into C functions, and keep those on disk."""
 
+import contextlib
 import ctypes
+import sys
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines.numba import code
 
 _compiled: dict[str, Any] = {}
@@ -33,9 +37,10 @@ def address(body: Callable[..., Any], *variant: Any) -> int:
     # variants that share a name. A name of its own for each build avoids both.
     key = repr((body.__module__, variant, _source_digest(), numba.config.BOUNDSCHECK))
     name = f"{body.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:20]}"
-    if name not in _compiled:
-        _bodies[name] = functools.partial(body, *variant)
-        _compiled.setdefault(name, _compile(name))
+    with caching.preparing:
+        if name not in _compiled:
+            _bodies[name] = functools.partial(body, *variant)
+            _compiled[name] = _compile(name)
     return _compiled[name].address
 
 
@@ -64,6 +69,31 @@ def _compile(name: str) -> Any:
     function.__qualname__ = name
     compile_ = functools.partial(numba.cfunc, "int64(int64, int64)", _nrt=False)
     try:
-        return compile_(cache=True)(function)
-    except RuntimeError:  # no folder is writable
+        with _checked_files(Path(FunctionCache(function).cache_path), name):
+            return compile_(cache=True)(function)
+    except (RuntimeError, OSError):  # no folder is writable, or a write has failed
         return compile_()(function)
+
+
+@contextlib.contextmanager
+def _checked_files(folder: Path, name: str) -> Iterator[None]:
+    """Removes a function's cached files unless they are as they were written.
+
+    Numba would load damaged machine code without a word.
+    """
+    record = folder / f"{name}.{sys.implementation.cache_tag}.sha256"
+
+    def files() -> list[Path]:
+        version = f"py{sys.version_info.major}{sys.version_info.minor}"
+        return sorted(folder.glob(f"compiler.{name}-*.{version}*.nb[ic]"))
+
+    def digest() -> bytes:
+        return hashlib.sha256(b"".join(map(Path.read_bytes, files()))).digest()
+
+    recorded = record.read_bytes() if record.exists() else b""
+    if recorded != digest():
+        for path in files():
+            path.unlink(missing_ok=True)
+    yield
+    if recorded != (now := digest()):
+        record.write_bytes(now)

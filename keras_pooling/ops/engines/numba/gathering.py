@@ -28,6 +28,8 @@ class Variant(NamedTuple):
     staged: bool = False
     woven: bool = False
     prefetches: bool = False
+    folded: bool = False
+    """Whether any axis has the table of a shorter one, as in `tiles.Fold`."""
 
 
 def kernel(variant: Variant) -> int:
@@ -36,7 +38,8 @@ def kernel(variant: Variant) -> int:
 
 
 def gather(variant: Variant, call: Int, job: Int) -> None:
-    tile, reduction = tile_of(call, job), REDUCTIONS[variant.form.op](variant.form)
+    reduction = REDUCTIONS[variant.form.op](variant.form)
+    tile = tile_of(call, job, variant.folded, reduction.backward)
     labels = tile.buffer("labels", variant.labels) if variant.labels else None
     source = View(tile.buffer("source", variant.source), labels if reduction.backward else None)
     target = View(

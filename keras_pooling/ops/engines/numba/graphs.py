@@ -8,12 +8,12 @@ to make a plan that is not there.
 import contextlib
 import ctypes
 import hashlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import binding
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -68,7 +68,6 @@ _names: dict[int, _Named] = {}
 _entries: list[Entry] = []
 _retired: list[object] = []
 """What the directory has pointed to, until no call can be using it."""
-_changing = threading.Lock()
 
 
 def name_of(
@@ -115,7 +114,7 @@ def _planned(key: Any) -> Entry:
 
 def _publish(entry: Entry, own_calls: int) -> None:
     """Puts a new array in the directory, since other threads may be reading the old one."""
-    with _changing:
+    with caching.preparing:
         if _directory.users == own_calls:
             _retired.clear()
         _retired.append(vars(_directory).get("owned"))

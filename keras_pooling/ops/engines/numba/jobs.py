@@ -38,6 +38,32 @@ class Side:
     def scale(self, window: Word) -> Value:
         return builder().load(builder().gep(self._scale, [code.raw(window)]))
 
+    def unfolded(self, axis: Any, transposed: bool) -> "Side":
+        """The side of the whole axis, if the tables are those of a `tiles.Fold`."""
+
+        def windows_skipped(window: Word) -> Int:
+            return code.minimum(code.maximum(0 - axis.alike_window + window, 0), axis.removed)
+
+        def cells_skipped(cell: Word) -> Int:
+            """In windows' worth."""
+            past = code.maximum(0 - axis.alike_cell + cell, 0)
+            return code.minimum(past // code.maximum(axis.stride, 1), axis.removed)
+
+        def entries(table: Any, skipped: Callable[[Word], Int], unit: Word, gain: Word) -> Any:
+            def entry(index: Word) -> Word:
+                count = skipped(index)
+                return table[index - count * unit] + count * gain
+
+            return _Computed(entry)
+
+        side: Any = copy.copy(self)
+        by_target = (cells_skipped, axis.stride) if transposed else (windows_skipped, 1)
+        side.start = entries(self.start, *by_target, 1 if transposed else axis.stride)
+        side.count = entries(self.count, *by_target, 0)
+        side.origin = entries(self.origin, windows_skipped, 1, axis.stride)
+        side.scale = lambda window: self.scale(window - windows_skipped(window))
+        return side
+
     def as_identity(self) -> "Side":
         """The axis as if it were not pooled: each target has one source, its own number."""
         side: Any = copy.copy(self)
@@ -73,7 +99,7 @@ class Tile(NamedTuple):
         return Memory(getattr(self.call, name), getattr(self.plan.sizes, name), dtype, streams)
 
 
-def tile_of(call_address: Int, job_address: Int) -> Tile:
+def tile_of(call_address: Int, job_address: Int, folded: bool, transposed: bool) -> Tile:
     """Jobs count through the tiles of the last axis first, and through the samples last."""
     call, job = Record(records.Call, call_address), Record(records.Job, job_address)
     plan = Record(records.PlanRecord, call.plan).loaded()
@@ -89,6 +115,8 @@ def tile_of(call_address: Int, job_address: Int) -> Tile:
         Side(axis, call.tables, sample, first, code.minimum(first + cut.length, cut.stop))
         for axis, cut, first in zip(plan.axes, launch.cuts, firsts)
     )
+    if folded:
+        sides = tuple(side.unfolded(axis, transposed) for side, axis in zip(sides, plan.axes))
     base, stop = sample * launch.planes, code.minimum(plane + launch.group, launch.planes)
     planes = base + plane, base + stop
     return Tile(call.loaded(), plan, launch, job.scratch, sides, *planes, plan.channels)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import BYTE_VALUES, Windows
@@ -139,7 +140,11 @@ def _add_known(
     divisor: int | None,
 ) -> None:
     assert axis.table is not None
-    forward = host_table(axis.axis) if axis.axis else axis.table
+    forward = axis.table
+    if fold := axis.fold:
+        forward = host_table(fold.short)
+        entry.removed, entry.stride = fold.removed, fold.stride
+        entry.alike_window, entry.alike_cell = fold.window, fold.cell
     entry.start = tables.add(axis.table.start, "int32")
     entry.count = tables.add(axis.table.count, "int32")
     entry.origin = tables.add(forward.start, "int32") if transposes else entry.start
@@ -173,4 +178,6 @@ def _winner_offsets(problem: choosing.Problem) -> np.ndarray:
     return offsets
 
 
-plan = functools.lru_cache(maxsize=256)(Plan)
+@caching.cached(lambda made: made.nbytes)
+def plan(primitive: Primitive, windows: Windows, shapes: Sequence[Shape], types: Sequence[str]) -> Plan:
+    return Plan(primitive, windows, shapes, types)

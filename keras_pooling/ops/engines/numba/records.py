@@ -51,6 +51,11 @@ class AxisRecord(Structure):
     """Targets this far apart have sources that are equal modulo `dilation`."""
     radix: int
     """What a label counts for each cell of this axis."""
+    removed: int
+    stride: int
+    alike_window: int
+    alike_cell: int
+    """As in `tiles.Fold`."""
 
 
 class Cut(Structure):

@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     one_channel: bool
     cut: int
     """Which of the three axes is cut into bands."""
+    folded: bool
 
     @property
     def staged(self) -> bool:
@@ -36,7 +37,7 @@ def kernel(variant: Variant) -> int:
 
 
 def route(variant: Variant, call: Int, job: Int) -> None:
-    tile = tile_of(call, job)
+    tile = tile_of(call, job, variant.folded, transposed=False)
     if variant.one_channel:
         tile = tile._replace(channels=1)
     for plane in code.loop(tile.first_plane, tile.stop_plane):

@@ -15,6 +15,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines import threads
 from keras_pooling.ops.engines.numba import code, compiler, records
 from keras_pooling.ops.engines.numba.code import Int, Ints, Record, Variable, Word, builder
@@ -56,15 +57,13 @@ class Pool(Structure):
 
 
 _pool = Pool()
-_growing = threading.Lock()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # its threads outlive the interpreter
 POOL = ctypes.addressof(_pool)
 
 
 def _forget_helpers() -> None:
     """A forked child has none of its parent's threads."""
-    global _growing
-    _pool.size, _growing = 0, threading.Lock()
+    _pool.size = 0
 
 
 if hasattr(os, "register_at_fork"):
@@ -81,7 +80,7 @@ def hire(wanted: int) -> None:
     if _pool.size + 1 >= wanted:
         return
     serving = compiler.address(serve)
-    with _growing:
+    with caching.preparing:
         while _pool.size + 1 < wanted:
             bells = [Bell(lock=_python("PyThread_allocate_lock")) for _ in range(2)]
             for bell in bells:

@@ -12,10 +12,41 @@ from keras_pooling.ops.geometry.tables import host_table, transposed
 
 SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 """A kernel always has three axes. These are the pooled ones, for each rank."""
+FOLDED = 2**14
+"""Cells from which on a regular axis is folded."""
 _MOST_GROWTH = 1.35
 """A tile is not halved if its neighbours would then read the same sources so much more often."""
 _ROW_BIAS = 0.05
 """All else being equal, rows stay long."""
+
+
+class Fold(NamedTuple):
+    """A long regular axis has the table of a short one, since its middle windows are all alike."""
+
+    short: Axis
+    removed: int = 0
+    """How many windows the short axis lacks. Each stands for `stride` cells."""
+    stride: int = 0
+    window: int = 0
+    cell: int = 0
+    """A window, and the first of `stride` cells, whose entries serve for the missing ones."""
+
+    def start(self, window: int) -> int:
+        skipped = min(max(window - self.window, 0), self.removed)
+        return int(host_table(self.short).start[window - skipped]) + skipped * self.stride
+
+
+def fold_of(axis: Axis) -> Fold:
+    rule = axis.rule
+    if not isinstance(rule, Sliding) or axis.size < FOLDED:
+        return Fold(axis)
+    # So many windows from either end, neither a window nor one that it overlaps is clipped.
+    margin = 2 * math.ceil(rule.extent / rule.stride) + 1
+    removed = axis.length - 2 * margin - 1
+    if removed <= 0:
+        return Fold(axis)
+    short = axis._replace(size=axis.size - removed * rule.stride, length=axis.length - removed)
+    return Fold(short, removed, rule.stride, margin, int(host_table(short).start[margin]))
 
 
 class AxisMap(NamedTuple):
@@ -32,6 +63,8 @@ class AxisMap(NamedTuple):
     """None if each call derives it."""
     axis: Axis | None = None
     """None for one that is not pooled."""
+    fold: Fold | None = None
+    """Set for an axis with a rule. The table is that of its short axis."""
 
     @property
     def extent(self) -> int:
@@ -41,14 +74,25 @@ class AxisMap(NamedTuple):
 def axis_maps(windows: Windows, backward: bool) -> list[AxisMap]:
     made = [AxisMap()] * 3
     for slot, axis, radix in zip(SLOTS[windows.rank], windows.axes, windows.radices):
-        seen, table = axis, host_table(axis) if axis.rule else None
+        fold = fold_of(axis) if axis.rule else None
+        seen, table = axis, fold and host_table(fold.short)
         if backward:
-            seen, table = transposed(axis, table) if table else (axis.flipped(), None)
+            seen, table = transposed(fold.short, table) if fold and table else (axis.flipped(), None)
         span = int(table.count.max()) if table else seen.span or seen.size
+        sources, targets = (axis.length, axis.size) if backward else (axis.size, axis.length)
         made[slot] = AxisMap(
-            seen.size, seen.length, span, seen.dilation, seen.period, radix, table, axis
+            sources, targets, span, seen.dilation, seen.period, radix, table, axis, fold
         )
     return made
+
+
+def cells_held(axis: Axis) -> int:
+    """The sum of the windows' sizes; for a listed axis, a bound on it."""
+    if axis.rule is None:
+        return axis.length * (axis.span or 1)
+    fold = fold_of(axis)
+    counts = host_table(fold.short).count
+    return int(counts.sum()) + fold.removed * int(counts[fold.window])
 
 
 def reach(axis: AxisMap, length: int) -> float:
@@ -57,11 +101,16 @@ def reach(axis: AxisMap, length: int) -> float:
     return min(axis.sources, (length - 1) * spacing + max(axis.extent, spacing))
 
 
-def longest_reach(axis: AxisMap, first: int, stop: int, length: int) -> int:
+def longest_reach(axis: AxisMap, first: int, stop: int, length: int, backward: bool) -> int:
     """The most sources that any tile of `length` targets has, from `first` to `stop`."""
     if axis.table is None:
         gapless = axis.axis is not None and axis.axis.shared is not None
         return min(length * axis.span, axis.sources) if gapless else axis.sources
+    if axis.fold and axis.fold.removed:
+        assert axis.axis and axis.axis.extent
+        stride, extent = axis.fold.stride, axis.axis.extent
+        reach = (length + extent) // stride + 1 if backward else (length - 1) * stride + extent
+        return min(reach, axis.sources)
     start, count = axis.table.start[first:stop], axis.table.count[first:stop]
     edges = np.arange(0, stop - first, length)
     low = np.minimum.reduceat(np.where(count > 0, start, axis.sources), edges)
@@ -93,8 +142,9 @@ def fit(axes: Sequence[AxisMap], lengths: Sequence[int], cells: float, run: floa
 def _whole(axis: Axis) -> tuple[int, int]:
     """The range of the regular windows that no end of the axis clips."""
     size = axis.rule.size if isinstance(axis.rule, Sliding) else 0
-    found = np.flatnonzero(host_table(axis).count == size)
-    return (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)
+    fold = fold_of(axis)
+    found = np.flatnonzero(host_table(fold.short).count == size)
+    return (int(found[0]), int(found[-1]) + 1 + fold.removed) if len(found) else (0, 0)
 
 
 def interior(axis: Axis, backward: bool) -> range:
@@ -105,14 +155,14 @@ def interior(axis: Axis, backward: bool) -> range:
     rule = axis.rule
     if not isinstance(rule, Sliding) or rule.dilation > 1:
         return range(0)
-    table, (first, stop) = host_table(axis), _whole(axis)
+    start, (first, stop) = fold_of(axis).start, _whole(axis)
     if not backward:
         return range(first, stop)
     first += (rule.size - 1) // rule.stride
     if first >= stop:
         return range(0)
-    end = min(int(table.start[stop - 1]) + rule.stride, axis.size)
-    return range(int(table.start[first]), end, rule.stride)
+    end = min(start(stop - 1) + rule.stride, axis.size)
+    return range(start(first), end, rule.stride)
 
 
 class Bands(NamedTuple):
@@ -130,12 +180,12 @@ def bands(axis: Axis, backward: bool, wanted: int) -> list[Bands]:
     targets, rule = axis.size if backward else axis.length, axis.rule
     if wanted == 1 or not isinstance(rule, Sliding):
         return [Bands(0, targets)]
-    table, (first, stop) = host_table(axis), _whole(axis)
+    start, (first, stop) = fold_of(axis).start, _whole(axis)
     if first == stop:
         return [Bands(0, targets)]
     unit, shift = 1, rule.stride
     if backward:  # the cells that no clipped or missing window would reach
-        first, stop = int(table.start[first]) + rule.extent - 1, int(table.start[stop - 1]) + 1
+        first, stop = start(first) + rule.extent - 1, start(stop - 1) + 1
         unit, shift = rule.stride, 1
     if stop - first < 2 * unit:
         return [Bands(0, targets)]
