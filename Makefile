@@ -61,3 +61,4 @@ test-gpu: .venv/dev
 
 bench-gpu: .venv/dev
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.models --gpu --backends jax torch --out out/gpu

@@ -27,6 +27,7 @@ nav:
       - Performance: performance.md
       - The paper's experiment: experiment.md
       - Architecture: architecture.md
+      - Contributing: contributing.md
 
 plugins:
   - search

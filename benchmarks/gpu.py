@@ -1,4 +1,7 @@
-"""Times the ops beside torch's and JAX's on an NVIDIA GPU, and writes a CSV."""
+"""Times the ops beside torch's and JAX's on an NVIDIA GPU, and writes a CSV.
+
+`python -m benchmarks.models --gpu --backends jax torch` times whole Keras models there.
+"""
 
 import os
 
@@ -6,6 +9,11 @@ import keras_pooling
 from benchmarks import cases, machine, options, timing
 
 _CALLS = 10
+_CLIFFS = (
+    cases.Case("global average", "average", (8, 16000, 64), 16000),
+    cases.Case("long fractional average", "fractional_average", (8, 16000, 64), 1.41),
+)
+"""Shapes that leave a GPU idle unless they are planned for."""
 
 
 def device_clock(run):
@@ -43,7 +51,7 @@ def require_gpu():
 
 def main():
     given = options.parser("benchmarks.gpu", __doc__).parse_args()
-    chosen = options.chosen(cases.CASES, given.only)
+    chosen = options.chosen((*cases.CASES, *_CLIFFS), given.only)
     card = require_gpu()
 
     from benchmarks import contest

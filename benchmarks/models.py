@@ -52,6 +52,7 @@ def main():
     parser = options.parser("benchmarks.models", __doc__)
     machine.add_allocator_option(parser)
     machine.add_backends_option(parser)
+    parser.add_argument("--gpu", action="store_true", help="let the backends see a GPU")
     given = parser.parse_args()
     jobs = options.chosen(JOBS, given.only)
     if machine.is_child():

@@ -3,8 +3,8 @@
 import argparse
 import ctypes
 import functools
-import re
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -137,7 +137,9 @@ def long_run(rounds):
     """Memory on long signals: what 1,000 calls leave behind, and what one call takes."""
     z = cases.noise((1, 3_000_000, 1), "float32")
     calls = {
-        "average 5/1, changing lengths": lambda i: ops.average_pool(z[:, : 480_000 + i], 5, 1, "same"),
+        "average 5/1, changing lengths": lambda i: ops.average_pool(
+            z[:, : 480_000 + i], 5, 1, "same"
+        ),
         "adaptive, changing lengths": lambda i: ops.adaptive_max_pool(z[:, : 480_000 + i], 200_000),
         "fractional, fresh seeds": lambda i: ops.fractional_max_pool(z[:, :480_000], 1.41, seed=i),
     }
@@ -149,7 +151,9 @@ def long_run(rounds):
         report(f"growth over 1,000 calls: {name}", (_resident() - before) / 2**20, "MiB")
     ops.average_pool(z[:, 1:], 5, 1, "same")  # compiles
     extra, _ = _peak(lambda: [ops.average_pool(z, 5, 1, "same")])
-    report("first average 5/1 of 3 million samples, with its tables", 100 * extra / z.nbytes, "% of x")
+    report(
+        "first average 5/1 of 3 million samples, with its tables", 100 * extra / z.nbytes, "% of x"
+    )
 
 
 def _resident(field="VmRSS"):
@@ -172,7 +176,9 @@ def huge(rounds):
     report(f"uint8 {x.shape}, {x.size} elements, all right", seconds, "s")
 
 
-SECTIONS = {section.__name__: section for section in (size, width, tiny, start, first_fit, memory, long_run)}
+SECTIONS = {
+    section.__name__: section for section in (size, width, tiny, start, first_fit, memory, long_run)
+}
 
 
 def main():

@@ -36,7 +36,9 @@ def digits():
     data = load_digits()
     images = (data.images[..., None] / 16).astype("float32")
     # 1,408 training images make 44 whole batches, so the step is compiled for one shape.
-    return train_test_split(images, data.target, train_size=1408, stratify=data.target, random_state=0)
+    return train_test_split(
+        images, data.target, train_size=1408, stratify=data.target, random_state=0
+    )
 
 
 def network(first_pooling=ReportingPooling):

@@ -14,6 +14,7 @@ import numpy as np
 
 import keras_pooling
 from keras_pooling import ops
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines.cuda import driver
 from tests import conformance, frameworks
 
@@ -82,6 +83,55 @@ def repeats():
         assert len({(y.tobytes(), dx.tobytes()) for (y,), dx in runs}) == 1
 
 
+def graphs():
+    """Each op with its gradient in a CUDA graph, after torch's warm-up on another stream."""
+    library = TORCH.module
+    for case in conformance.random_cases(3, 22):
+        x, *others = map(TORCH.tensor, (case.x, *case.others))
+
+        def both(x=x.requires_grad_(), others=others, case=case):  # noqa: B008
+            y = case(x, *others)
+            y = y[0] if isinstance(y, tuple) else y
+            return y, *library.autograd.grad(y, x, library.ones_like(y))
+
+        side, graph = library.cuda.Stream(), library.cuda.CUDAGraph()
+        side.wait_stream(library.cuda.current_stream())
+        with library.cuda.stream(side):
+            wanted = [TORCH.array(part) for part in both()]
+        with library.cuda.graph(graph):
+            made = both()
+        caching._kept.clear()
+        graph.replay()
+        for part, expected in zip(made, wanted, strict=True):
+            np.testing.assert_array_equal(TORCH.array(part), expected)
+
+
+def launches():
+    """A fractional op's step, with its seed on the device, as the profiler sees it."""
+    library, x = TORCH.module, TORCH.tensor(NOISE).requires_grad_()
+    seed, dy = TORCH.tensor(np.array([1, 2], "int32")), TORCH.tensor(NOISE[:, :43, :43].copy())
+    for _ in range(2):  # the first round compiles
+        with library.profiler.profile(activities=[library.profiler.ProfilerActivity.CUDA]) as run:
+            library.autograd.grad(ops.fractional_max_pool(x, 1.4, seed=seed), x, dy)
+            library.cuda.synchronize()
+    on_device = [event.name for event in run.events() if event.device_type.name == "CUDA"]
+    assert on_device == ["entry"] * 4, on_device
+
+
+def cliffs():
+    """Long windows in parts, a long fractional average, and torch's `channels_last` format."""
+    signal = conformance.data(np.random.default_rng(0), (2, 5000, 4), "float32")
+    for op, options in [
+        ("average_pool", {"pool_size": 5000}),
+        ("max_pool", {"pool_size": 2000, "padding": "same", "return_indices": True}),
+        ("fractional_average_pool", {"pooling_ratio": 1.4, "overlapping": True, "seed": 0}),
+    ]:
+        conformance.check(conformance.Case(op, signal, options), TORCH)
+    y = ops.max_pool(TORCH.tensor(NOISE).permute(0, 3, 1, 2), 2, data_format="channels_first")
+    assert y.is_contiguous(memory_format=TORCH.module.channels_last)
+    np.testing.assert_array_equal(TORCH.array(y.permute(0, 2, 3, 1)), ops.max_pool(NOISE, 2))
+
+
 def huge():
     sample = np.random.default_rng(2).integers(0, 250, (1, 1024, 1024, 64), "uint8")
     shifts = CUPY.module.arange(33, dtype="uint8").reshape(33, 1, 1, 1) % 5
@@ -115,7 +165,10 @@ def keras():
         subprocess.run([sys.executable, "-c", _FIT], env=env, check=True)
 
 
-CHECKS = {f.__name__: f for f in (cupy, torch, jax, denormals, streams, repeats, huge, keras)}
+CHECKS = {
+    f.__name__: f
+    for f in (cupy, torch, jax, denormals, streams, repeats, graphs, launches, cliffs, huge, keras)
+}
 
 
 def main(names):

@@ -16,7 +16,7 @@ _FROZEN = "is needed in a traced JAX function, which would otherwise repeat one 
 def after_global_seed() -> tuple[int, int] | None:
     """The seeds of TensorFlow's next random op, if the program has set its global seed."""
     tf = sys.modules.get("tensorflow")
-    pair = tf.compat.v1.random.get_seed(None) if tf else (None, None)
+    pair: Any = tf.compat.v1.random.get_seed(None) if tf else (None, None)
     return None if pair[0] is None else pair
 
 

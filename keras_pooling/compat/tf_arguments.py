@@ -139,7 +139,9 @@ def seed_pair(seed: Any, seed2: Any, deterministic: Any) -> tuple[int, int] | No
             return pair
         return (_DEFAULT_GRAPH_SEED, pair[0] % (2**31 - 1)) if pair[0] else None
     if arguments.flag("deterministic", deterministic):
-        return pair if any(pair) else draws.after_global_seed() or (seeds.fresh() + 1, seeds.fresh())
+        return (
+            pair if any(pair) else draws.after_global_seed() or (seeds.fresh() + 1, seeds.fresh())
+        )
     if any(pair):
         raise refusal("deterministic", "must be True if `seed` or `seed2` is not 0", deterministic)
     return None

@@ -3,7 +3,6 @@
 Its generator is Philox-4x32-10 (Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3").
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np

@@ -13,6 +13,7 @@ from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import fractional
 
@@ -93,10 +94,17 @@ class FractionalPooling(WindowPooling):
             for a, n in enumerate(sizes)
         ]
 
+    def _next_draw(self) -> Array:
+        """As `SeedGenerator.next`, which would upload its increment to a GPU at each step."""
+        state = self.seed_generator.state
+        seed = state.value * 1  # a copy
+        state.assign(seed + keras.ops.cast(keras.ops.arange(2), state.dtype))
+        return seed
+
     def _bound(self, training: Any) -> Pool:
         options = self._arguments()
         if training and self._varies:
-            options["seed"] = self.seed_generator.next()
+            options["seed"] = self._next_draw()
         else:
             draw = inference_draw.get() if self._varies else 0
             options.update(seed=(self.seed, draw), per_sample=False)

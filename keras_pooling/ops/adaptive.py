@@ -81,7 +81,9 @@ def adaptive_max_pool(
 
 @entry.op
 def adaptive_average_pool(
-    inputs: ArrayT | Sequence[Any], output_size: OptionalSizes, data_format: str | None = "channels_last"
+    inputs: ArrayT | Sequence[Any],
+    output_size: OptionalSizes,
+    data_format: str | None = "channels_last",
 ) -> ArrayT:
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
     source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling")

@@ -25,9 +25,10 @@ from tests.engines.adapter import SINGLE_PRIMITIVE_OPS, Engine
 _FOLDER = tempfile.TemporaryDirectory()
 _COMPILE = [
     *("g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-fno-gnu-unique"),
-    *("-fsanitize=address,alignment,signed-integer-overflow", "-fno-sanitize-recover=all"),
     *("-include", str(Path(__file__).with_name("host.h")), "-x", "c++", "-"),
 ]
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    _COMPILE += "-fsanitize=address,alignment,signed-integer-overflow", "-fno-sanitize-recover=all"
 _LIBC = ctypes.CDLL(None)
 _LIBC.malloc.restype, _LIBC.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _LIBC.free.argtypes = [ctypes.c_void_p]
@@ -41,6 +42,15 @@ def _library(variant):
     code, plain = variant.code() + "EXPORT_GRID", {**os.environ, "LD_PRELOAD": ""}
     subprocess.run([*_COMPILE, "-o", path], input=code, text=True, check=True, env=plain)
     return ctypes.CDLL(path)
+
+
+def argument_bytes(variant):
+    return _library(variant).argument_bytes()
+
+
+def launch(variant, argument, blocks, threads):
+    assert len(argument) == argument_bytes(variant), f"{variant} takes another argument"
+    _library(variant).grid(argument, *map(ctypes.c_long, (blocks, threads, variant.file == "draw")))
 
 
 class HostQueue:
@@ -64,13 +74,16 @@ class HostQueue:
         buffer.owner[...] = array
         return buffer
 
+    def capturing(self):
+        return False
+
+    def fill(self, buffer, byte):
+        ctypes.memset(buffer.pointer, byte, buffer.owner.nbytes)
+
     def launch(self, variant, threads, words):
-        syncs = variant.file == "draw"  # a block for each axis and sample, however many
-        assert 0 < threads <= planning.MOST_THREADS or syncs
-        argument = np.array(words, np.int64)
-        sizes = argument.ctypes.data, argument.nbytes, -(-threads // THREADS), THREADS, syncs
-        mismatch = _library(variant).grid(*map(ctypes.c_long, sizes))
-        assert not mismatch, f"{variant} takes another argument"
+        # The draws have a block for each axis and sample, however many those are.
+        assert 0 < threads <= planning.MOST_THREADS or variant.file == "draw"
+        launch(variant, np.array(words, np.int64).tobytes(), -(-threads // THREADS), THREADS)
 
 
 def engine(offset=0):
@@ -104,6 +117,11 @@ def main(seed, count):
     loops = list(_loop_cases())
     for case in [*conformance.ROWS, *loops]:
         engine().check(case)
+    wide = conformance.data(np.random.default_rng(0), (2, 700, 3, 2), "float32", "special")
+    for op in ("max_pool", "average_pool"):  # few windows, so long that they are reduced in parts
+        options = {"pool_size": (500, 2), "strides": (300, 1), "padding": "same"}
+        engine().check(conformance.Case(op, wide, options))
+        engine().check(conformance.Case(op, wide[:, :, 0], {"pool_size": 700}))
     long = conformance.data(np.random.default_rng(0), (2, 1000, 1), "float32")
     for pseudo_random in (False, True):  # more windows than a block has threads
         options = {"output_size": 700, "pseudo_random": pseudo_random, "per_sample": True}
@@ -116,9 +134,10 @@ def main(seed, count):
         engine().check(case)
     # What a tensor of more than 2**31 elements gets: several launches and 64-bit offsets.
     planning.MOST_THREADS, planning.NARROW_OFFSETS = 50, 0
-    cuda._prepare.cache_clear()
+    cuda._plan.cache_clear()
     for case in conformance.random_cases(seed + 1, count // 3, ops=SINGLE_PRIMITIVE_OPS):
         engine().check(case)
+    assert "libasan" in os.environ["LD_PRELOAD"]
     print(*sorted({v.op if v.file == "gather" else v.file for v in LAUNCHED}))
 
 

@@ -56,19 +56,20 @@ void together(void (*kernel)(Argument), const Argument* argument, long blocks) {
 
 // Threads run last to first, so a kernel that relied on their order would show it.
 template <class Argument>
-int over_grid(
-    void (*kernel)(Argument), const void* words, long bytes, long blocks, long threads, bool syncs
-) {
-  if (bytes != sizeof(Argument)) return 1;
-  const Argument* argument = static_cast<const Argument*>(words);
+void over_grid(void (*kernel)(Argument), const void* words, long blocks, long threads, bool syncs) {
+  Argument argument;
+  __builtin_memcpy(&argument, words, sizeof argument);
   blockDim.x = threads;
-  if (syncs) return together(kernel, argument, blocks), 0;
+  if (syncs) return together(kernel, &argument, blocks);
   for (blockIdx.x = blocks; blockIdx.x--;)
-    for (threadIdx.x = threads; threadIdx.x--;) kernel(*argument);
-  return 0;
+    for (threadIdx.x = threads; threadIdx.x--;) kernel(argument);
 }
 
-#define EXPORT_GRID                                                                           \
-  extern "C" int grid(const void* words, long bytes, long blocks, long threads, long syncs) { \
-    return over_grid(entry, words, bytes, blocks, threads, syncs);                            \
+template <class Argument>
+int bytes_of(void (*)(Argument)) { return sizeof(Argument); }
+
+#define EXPORT_GRID                                                                \
+  extern "C" int argument_bytes() { return bytes_of(entry); }                      \
+  extern "C" void grid(const void* words, long blocks, long threads, long syncs) { \
+    over_grid(entry, words, blocks, threads, syncs);                               \
   }

@@ -15,7 +15,7 @@ from keras_pooling.ops import engines
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Site
-from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.core.windows import Axis, Draw, Windows
 from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning, records
 from keras_pooling.ops.engines.cuda.variants import Variant
@@ -119,3 +119,29 @@ print(*engines.choose(engines.Site("cuda", "a tensor"), "float32", "auto"))
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert said.startswith("portable CuPy, of the extra `cuda`")
+
+
+def test_cupy_and_the_frameworks_on_mock_devices(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+    env = {**os.environ, "CUPY_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([*command, "tests/engines/on_device.py"], env=env, capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()[-8000:]
+
+
+def launches_of(primitive, axes, shape, samples=(), **flags):
+    windows = Windows(1, axes, **flags)
+    planner = planning.Planner(primitive, windows, shape, samples)
+    return planner.build("float32", windows.winner_dtype, True).launches
+
+
+@pytest.mark.parametrize("primitive", [Primitive.SUM, Primitive.ARGMAX])
+def test_a_long_window_is_shared_among_threads(primitive):
+    axes = sliding.axes(HOST, sliding.rules(1, 16000), (16000,))
+    parts, _ = launches_of(primitive, axes, (8, 16000, 64))
+    assert parts.threads > 100 * 128
+
+
+def test_the_gradient_of_a_long_fractional_average_stays_in_float32():
+    axes, draw = (Axis(None, 5000, 3000, 3, shared=1),), Draw(False, True, False)
+    _, spread = launches_of(Primitive.SPREAD, axes, (1, 3000, 8), (1,), draw=draw)
+    assert spread.variant.work == "float32"

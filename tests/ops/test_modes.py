@@ -95,7 +95,9 @@ def test_a_compiled_ratio_gives_the_length_of_float32_division():
 def test_python_ints_that_change_under_torch_compile():
     torch.compiler.reset()
     options = {"fullgraph": True, "backend": "aot_eager"}
-    drawn = torch.compile(lambda x, step: ops.fractional_max_pool(x, 1.5, seed=(7, step)), **options)
+    drawn = torch.compile(
+        lambda x, step: ops.fractional_max_pool(x, 1.5, seed=(7, step)), **options
+    )
     sized = torch.compile(lambda x, size: ops.max_pool(x, size, 2, "same"), **options)
     for step in range(12):
         case = case_of("fractional_max_pool", seed=(7, step), overlapping=False)
@@ -178,7 +180,10 @@ def test_seeded_tf_nn_in_a_session_follows_the_size(pseudo_random, folding):
     config.graph_options.rewrite_options.constant_folding = 1 if folding else 2
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         images = tf.compat.v1.placeholder(tf.float32, (None, None, None, 3))
-        results, inputs = pool(images), [np.random.default_rng(0).random((1, n, n + 1, 3), "f4") for n in (32, 45, 32)]
+        results, inputs = (
+            pool(images),
+            [np.random.default_rng(0).random((1, n, n + 1, 3), "f4") for n in (32, 45, 32)],
+        )
         found = [session.run(tuple(results), {images: x}) for x in inputs]
     for x, parts in zip(inputs, found, strict=True):
         for part, wanted in zip(parts, pool(x), strict=True):
@@ -232,7 +237,8 @@ for op in OPTIONS:
         assert_right(case, case(x))
     case = case_of(op, **({"per_sample": False} if "per_sample" in case.options else {}))
     x = jax.device_put(case.x, NamedSharding(mesh, P("d")))
-    assert_right(case, *jax.jit(jax.shard_map(both, mesh=mesh, in_specs=P("d"), out_specs=P("d")))(x))
+    manual = jax.shard_map(both, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    assert_right(case, *jax.jit(manual)(x))
     print(op)
 """
 
@@ -284,7 +290,11 @@ def test_an_exponent_that_wants_a_gradient_is_refused():
     ("op", "typed", "clean"),
     [
         ("max_pool", {"data_format": None}, {}),
-        ("max_pool", {"padding": 0, "ceil_mode": np.array(True)}, {"padding": 0, "ceil_mode": True}),
+        (
+            "max_pool",
+            {"padding": 0, "ceil_mode": np.array(True)},
+            {"padding": 0, "ceil_mode": True},
+        ),
         ("max_pool", {"propagate_nans": torch.tensor(False)}, {"propagate_nans": False}),
         ("adaptive_average_pool", {"output_size": (None, 3)}, {"output_size": (8, 3)}),
         ("fractional_max_pool", {"seed": np.float64(3)}, {"seed": 3}),

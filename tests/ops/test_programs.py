@@ -265,3 +265,39 @@ def test_the_fused_norm(adapter, scale, shape):
             options = {"pool_size": size, "strides": stride, **SAME}
             check(Case("lp_pool", x, options, dy=np.arange(-8, 9) / 4), adapter)
     assert set(noted) == ({"NORM", "NORM_SLOPE"} if adapter.differentiable else {"NORM"})
+
+
+def in_host_memory(op):
+    """The op's large tensors that TensorFlow's GPU kernel for it keeps on the host."""
+    from tensorflow.python.framework import kernels
+
+    def fits(kernel):
+        allowed = ((c.name, c.allowed_values.list.type) for c in kernel.constraint)
+        return all(op.node_def.attr[name].type in types for name, types in allowed)
+
+    found = kernels.get_registered_kernels_for_op(op.type).kernel
+    found = [k for k in found if k.device_type in ("GPU", "DEFAULT") and fits(k)]
+    names = [arg.name for arg in (*op.op_def.input_arg, *op.op_def.output_arg)]
+    tensors = [*op.inputs, *op.outputs]
+    names = names if len(names) == len(tensors) else names[:1] * len(tensors)
+    large = {name for name, x in zip(names, tensors) if (x.shape.num_elements() or 0) > 1000}
+    return large & set(found[0].host_memory_arg) if found else large
+
+
+@each(REGULAR + LISTED)
+def test_a_tensorflow_graph_for_a_gpu_keeps_large_tensors_on_it(case, monkeypatch):
+    def on_host():
+        x = tf.TensorSpec((64, *X.shape[1:]))
+        graph = GRAPH.compiled(with_gradient(GRAPH, case)).get_concrete_function(x).graph
+        plumbing = ("Placeholder", "Identity", "IdentityN", "If", "StatelessIf")
+        return {
+            op.type
+            for op in graph.get_operations()
+            if op.type not in plumbing and in_host_memory(op)
+        }
+
+    if case is LISTED[0]:  # the search finds int32 labels where they are used
+        assert "AddV2" in on_host()
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["GPU"] * (kind == "GPU"))
+    assert on_host() == set()
+    check(case, GRAPH)

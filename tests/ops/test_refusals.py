@@ -74,7 +74,11 @@ BAD = [
     (FRACTIONAL, "seed", [np.float32([1, 2]), np.int32([[1, 2], [3, 4]]), np.int64([2**31, 0])]),
     *((FRACTIONAL, name, BAD_FLAGS) for name in ("pseudo_random", "overlapping", "per_sample")),
     (["max_unpool"], "output_size", [*BAD_SIZES, None]),
-    (ADAPTIVE, "output_size", [*(bad for bad in BAD_SIZES if repr(bad) != "(2, None)"), None, (0, None)]),
+    (
+        ADAPTIVE,
+        "output_size",
+        [*(bad for bad in BAD_SIZES if repr(bad) != "(2, None)"), None, (0, None)],
+    ),
 ]
 
 

@@ -7,6 +7,7 @@ TensorFlow, JAX and torch each have a folder with the same files:
 - `stock`: the `portable` engine, on the framework's own pooling ops where those are right;
 - `derivatives`: the primitives' derivative and batching rules;
 - `buffers`: the way from a tensor's memory to an engine, and back;
+- `native`: the op through which a compiled program calls the CPU kernels;
 - `unstable`: every private or unstable API that the others need.
 """
 

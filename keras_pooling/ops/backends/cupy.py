@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cupy
+import numpy as np
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.core import dtypes
@@ -27,7 +28,7 @@ def arrays(x: Array) -> Arrays:
 
 def site(x: Array) -> Site:
     device = "ROCm" if cupy.cuda.runtime.is_hip else "cuda"
-    return Site(device, f"a CuPy array on GPU {x.device.id}")
+    return Site(device, f"a CuPy array on GPU {x.device.id}", gpu=x.device.id)
 
 
 def run(
@@ -39,7 +40,10 @@ def run(
         if engine == "portable" or primitive.is_norm:
             return portable.run(_ARRAYS, primitive, windows, operands, listings)
         queue = cuda.Queue(x.device.id, cupy.cuda.get_current_stream().ptr)
-        buffers = [queue.describe(cupy.asarray(a, order="C")) for a in (*operands, *listings)]
-        count = len(operands)
-        made = cuda.run(primitive, windows, buffers[:count], buffers[count:])
+        buffers = [queue.describe(cupy.asarray(a, order="C")) for a in operands]
+        tables = [
+            t if isinstance(t, np.ndarray) else queue.describe(cupy.ascontiguousarray(t))
+            for t in listings
+        ]
+        made = cuda.run(primitive, windows, buffers, tables)
         return [buffer.owner.view(dtypes.numpy_dtype(buffer.dtype)) for buffer in made]

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
-import numpy as np
-
 Sizes: TypeAlias = int | Sequence[int]
 OptionalSizes: TypeAlias = int | Sequence[int | None]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]

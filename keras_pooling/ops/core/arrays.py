@@ -54,6 +54,9 @@ class Arrays(Protocol):
     def records(self, x: Array) -> bool:
         """Whether a gradient with respect to `x` may be wanted."""
 
+    def narrow_index(self) -> str:
+        """The type for a large array of positions that int32 could hold."""
+
     def slices(self) -> bool:
         """Whether regular windows are to be read as slices here, and not by `take`."""
 

@@ -20,7 +20,9 @@ preparing = threading.RLock()
 would inherit the locks inside, but not the thread that releases them."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=preparing.acquire, after_in_parent=preparing.release, after_in_child=preparing.release
+        before=preparing.acquire,
+        after_in_parent=preparing.release,
+        after_in_child=preparing.release,
     )
 
 

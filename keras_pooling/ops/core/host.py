@@ -38,6 +38,9 @@ class NumPyLike(Arrays):
     def records(self, x: Array) -> bool:
         return False
 
+    def narrow_index(self) -> str:
+        return "int32"
+
     def slices(self) -> bool:
         return True
 

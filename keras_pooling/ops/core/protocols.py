@@ -26,6 +26,8 @@ class Site(NamedTuple):
     """Why no kernel of ours can run here."""
     unwise: str | None = None
     """Why kernels run here only on request."""
+    gpu: int | None = None
+    """CUDA's number for the device, where that is known."""
 
 
 class Backend(Protocol):

@@ -7,8 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from keras_pooling.ops.core import caching
-from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core import arguments, caching
 from keras_pooling.ops.core.protocols import Engine, Site
 from keras_pooling.ops.engines import threads as threads  # it has to be there before any fork
 
@@ -74,7 +73,9 @@ def _obstacle(name: str, site: Site, dtype: str) -> str | None:
         return site.barred
     if site.device != ("cuda" if name == "cuda" else "cpu"):
         return f"it needs {'an NVIDIA GPU' if name == 'cuda' else 'the CPU'}"
-    return load(name).obstacle(dtype)
+    engine: Any = load(name)
+    reason = engine.obstacle(dtype)
+    return reason or (engine.trial(site.gpu or 0) if name == "cuda" else None)
 
 
 def choose(site: Site, dtype: str, name: str) -> tuple[str, str]:
@@ -89,4 +90,6 @@ def choose(site: Site, dtype: str, name: str) -> tuple[str, str]:
         return "portable", f"there are no kernels for {site.device}"
     best, second = ("numba", "numpy") if site.device == "cpu" else ("cuda", "portable")
     obstacle = _obstacle(best, site, dtype)
-    return (second, obstacle) if obstacle else (best, "it is the fastest on this device")
+    if obstacle:
+        return second, obstacle
+    return best, "it is the fastest on this device" if best == "numba" else "it passed a trial here"

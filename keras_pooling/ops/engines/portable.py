@@ -60,7 +60,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     # An unfolded axis finds its winners but not their exact values, which are then picked from x.
     slides = [slicing.slide_of(xp, axis) for axis in windows.axes]
     picked = any(unfolds(axis) and not slide for axis, slide in zip(windows.axes, slides))
-    labels = "int64" if windows.winner_dtype == "int64" else "int32"
+    labels = "int64" if windows.winner_dtype == "int64" else xp.narrow_index()
     flat = windows._replace(indexed=True)
     radices = (flat if picked else windows).radices
 
@@ -129,7 +129,7 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
     best = xp.max(values if nans is None else xp.where(nans, -np.inf, values), dim)
     hits = values == best[keep]
     if nans is not None:
-        spoiled = xp.max(xp.cast(nans, "int32"), dim) > 0
+        spoiled = xp.max(xp.cast(nans, xp.narrow_index()), dim) > 0
         best, hits = xp.where(spoiled, np.nan, best), xp.either(nans, hits & ~spoiled[keep])
     return best, xp.min(xp.where(hits, labels, int(np.iinfo(xp.dtype(labels)).max)), dim)
 

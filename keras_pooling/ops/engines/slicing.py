@@ -98,8 +98,7 @@ def fold(
         """Which of these runs end in front of the input, if the first ends at `last`."""
         if type(slide.before) is int and slide.before <= last:
             return None
-        ip = HOST if type(count) is int and type(slide.before) is int else xp
-        return along(xp, ip.arange(count) * spacing + last < slide.before, dim, ndim)
+        return along(xp, xp.arange(count) * spacing + last < slide.before, dim, ndim)
 
     if slide.taps <= UNROLLED:
         total = picked(runs, 0, slide.length, stride)

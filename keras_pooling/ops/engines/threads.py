@@ -2,11 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
-from pathlib import Path
-import functools
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from keras_pooling.ops.core.arguments import refusal
@@ -27,7 +27,9 @@ def _quota() -> int:
         groups = [line.split(":", 2)[2] for line in _OWN_GROUPS.read_text().splitlines()]
         for group in (Path(path.lstrip("/")) for path in groups):
             for folder, names in itertools.product((group, *group.parents), _QUOTA_FILES):
-                with contextlib.suppress(OSError, ValueError):  # there is no such group, or no limit
+                with contextlib.suppress(
+                    OSError, ValueError
+                ):  # there is no such group, or no limit
                     files = (_GROUPS / name.format(folder) for name in names)
                     time, period = map(int, " ".join(map(Path.read_text, files)).split())
                     found += [math.ceil(time / period)] * (time > 0)

@@ -41,13 +41,19 @@ def recode(xp: Arrays, labels: Array, old: Windows, new: Windows) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def _position_type(xp: Arrays, windows: Windows, winners: Array) -> str:
+    wide = "int64" in (xp.dtype(winners), windows._replace(indexed=True).winner_dtype)
+    return "int64" if wide else xp.narrow_index()
+
+
 def _positions(xp: Arrays, winners: Array, windows: Windows, tables: Sequence[Table]) -> Array:
     """Winners as flat positions."""
+    flat, dtype = windows._replace(indexed=True), _position_type(xp, windows, winners)
+    winners = xp.cast(winners, dtype)
     if not windows.local:
         return winners
-    flat = windows._replace(indexed=True)
-    first = corners(xp, windows, tables, flat.radices, len(winners.shape), flat.winner_dtype)
-    return first + recode(xp, xp.cast(winners, flat.winner_dtype), windows, flat)
+    first = corners(xp, windows, tables, flat.radices, len(winners.shape), dtype)
+    return first + recode(xp, winners, windows, flat)
 
 
 def _flattened(xp: Arrays, windows: Windows, x: Array) -> Array:
@@ -93,7 +99,7 @@ def _gathered(
     Windows that differ on this axis alone and whose winners lie in one row have the same winner.
     So their values can be added, and their winner carried on to the next axis.
     """
-    ndim, dtype = len(y.shape), "int32" if windows.local else xp.dtype(winners)
+    ndim, dtype = len(y.shape), _position_type(xp, windows, winners)
     rest = xp.cast(winners, dtype)
     for a, (axis, table) in enumerate(zip(windows.axes, tables)):
         dim, radix = windows.first + a, xp.asarray(windows.radices[a], dtype)

@@ -80,7 +80,9 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     if goal.output_size is not None:
         m = goal.output_size[a]
         return xp.require(
-            xp.at_most(m, n), m, lambda: refusal("output_size", f"must not exceed {cells}", goal.output_size)
+            xp.at_most(m, n),
+            m,
+            lambda: refusal("output_size", f"must not exceed {cells}", goal.output_size),
         )
     assert goal.boundaries is not None
     edges = goal.boundaries[a]

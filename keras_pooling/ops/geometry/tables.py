@@ -1,6 +1,5 @@
 """Makes, shapes and transposes the tables of a box of windows."""
 
-import functools
 import math
 from collections.abc import Sequence
 

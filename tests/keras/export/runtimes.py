@@ -55,7 +55,9 @@ def quantised_onnx(folder, x):
 
     unsigned = quantization.QuantType.QUInt8
     options = {"activation_type": unsigned, "weight_type": unsigned}
-    quantization.quantize_static(source, path, Reader(), quantization.QuantFormat.QOperator, **options)
+    quantization.quantize_static(
+        source, path, Reader(), quantization.QuantFormat.QOperator, **options
+    )
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return [node.op_type for node in onnx.load(path).graph.node], session.run(None, feed)[0]
 

@@ -67,7 +67,11 @@ def test_onnx_has_no_control_flow_and_is_quantised(kind, tmp_path):
 @pytest.mark.parametrize("runtime", [Onnx, LiteRT] if ON_TENSORFLOW else [Onnx])
 def test_a_twin_exports_the_ops_of_the_keras_model(runtime, tmp_path):
     def ops(module, convert):
-        stack = [keras.layers.Conv2D(4, 3), module.MaxPooling2D(), module.AveragePooling2D(3, 2, "same")]
+        stack = [
+            keras.layers.Conv2D(4, 3),
+            module.MaxPooling2D(),
+            module.AveragePooling2D(3, 2, "same"),
+        ]
         model = convert(keras.Sequential([keras.Input(X.shape[1:]), *stack]))
         model(X[:1])
         return runtime(tmp_path, model).ops

@@ -5,8 +5,6 @@ from typing import Any
 
 import jax
 
-from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.anywhere import Anywhere
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.jax import derivatives, stock, unstable
 from keras_pooling.ops.backends.jax.buffers import site as site
@@ -16,6 +14,8 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.geometry.anywhere import Anywhere
+from keras_pooling.ops.geometry.sliding import Sliding
 
 
 def adopt(x: Any) -> Array:
@@ -37,7 +37,9 @@ def run(
         return _run(primitive, windows, *primitive.split(args))
 
     if not unstable.obstacle() and (spec := unstable.explicit_sharding(operands[0])):
-        kept = [None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)]
+        kept = [
+            None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)
+        ]
         return unstable.sharded_automatically(pool, operands[0], kept)(*operands, *listings)
     return pool(*operands, *listings)
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.jax import stock, unstable
+from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Site
@@ -30,7 +30,7 @@ def site(x: Array) -> Site:
         return Site(_platform(jax.devices()[0]), what, unstable.obstacle())
     device, *others = x.sharding.device_set
     barred = _SHARDED if others else unstable.obstacle()
-    return Site(_platform(device), f"a JAX array on {device}", barred)
+    return Site(_platform(device), f"a JAX array on {device}", barred, gpu=device.local_hardware_id)
 
 
 def has_kernel(engine: str, kind: Primitive) -> bool:

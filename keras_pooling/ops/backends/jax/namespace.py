@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_pooling.ops import engines
-from keras_pooling.ops.backends.tensorflow import derivatives, stock, unstable
+from keras_pooling.ops.backends.tensorflow import buffers, derivatives, stock, unstable
 from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW, device_type
 from keras_pooling.ops.core import primitives
 from keras_pooling.ops.core.arguments import refusal
@@ -44,12 +44,18 @@ def arrays(x: tf.Tensor) -> Arrays:
 
 
 def site(x: tf.Tensor) -> Site:
+    unwise: str | None = None
     if tf.executing_eagerly():
         device = device_type(x).lower()
         if device == "gpu":
             device = "cuda" if tf.test.is_built_with_cuda() else "this kind of GPU"
-        return Site(device, f"an eager TensorFlow tensor on {device}", unstable.obstacle())
-    unwise = None
+        what = f"an eager TensorFlow tensor on {device}"
+        if device != "cuda" or unstable.obstacle():
+            return Site(device, what, unstable.obstacle())
+        unwise = (
+            "TensorFlow keeps nearly all of a GPU's memory, and the kernels' results are CuPy's"
+        )
+        return Site(device, what, buffers.renumbered(), unwise, buffers.gpu_of(x))
     if not (_training.get() or unstable.in_keras_loop()):
         unwise = "a graph outside training and Keras's own loops may be exported"
     elif tf.distribute.has_strategy():

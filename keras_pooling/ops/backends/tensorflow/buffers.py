@@ -1,7 +1,6 @@
 """Hands the memory of TensorFlow's tensors to an engine, eagerly or from inside a graph."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -74,29 +73,44 @@ def _from_numpy(x: np.ndarray) -> tf.Tensor:
     return unstable.from_dlpack(x.__dlpack__())
 
 
+def gpu_of(x: tf.Tensor) -> int:
+    return tf.DeviceSpec.from_string(x.backing_device).device_index
+
+
+def renumbered() -> str | None:
+    """Why DLPack, which would crash, cannot be used, if TensorFlow's GPU numbers are not CUDA's."""
+    visible, physical = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
+    split = any(len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in visible)
+    if split or visible != physical[: len(visible)]:
+        return (
+            "TensorFlow numbers its GPUs unlike CUDA; pick them with CUDA_VISIBLE_DEVICES instead"
+        )
+    return None
+
+
 def _on_gpu(
     primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
 ) -> Sequence[tf.Tensor]:
+    """It runs on the device of the first operand."""
     from keras_pooling.ops.engines import cuda
 
-    device = operands[0].backing_device
+    device, queue = operands[0].backing_device, cuda.Queue(gpu_of(operands[0]), 0)
+    is_bool = operands[0].dtype == tf.bool  # which DLPack does not take
 
-    def capsule(x: Array) -> Any:
+    def describe(x: Array) -> cuda.Buffer:
+        x = tf.cast(x, tf.uint8) if x.dtype == tf.bool else x
         with tf.device(device):  # TensorFlow keeps int32 on the host; other types stay put
             moved = tf.identity(tf.bitcast(x, tf.float32) if x.dtype == tf.int32 else x)
-        return unstable.to_dlpack(moved)
+        owner = unstable.to_dlpack(moved)
+        return cuda.Buffer(cuda.capsule_pointer(owner), tuple(x.shape), x.dtype.name, owner, queue)
 
-    capsules = [capsule(x) for x in operands]
-    queue = cuda.Queue(cuda.device_of(cuda.capsule_pointer(capsules[0])), 0)
-    buffers = [
-        cuda.Buffer(cuda.capsule_pointer(owner), tuple(x.shape), x.dtype.name, owner, queue)
-        for x, owner in zip(operands, capsules)
-    ]
+    buffers = [describe(x) for x in operands]
     tables = [t.numpy() if tf.is_tensor(t) else t for t in listings]
     # TensorFlow does not disclose its stream, so both sides wait for the device.
     unstable.wait_for_devices()
     made = cuda.run(primitive, windows, buffers, tables)
     queue.wait()
-    return [
+    y, *winners = (
         tf.bitcast(unstable.from_dlpack(b.owner.__dlpack__()), tf.as_dtype(b.dtype)) for b in made
-    ]
+    )
+    return [tf.cast(y, tf.bool) if is_bool and primitive is not Primitive.SUM else y, *winners]

@@ -28,6 +28,9 @@ def apply(
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             dy = stock.shaped(dy, y.shape)
+            if engine == "cuda":  # a gradient may arrive on the CPU
+                with tf.device(y.backing_device):
+                    dy = tf.identity(dy)
             kept = found
             if forward is Primitive.MAX:
                 _, *kept = buffers.run(engine, Primitive.ARGMAX, windows, x, others)

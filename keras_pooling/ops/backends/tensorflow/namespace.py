@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow.unstable import obstacle, recording, under_xla
+from keras_pooling.ops.backends.tensorflow.unstable import (
+    in_keras_loop,
+    obstacle,
+    recording,
+    under_xla,
+)
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
@@ -55,6 +60,11 @@ class TensorFlowArrays(NumPyLike):
 
     def records(self, x: Array) -> bool:
         return x.dtype.is_floating and (bool(obstacle()) or recording())
+
+    def narrow_index(self) -> str:
+        # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
+        on_gpu = tf.config.get_visible_devices("GPU") and not under_xla()
+        return "int64" if on_gpu and (self.slices() or in_keras_loop()) else "int32"
 
     def slices(self) -> bool:
         # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.

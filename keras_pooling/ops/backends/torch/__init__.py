@@ -8,7 +8,7 @@ import torch
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends import stencils
-from keras_pooling.ops.backends.torch import compiled, derivatives, stock, unstable
+from keras_pooling.ops.backends.torch import derivatives, native, stock, unstable
 from keras_pooling.ops.backends.torch.namespace import arrays as arrays
 from keras_pooling.ops.backends.torch.namespace import name_of
 from keras_pooling.ops.core.arguments import refusal
@@ -30,13 +30,13 @@ def adopt(x: Any) -> torch.Tensor:
 @functools.cache
 def _place(device: torch.device) -> Site:
     kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
-    return Site(kind, f"a torch tensor on {device}")
+    return Site(kind, f"a torch tensor on {device}", gpu=device.index)
 
 
 def _site(x: torch.Tensor, traced: bool) -> Site:
     place, barred = _place(x.device), unstable.obstacle()
     if traced:
-        if not (compiled.compiling(x) and place.device == "cpu"):
+        if not (native.compiling(x) and place.device == "cpu"):
             barred = "torch is tracing, exporting or compiling for another device"
     elif x.is_meta or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         barred = "it has no memory of its own"
@@ -74,6 +74,6 @@ def _fuses(primitive: Primitive, windows: Windows, x: torch.Tensor) -> bool:
 
 def _needs_our_gradient(call: derivatives.Call, x: torch.Tensor) -> bool:
     """Whether torch's own gradient of the stock ops would scatter, where ours may be used."""
-    if not x.requires_grad or unstable.obstacle() or (call.traced and not compiled.compiling(x)):
+    if not x.requires_grad or unstable.obstacle() or (call.traced and not native.compiling(x)):
         return False
     return call.windows.static and not portable.has_plain_gradient(arrays(x), call.windows)

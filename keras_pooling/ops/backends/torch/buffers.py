@@ -46,13 +46,16 @@ def as_stored(
     return windows, [x.contiguous() for x in operands], lambda y: y
 
 
+def _with_memory(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A negation may be pending, and some gradients are zeros that have no memory until copied."""
+    return [x.resolve_neg() if x.data_ptr() else x.clone() for x in operands]
+
+
 def _on_numba(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Sequence[Array]:
     """By address, since going through NumPy would double the time of a small call."""
     numba: Any = engines.load("numba")
     given, listings = primitive.split(args)
-    # Some gradients are zeros that have no memory until they are copied.
-    given = [x.resolve_neg() if x.data_ptr() else x.clone() for x in given]
-    windows, operands, restored = as_stored(windows, given)
+    windows, operands, restored = as_stored(windows, _with_memory(given))
     listings = [np.ascontiguousarray(t, np.int32) for t in listings]
     shapes = tuple([tuple(x.shape) for x in (*operands, *listings)])
     plan = numba.planning.plan(
@@ -81,9 +84,12 @@ def _on_gpu(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Se
         return describe(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=device))
 
     def describe(tensor: torch.Tensor) -> cuda.Buffer:
-        tensor = tensor.resolve_neg().contiguous()
+        tensor = tensor.contiguous()
         return cuda.Buffer(tensor.data_ptr(), tuple(tensor.shape), xp.dtype(tensor), tensor, queue)
 
-    queue = cuda.Queue(device.index, torch.cuda.current_stream(device).cuda_stream, allocate)
-    buffers = [describe(a) if torch.is_tensor(a) else a for a in args]
-    return [buffer.owner for buffer in cuda.run(primitive, windows, *primitive.split(buffers))]
+    stream = torch.cuda.current_stream(device)
+    queue = cuda.Queue(stream.device_index, stream.cuda_stream, allocate)
+    windows, operands, restored = as_stored(windows, _with_memory(args[: primitive.operands]))
+    listings = [describe(t) if torch.is_tensor(t) else t for t in args[primitive.operands :]]
+    made = cuda.run(primitive, windows, [describe(x) for x in operands], listings)
+    return [restored(buffer.owner) for buffer in made]

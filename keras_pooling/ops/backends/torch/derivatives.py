@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from keras_pooling.ops.backends import batching
-from keras_pooling.ops.backends.torch import buffers, compiled, stock, unstable
+from keras_pooling.ops.backends.torch import buffers, native, stock, unstable
 from keras_pooling.ops.backends.torch.namespace import arrays
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
@@ -30,7 +30,7 @@ class Call:
     def run(self, *args: Array) -> tuple[torch.Tensor, ...]:
         if self.engine == "portable":
             return tuple(stock.run(self.primitive, self.windows, *self.primitive.split(args)))
-        way = compiled.call if self.traced else buffers.run
+        way = native.call if self.traced else buffers.run
         return tuple(way(self.engine, self.primitive, self.windows, args))
 
 

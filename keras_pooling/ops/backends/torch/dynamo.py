@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from keras_pooling.ops.backends.torch import compiled
+from keras_pooling.ops.backends.torch import native
 from keras_pooling.ops.core.registry import OPS
 
 
 @torch.compiler.allow_in_graph
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
-    with compiled.under_dynamo():
+    with native.under_dynamo():
         return OPS[name](*args, **kwargs)
 
 

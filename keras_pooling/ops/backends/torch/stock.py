@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from keras_pooling.ops.backends import stencils
-from keras_pooling.ops.backends.torch import compiled
+from keras_pooling.ops.backends.torch import native
 from keras_pooling.ops.backends.torch.namespace import arrays
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
@@ -41,7 +41,7 @@ def run(
 def _maximum(xp: Arrays, x: Array, windows: Windows) -> Array | None:
     if not windows.skip_nans:
         # torch's op sends the gradient to the last NaN of a window, and an export of it loses NaN.
-        serves = compiled.compiling(x) and not x.requires_grad
+        serves = native.compiling(x) and not x.requires_grad
         return _pool(xp, "max", x, windows) if serves else None
     if not torch.onnx.is_in_onnx_export():  # there, NaN is left to the runtime's `MaxPool`
         x = torch.where(x.isnan(), -np.inf, x)

@@ -1,12 +1,14 @@
 """The GPU engine: CUDA C++ that CuPy compiles and launches on the caller's stream."""
 
+import functools
 import math
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops.core import caching
-from keras_pooling.ops.core import primitives
+from keras_pooling.ops.core import caching, primitives
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.cuda import driver
@@ -14,30 +16,75 @@ from keras_pooling.ops.engines.cuda.driver import (
     Buffer,
     Queue,
     capsule_pointer,
-    device_of,
 )
 from keras_pooling.ops.engines.cuda.planning import PACK_BYTES, Plan, Planner
 from keras_pooling.ops.engines.cuda.records import Address
+from keras_pooling.ops.geometry import sliding
 
-__all__ = ["Buffer", "Queue", "capsule_pointer", "device_of", "obstacle", "run"]
+__all__ = ["Buffer", "Queue", "capsule_pointer", "obstacle", "run", "trial"]
 
 
 def obstacle(dtype: str) -> str | None:
     return driver.missing()
 
 
-@caching.cached(lambda made: sum(table.nbytes for table in made[0].tables.values()))
-def _prepare(
+@functools.cache
+def trial(device: int) -> str | None:
+    """Pools one tiny input on a device. A failure is a warning, and its cause is returned."""
+    queue, windows = Queue(device, 0), Windows(1, sliding.axes(HOST, sliding.rules(1, 2), (4,)))
+    try:
+        with queue.current():
+            x = queue.upload(np.array([1, 5, -3, -2], np.float32).reshape(1, 4, 1))
+        found = driver.fetch(run(Primitive.MAX, windows, [x], [])[0]).ravel().tolist()
+        if found == [5, -2]:
+            return None
+        cause = f"it gave {found} for [5, -2]"
+    except Exception as error:  # CuPy, NVRTC and the driver each have errors of their own
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+    reason = (
+        f"a trial of the CUDA kernels on GPU {device} failed ({cause}). They need CuPy with the "
+        "headers and NVRTC of your framework's CUDA: install keras-pooling[cuda] for CUDA 12, or "
+        "keras-pooling[cuda13] for CUDA 13"
+    )
+    warnings.warn(f"keras_pooling falls back to stock ops: {reason}.", stacklevel=1)
+    return reason
+
+
+_captured: dict[int, Buffer] = {}
+"""Tables that a CUDA graph may read. Nothing tells when the graph goes, so they stay for good."""
+
+
+@caching.cached(lambda plan: sum(table.nbytes for table in plan.tables.values()))
+def _plan(
     primitive: Primitive,
     windows: Windows,
     shape: tuple[int, ...],
     types: tuple[str, str],
     samples: tuple[int, ...],
     aligned: bool,
-    where: tuple[int, int],
-) -> tuple[Plan, dict[str, Buffer]]:
-    """A plan, and a place for its tables on one device and stream, which orders their upload."""
-    return Planner(primitive, windows, shape, samples).build(*types, aligned), {}
+) -> Plan:
+    return Planner(primitive, windows, shape, samples).build(*types, aligned)
+
+
+def _on_device(queue: Queue, table: np.ndarray, copies: dict[int, Buffer]) -> Buffer:
+    """`copies` has the table on each device that it has been uploaded to."""
+    if queue.device not in copies:
+        copies.setdefault(queue.device, queue.upload(table))
+    if queue.capturing():
+        _captured[copies[queue.device].pointer] = copies[queue.device]
+    return copies[queue.device]
+
+
+@caching.cached(lambda made: 2 * made[0].nbytes)
+def _listing(content: bytes) -> tuple[np.ndarray, dict[int, Buffer]]:
+    return np.frombuffer(content, np.int32), {}
+
+
+def _is_one_draw(seeds: np.ndarray) -> bool:
+    """Whether all samples have one seed and draw number, and any sample numbers count from 0."""
+    rows = np.atleast_2d(seeds)
+    numbered = rows.shape[1] == 2 or np.array_equal(rows[:, 2], np.arange(len(rows)))
+    return numbered and bool((rows[:, :2] == rows[0, :2]).all())
 
 
 def run(
@@ -47,8 +94,7 @@ def run(
     listings: Sequence[Buffer | np.ndarray],
     outputs: Sequence[Buffer] | None = None,
 ) -> Sequence[Buffer]:
-    x = operands[0]
-    queue = x.queue
+    x, queue = operands[0], operands[0].queue
     shapes = [array.shape for array in (*operands, *listings)]
     samples = primitives.check(primitive, windows, *primitive.split(shapes))
     shape, types = primitives.results(primitive, windows, x.shape, x.dtype)
@@ -59,21 +105,25 @@ def run(
         winners = (*operands[1:], *outputs[1:], Buffer(0, (), "uint8", None, queue))[0]
         buffers = {"source": x, "target": outputs[0], "winners": winners}
         aligned = not any(buffer.pointer % PACK_BYTES for buffer in buffers.values())
-        where = queue.device, queue.stream
-        plan, tables = _prepare(
-            primitive, windows, x.shape, (x.dtype, winners.dtype), samples, aligned, where
-        )
+        plan = _plan(primitive, windows, x.shape, (x.dtype, winners.dtype), samples, aligned)
         for name, table in plan.tables.items():
-            buffers[name] = tables.get(name) or tables.setdefault(name, queue.upload(table))
-        for a, t in enumerate(listings):
-            buffers[f"listing{a}"] = t if isinstance(t, Buffer) else queue.upload(t)
-        buffers.update((name, queue.upload(array)) for name, array in plan.fresh.items())
-        for name, (size, dtype) in plan.scratch.items():
+            buffers[name] = _on_device(queue, table, plan.uploads.setdefault(name, {}))
+        for name, (size, dtype, fill) in plan.scratch.items():
             buffers[name] = queue.allocate((size,), dtype)
+            if fill is not None:
+                queue.fill(buffers[name], fill)
+        known = {"seed": 0, "draw": 0, "listing0": 0}
+        for a, listing in enumerate(listings):
+            if isinstance(listing, Buffer):
+                buffers[f"listing{a}"] = listing
+            elif windows.draw and _is_one_draw(listing):  # it travels in the kernel's argument
+                known["seed"], known["draw"] = np.ravel(listing)[:2].tolist()
+            else:
+                buffers[f"listing{a}"] = _on_device(
+                    queue, *_listing(listing.astype(np.int32).tobytes())
+                )
+        known |= {name: buffer.pointer for name, buffer in buffers.items()}
         for variant, threads, words in plan.launches:
-            filled = [
-                buffers[word.buffer].pointer + word.offset if isinstance(word, Address) else word
-                for word in words
-            ]
+            filled = [known[w.buffer] + w.offset if isinstance(w, Address) else w for w in words]
             queue.launch(variant, threads, filled)
     return outputs

@@ -4,11 +4,13 @@
 
 struct DrawnAxis {
   int32* listing;  // for each sample, the windows' starts and then their counts
+  int32* covers;   // if wanted, the same for the cells: their first windows, then how many
   int64 cells, windows;
 };
 
 struct Draws {
   const int32* seeds;  // for each sample: the seed, the draw and, with `per_sample`, its number
+  int64 seed, draw;    // with no `seeds`, these, and the samples count from 0
   int64 pseudo_random, overlapping, per_sample, rank;
   DrawnAxis axes[3];
 };
@@ -46,9 +48,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
   const uint32 a = blockIdx.x % uint32(p.rank);
   const int64 sample = blockIdx.x / uint32(p.rank);
   const DrawnAxis axis = a == 0 ? p.axes[0] : a == 1 ? p.axes[1] : p.axes[2];
-  const int32* seed = p.seeds + sample * (2 + p.per_sample);
-  uint32 key = scramble(seed[1], scramble(seed[0], 0));
-  if (p.per_sample) key = scramble(seed[2] + FIRST_SAMPLE, key);
+  const int64 row = sample * (2 + p.per_sample);
+  uint32 key = scramble(p.seeds ? p.seeds[row] : p.seed, 0);
+  key = scramble(p.seeds ? p.seeds[row + 1] : p.draw, key);
+  if (p.per_sample) key = scramble((p.seeds ? p.seeds[row + 2] : sample) + FIRST_SAMPLE, key);
   key = scramble(a, key);
 
   const int64 n = axis.cells, m = axis.windows, narrow = n / m, wide = n % m;
@@ -70,6 +73,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
       wide_so_far += __syncthreads_count(is_wide[threadIdx.x]);
     }
     if (i < m) {
+      for (int64 cell = start; axis.covers && cell < end && cell < n; ++cell) {
+        const bool shared = p.overlapping && cell == start && i > 0;
+        axis.covers[2 * sample * n + cell] = int32(i - shared);
+        axis.covers[(2 * sample + 1) * n + cell] = 1 + shared;
+      }
       end += p.overlapping;
       axis.listing[2 * sample * m + i] = int32(start);
       axis.listing[(2 * sample + 1) * m + i] = int32((end < n ? end : n) - start);

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.engines.cuda.variants import THREADS, Variant
 
 
@@ -85,9 +87,30 @@ class Queue:
         array = _cupy().empty(shape, "uint16" if dtype == "bfloat16" else dtype)
         return self.describe(array)._replace(dtype=dtype)
 
+    def capturing(self) -> bool:
+        """Whether work is being recorded in a CUDA graph instead of run."""
+        return bool(self.stream and _cupy().cuda.get_current_stream().is_capturing())
+
     def upload(self, array: np.ndarray) -> Buffer:
-        """CuPy stages pageable memory in a pinned buffer, so this waits for nothing."""
-        return self.describe(_cupy().asarray(array, order="C"))
+        """A table that every stream of the device may read as soon as this returns.
+
+        It is not from CuPy's pool, which would hand it out again while other streams still read it.
+        Freeing plain memory waits for them.
+        """
+        if self.capturing():
+            raise RuntimeError(
+                "keras_pooling cannot upload its tables while a CUDA graph is being captured. "
+                "Run the same call once before the capture, on any stream."
+            )
+        cuda, array = _cupy().cuda, np.ascontiguousarray(array)
+        memory = cuda.Memory(array.nbytes)
+        cuda.MemoryPointer(memory, 0).copy_from_host_async(array.ctypes.data, array.nbytes)
+        self.wait()
+        return Buffer(memory.ptr, array.shape, array.dtype.name, memory, self)
+
+    def fill(self, buffer: Buffer, byte: int) -> None:
+        size = math.prod(buffer.shape) * dtypes.itemsize(buffer.dtype)
+        _cupy().cuda.runtime.memsetAsync(buffer.pointer, byte, size, self.stream)
 
     def launch(self, variant: Variant, threads: int, words: Sequence[int]) -> None:
         argument = np.array(words, np.int64).view(_struct(len(words)))  # passed by value
@@ -98,8 +121,10 @@ class Queue:
             _cupy().cuda.runtime.streamSynchronize(self.stream)
 
 
-def device_of(pointer: int) -> int:
-    return int(_cupy().cuda.runtime.pointerGetAttributes(pointer).device)
+def fetch(buffer: Buffer) -> np.ndarray:
+    """The values of a buffer that CuPy has allocated."""
+    with buffer.queue.current():
+        return buffer.owner.get()
 
 
 class _DLTensor(ctypes.Structure):

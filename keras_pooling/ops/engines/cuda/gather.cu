@@ -49,9 +49,14 @@ DEVICE Work divisor_of(const Gather& p, const Position& at, int32 window) {
 DEVICE void merge(
     const Gather& p, Partial& total, Offset offset, Label label, Work divisor, bool first, bool real
 ) {
-  const auto values = load<LANES>(p.source + offset);
+  // Backward, about half the taps of an unrolled window are repeats, and most windows have another
+  // winner. Loads that could add nothing are predicated off.
+  Pack<Source, LANES> values = {};
   Pack<Winner, LANES> winners = {};
-  if (READS_WINNERS) winners = load<LANES>(p.source_winners + offset);
+  const bool counts = real || !BACKWARD;
+  if (READS_WINNERS && counts) winners = load<LANES>(p.source_winners + offset);
+  const bool lost = OP == Op::place && LANES == 1 && Label(winners.at[0]) != label;
+  if (counts && !lost) values = load<LANES>(p.source + offset);
   const Work weight = OP == Op::spread ? Work(1) / divisor : Work(1);
 #pragma unroll
   for (int lane = 0; lane < LANES; ++lane) {

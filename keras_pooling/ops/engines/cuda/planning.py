@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,10 @@ _SHORTEST_RUN_ROW, _FEW_LOADS = 16, 4
 _MOST_REREADS, _MOST_SOURCES = 12, 256
 """A pass for each axis goes through memory. It pays only if each cell would be read more often than
 this, or a thread would have more sources."""
-_NO_DRIFT = 1 - 2**31
+_ENOUGH_THREADS, _LONG_WINDOW = 2**16, 256
+"""With fewer threads, windows longer than this are reduced in parts, and the parts in turn."""
+_NO_DRIFT = 0x80
+"""Four of these bytes make an int32 far below any drift."""
 
 
 class Launch(NamedTuple):
@@ -46,6 +49,8 @@ class Launch(NamedTuple):
 class Scratch(NamedTuple):
     size: int
     dtype: str
+    fill: int | None = None
+    """The byte that it starts with, if any."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,9 +59,8 @@ class Plan:
 
     launches: list[Launch] = dataclasses.field(default_factory=list)
     tables: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """Read only, so a device keeps its copy."""
-    fresh: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """Copied to the device for each call."""
+    uploads: dict[str, dict[int, Any]] = dataclasses.field(default_factory=dict)
+    """Each table's copies, by device."""
     scratch: dict[str, Scratch] = dataclasses.field(default_factory=dict)
 
 
@@ -111,7 +115,7 @@ class Planner:
             self._visit(variant, buffers, axes, layout)
             return self.plan
         if is_anywhere(windows):
-            self.plan.fresh["drifts"] = np.full((3, 2), _NO_DRIFT, np.int32)
+            self.plan.scratch["drifts"] = Scratch(3 * 2, "int32", _NO_DRIFT)  # each axis, each side
             found = Buffers(source_winners=winners, target=Address("drifts"))
             self._visit(Variant("drift", winner=winner), found, axes, layout)
         if primitive.backward:
@@ -119,7 +123,7 @@ class Planner:
         op = shared.operation(primitive, windows, dtype)
         result = dtypes.averaged(dtype) if op == "sum" else dtype
         whole = Variant("gather", op, dtype, result, dtype, winner, reads, writes)
-        if self._separable(axes):
+        if self._separable(axes) or any(map(self._is_long, range(windows.rank))):
             self._passes(whole, buffers, axes, aligned)
         else:
             variant = _loops(whole, axes, layout.channels, aligned)
@@ -133,14 +137,25 @@ class Planner:
         return Address(f"drawn{a}" if self.windows.draw else f"listing{a}")
 
     def _draw(self) -> None:
-        """One launch makes every axis's listing from the seeds."""
+        """One launch makes every axis's listing from the seeds and, backward, its transpose."""
         windows, samples, axes = self.windows, self.layout.samples, [records.DrawnAxis()] * 3
         assert windows.draw
         for a, axis in enumerate(windows.axes):
             listing = self._listing(a)
             self.plan.scratch[listing.buffer] = Scratch(samples * 2 * axis.length, "int32")
-            axes[a] = records.DrawnAxis(listing, axis.size, axis.length)
-        draws = records.Draws(Address("listing0"), *windows.draw, windows.rank, tuple(axes))
+            covers: Word = 0
+            if self.primitive.backward:
+                covers = Address(f"cover{a}")
+                self.plan.scratch[covers.buffer] = Scratch(samples * 2 * axis.size, "int32")
+            axes[a] = records.DrawnAxis(listing, covers, axis.size, axis.length)
+        draws = records.Draws(
+            seeds=Address("listing0"),
+            seed=Address("seed"),
+            draw=Address("draw"),
+            **windows.draw._asdict(),
+            rank=windows.rank,
+            axes=tuple(axes),
+        )
         self._add(Variant("draw"), samples * windows.rank * THREADS, draws)
 
     def _forward(self, a: int, axis: Axis) -> AxisMap:
@@ -178,7 +193,11 @@ class Planner:
         drifts: Word = 0
         if is_anywhere(self.windows):
             slot, samples, span = a + 3 - self.windows.rank, 1, m
-            drifts = Address("drifts", slot * self.plan.fresh["drifts"].strides[0])
+            drifts = Address("drifts", slot * 2 * dtypes.itemsize("int32"))
+        elif self.windows.draw:
+            return made._replace(
+                table_pitch=2 * n if self.rows[a] > 1 else 0, span=axis.flipped().span or m
+            )
         elif axis.rule is None:
             listing, samples, span = self._listing(a), self.rows[a], axis.flipped().span or m
         else:
@@ -235,26 +254,59 @@ class Planner:
         rereads = sources * math.prod(windows.lengths) / math.prod(windows.sizes)
         return rereads > _MOST_REREADS or (sources > _MOST_SOURCES and not self.primitive.backward)
 
+    def _is_long(self, a: int) -> bool:
+        """Whether the windows of an axis are so few and long that they would idle the device."""
+        axis, windows = self.windows.axes[a], self.windows
+        threads = math.prod((*self.layout, *windows.sizes[:a], *windows.lengths[a:]))
+        long = axis.rule is not None and (axis.span or 0) > _LONG_WINDOW and not windows.local
+        return long and threads < _ENOUGH_THREADS and not self.primitive.backward
+
+    def _in_parts(self, a: int, whole: AxisMap) -> list[AxisMap]:
+        """From cells to parts of windows, and from those to the windows."""
+        axis = self.windows.axes[a]
+        table, size = host_table(axis), math.isqrt(whole.span)
+        parts = -(-table.count // size)
+        first = np.cumsum(parts) - parts
+        window = np.repeat(np.arange(axis.length), parts)
+        before = (np.arange(len(window)) - first[window]) * size
+        counts = np.minimum(table.count[window] - before, size)
+        cuts = table.start[window] + before * axis.dilation, counts
+        self.plan.tables[f"parts{a}"] = np.stack(cuts).astype(np.int32)
+        self.plan.tables[f"joins{a}"] = np.stack([first, parts]).astype(np.int32)
+        # The parts' winners carry their whole position, so the second pass adds nothing to them.
+        joins = whole._replace(dilation=1, radix=records.Divider(0, 0, 0), span=int(parts.max()))
+        return [
+            whole._replace(table=Address(f"parts{a}"), targets=len(window), span=size),
+            joins._replace(table=Address(f"joins{a}"), sources=len(window)),
+        ]
+
     def _passes(
         self, whole: Variant, buffers: Buffers, axes: Sequence[AxisMap], aligned: bool
     ) -> None:
         """One axis at a time, the last first. The axes not in turn count as planes or channels."""
         between = whole.source if "max" in whole.op else dtypes.widened(whole.target)
-        variant, now, channels = whole, buffers, self.layout.channels
-        for a, axis in reversed(list(enumerate(axes))):
-            planes = self.layout.planes * math.prod(before.sources for before in axes[:a])
-            layout = self.layout._replace(planes=planes, channels=channels)
-            if a == 0:
-                variant, divisor = variant._replace(target=whole.target), self.windows.divisor or 0
-                now = now._replace(target=buffers.target, target_winners=buffers.target_winners)
-            else:
-                variant, divisor = variant._replace(target=between), int(bool(self.windows.divisor))
-                size = math.prod(layout) * axis.targets
-                self.plan.scratch[f"values{a}"] = Scratch(size, between)
-                self.plan.scratch[f"labels{a}"] = Scratch(size * whole.writes_winners, whole.winner)
-                now = now._replace(
-                    target=Address(f"values{a}"), target_winners=Address(f"labels{a}")
-                )
-            self._visit(_loops(variant, [axis], channels, aligned), now, [axis], layout, divisor)
-            variant = variant._replace(source=between, reads_winners=whole.writes_winners)
-            now, channels = Buffers(now.target, now.target_winners), channels * axis.targets
+        variant, now, override = whole, buffers, self.windows.divisor
+        for a in reversed(range(len(axes))):
+            layout = self.layout._replace(
+                planes=self.layout.planes * math.prod(axis.sources for axis in axes[:a]),
+                channels=self.layout.channels * math.prod(axis.targets for axis in axes[a + 1 :]),
+            )
+            stages = self._in_parts(a, axes[a]) if self._is_long(a) else [axes[a]]
+            for axis in stages:
+                if a == 0 and axis is stages[-1]:
+                    variant, divisor = variant._replace(target=whole.target), override or 0
+                    now = now._replace(target=buffers.target, target_winners=buffers.target_winners)
+                else:
+                    variant = variant._replace(target=between)
+                    divisor = 0 if axis is stages[-1] and not override else 1
+                    now = self._into_scratch(now, variant, math.prod(layout) * axis.targets)
+                chosen = _loops(variant, [axis], layout.channels, aligned)
+                self._visit(chosen, now, [axis], layout, divisor)
+                variant = variant._replace(source=between, reads_winners=whole.writes_winners)
+                now = Buffers(now.target, now.target_winners)
+
+    def _into_scratch(self, buffers: Buffers, variant: Variant, size: int) -> Buffers:
+        values, labels = (f"{kind}{len(self.plan.launches)}" for kind in ("values", "labels"))
+        self.plan.scratch[values] = Scratch(size, variant.target)
+        self.plan.scratch[labels] = Scratch(size * variant.writes_winners, variant.winner)
+        return buffers._replace(target=Address(values), target_winners=Address(labels))

@@ -13,7 +13,7 @@ RATIO_BITS = 31
 
 @dataclasses.dataclass(frozen=True)
 class Address:
-    """A pointer into a buffer that is named now and allocated later."""
+    """A word that is named now and known at the launch: mostly a pointer into a buffer."""
 
     buffer: str
     offset: int = 0
@@ -93,6 +93,7 @@ class Cover(NamedTuple):
 
 class DrawnAxis(NamedTuple):
     listing: Word = 0
+    covers: Word = 0
     cells: int = 0
     windows: int = 0
 
@@ -101,6 +102,8 @@ class Draws(NamedTuple):
     """For `draw.cu`."""
 
     seeds: Address
+    seed: Address
+    draw: Address
     pseudo_random: int
     overlapping: int
     per_sample: int

@@ -18,7 +18,6 @@ from keras_pooling.ops.engines.numba.reductions import Format
 from keras_pooling.ops.engines.numba.tiles import AxisMap, Bands
 from keras_pooling.ops.engines.numba.vectors import CACHE_LINE
 from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.tables import host_table
 
 SMALL = 2**13
 """Below this many reads any loop is quick, so one plain kernel serves and spares compilations."""
@@ -347,7 +346,9 @@ def _routing(problem: Problem) -> Choice:
     windows, channels, places = problem.windows, problem.layout.channels, problem.primitive.backward
     axes, slot = tiles.axis_maps(windows, backward=False), tiles.SLOTS[windows.rank][0]
     assert problem.labels
-    variant = routing.Variant(places, problem.dtype, problem.labels, channels == 1, slot, problem.folded)
+    variant = routing.Variant(
+        places, problem.dtype, problem.labels, channels == 1, slot, problem.folded
+    )
     lengths = [axis.sources if places else axis.targets for axis in axes]
     ranges, extent = list(map(range, lengths)), axes[slot].extent
     slab = math.prod(lengths[slot + 1 :]) * channels

@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-import sys
 import functools
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
-from keras_pooling.ops.core import caching
-from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core import caching, dtypes
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import threads

@@ -57,9 +57,9 @@ class Side:
             return _Computed(entry)
 
         side: Any = copy.copy(self)
-        by_target = (cells_skipped, axis.stride) if transposed else (windows_skipped, 1)
-        side.start = entries(self.start, *by_target, 1 if transposed else axis.stride)
-        side.count = entries(self.count, *by_target, 0)
+        skipped, unit = (cells_skipped, axis.stride) if transposed else (windows_skipped, 1)
+        side.start = entries(self.start, skipped, unit, 1 if transposed else axis.stride)
+        side.count = entries(self.count, skipped, unit, 0)
         side.origin = entries(self.origin, windows_skipped, 1, axis.stride)
         side.scale = lambda window: self.scale(window - windows_skipped(window))
         return side

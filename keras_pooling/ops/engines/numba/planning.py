@@ -1,14 +1,12 @@
 """A plan: the compiled functions, jobs and tables for one primitive on one shape."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops.core import caching
-from keras_pooling.ops.core import dtypes, primitives
+from keras_pooling.ops.core import caching, dtypes, primitives
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import BYTE_VALUES, Windows
 from keras_pooling.ops.engines import shared
@@ -179,5 +177,7 @@ def _winner_offsets(problem: choosing.Problem) -> np.ndarray:
 
 
 @caching.cached(lambda made: made.nbytes)
-def plan(primitive: Primitive, windows: Windows, shapes: Sequence[Shape], types: Sequence[str]) -> Plan:
+def plan(
+    primitive: Primitive, windows: Windows, shapes: Sequence[Shape], types: Sequence[str]
+) -> Plan:
     return Plan(primitive, windows, shapes, types)

@@ -9,7 +9,6 @@ import ctypes
 import mmap
 import os
 import platform
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 

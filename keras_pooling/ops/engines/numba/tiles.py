@@ -77,7 +77,9 @@ def axis_maps(windows: Windows, backward: bool) -> list[AxisMap]:
         fold = fold_of(axis) if axis.rule else None
         seen, table = axis, fold and host_table(fold.short)
         if backward:
-            seen, table = transposed(fold.short, table) if fold and table else (axis.flipped(), None)
+            seen, table = (
+                transposed(fold.short, table) if fold and table else (axis.flipped(), None)
+            )
         span = int(table.count.max()) if table else seen.span or seen.size
         sources, targets = (axis.length, axis.size) if backward else (axis.size, axis.length)
         made[slot] = AxisMap(
