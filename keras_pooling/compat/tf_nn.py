@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from keras_pooling.compat import draws, tf_arguments, tf_edges, tf_graph_edges
+from keras_pooling.compat import draws, tf_arguments, tf_edges
 from keras_pooling.compat.tf_arguments import VECTORISED, Layout, renamed
 from keras_pooling.compat.tf_reductions import Stage, reduce
 from keras_pooling.ops import backends, entry
@@ -320,8 +320,15 @@ def _fractional(
         if not xp.open_sizes or all(type(n) is int for n in sizes):
             sizes, lengths = (tuple(map(_number, group)) for group in (sizes, lengths))
             edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
-        else:
-            edges = tf_graph_edges.draw(xp, pair, sizes, lengths, pseudo_random)
+        else:  # only a TensorFlow graph gets here, and its own op can draw for it
+            _, *edges = xp.module.raw_ops.FractionalMaxPool(
+                value=xp.broadcast(xp.asarray(0, "float32"), (1, *sizes, 1)),
+                pooling_ratio=[1, *ratios, 1],
+                pseudo_random=pseudo_random,
+                deterministic=True,
+                seed=pair[0],
+                seed2=pair[1],
+            )
         goal = fractional.Target(None, None, tuple(edges))
         regions = fractional.given(xp, goal, sizes, overlapping)
     y = reduce(source, [Stage(1, *regions)], average)

@@ -52,7 +52,7 @@ def masked_max(pool: Pool, x: Array, kept: Array, indexed: bool = False) -> Any:
     flags, first_kept = pool(keras.ops.cast(kept, "float32"))
     y, indices = pool(filled(x, kept, lowest))
     # Where the kept steps are all as low as the filling, a masked one may have come first.
-    indices = keras.ops.where(y == lowest, first_kept, indices)
+    indices = keras.ops.where(keras.ops.equal(y, lowest), first_kept, indices)
     return filled(y, flags > 0), indices
 
 

@@ -29,7 +29,8 @@ def number(seed: Any) -> int:
 
 def advanced(seed: Any) -> Any:
     """The next state of a Keras `SeedGenerator`; any other seed as it is."""
-    return seed.next() if hasattr(seed, "next") and hasattr(seed, "state") else seed
+    generates = not isinstance(seed, int) and hasattr(seed, "next") and hasattr(seed, "state")
+    return seed.next() if generates else seed  # `torch.compile` cannot ask an int for attributes
 
 
 def pair(xp: Arrays, seed: Any) -> Array:

@@ -29,7 +29,7 @@ def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
 
     if len(shape) != len(source.shape):
         raise misshapen()
-    shape = tuple(xp.require(a == b, a, misshapen) for a, b in zip(source.shape, shape))
+    shape = tuple(xp.require(xp.equal(a, b), a, misshapen) for a, b in zip(source.shape, shape))
     foreign = own.module is not xp.module
     known = own.host(indices, wait=foreign)
     if known is not None and known.size and type(cells) is int:

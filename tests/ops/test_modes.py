@@ -68,9 +68,9 @@ def test_a_torch_trace_is_right_or_refuses_at_other_sizes(op):
 
 
 @each_op
-def test_one_torch_program_serves_many_sizes(op, monkeypatch):
+@torch._dynamo.config.patch(cache_size_limit=4)
+def test_one_torch_program_serves_many_sizes(op):
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "cache_size_limit", 4)
     options = OPTIONS[op]
     pool = torch.compile(
         lambda x: getattr(ops, op)(x, **options), dynamic=True, fullgraph=True, backend="aot_eager"
@@ -166,8 +166,30 @@ def test_tensorflow_takes_a_gradient_of_unknown_rank_and_recomputes(op, engine):
         return y, tape.gradient(y, x, dy)
 
     assert_right(case, *gradient(case.x, case(case.x)))
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?i)shape"):
-        gradient(case.x, case(case.x)[:, 1:])
+    if engine != "portable" or "max" in op:  # what TensorFlow differentiates itself, it broadcasts
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?i)shape"):
+            gradient(case.x, case(case.x)[:, 1:])
+
+
+@each_op
+@pytest.mark.parametrize("known", [True, False])
+def test_a_session_gives_values_and_gradients(op, known):
+    case = case_of(op)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, case.x.shape if known else (None, None, None, 4))
+        y = case(x)
+        found = session.run([y, tf.convert_to_tensor(tf.gradients(y, x, y)[0])], {x: case.x})
+    assert_right(case, *found)
+
+
+def test_a_session_finds_winners_and_unpools():
+    def unpooled(x):
+        return ops.max_unpool(*ops.max_pool(x, 6, 2, "same", return_indices=True), (8, 6))
+
+    images = case_of("max_pool").x
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, (None, None, None, 4))
+        np.testing.assert_array_equal(session.run(unpooled(x), {x: images}), unpooled(images))
 
 
 @pytest.mark.parametrize("pseudo_random", [False, True])

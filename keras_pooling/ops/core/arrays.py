@@ -104,6 +104,13 @@ class Arrays(Protocol):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array: ...
 
+    def equal(self, x: Any, y: Any) -> Any:
+        """`x == y`, which in a `tf.compat.v1` graph would ask whether the two are one object."""
+        return x == y
+
+    def both(self, x: Array, y: Array) -> Array:
+        """`x & y` for bools, in a form that Core ML converts."""
+
     def either(self, x: Array, y: Array) -> Array:
         """`x | y` for bools, in a form that Core ML converts."""
 

@@ -1,6 +1,7 @@
 """One cache, bounded by its bytes, for all that grows with an axis."""
 
 import functools
+import logging  # noqa: F401  (a fork is to take `preparing` first, and logging's lock after it)
 import os
 import threading
 from collections.abc import Callable

@@ -99,6 +99,9 @@ class NumPyLike(Arrays):
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         return self.module.where(condition, x, y)
 
+    def both(self, x: Array, y: Array) -> Array:
+        return self.module.logical_and(x, y)
+
     def either(self, x: Array, y: Array) -> Array:
         return self.module.logical_or(x, y)
 

@@ -47,7 +47,8 @@ def norms(
         elif p == 2:
             powers = ratio * ratio
         else:
-            powers = xp.where(ratio == 0, 0, abs(xp.where(ratio == 0, 1, ratio)) ** p)
+            zero = xp.equal(ratio, 0)
+            powers = xp.where(zero, 0, abs(xp.where(zero, 1, ratio)) ** p)
         total = xp.sum(powers, dim + 1)
     usable = _usable(scale)
     return xp.where(usable, unit * xp.where(usable, total, 1) ** (1 / p), scale)

@@ -69,8 +69,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     ) -> State:
         wins = later[0] > earlier[0]
         if floating:
-            wins = xp.either(wins, xp.isnan(later[0]) & ~xp.isnan(earlier[0]))
-        wins = wins if real is None else wins & real
+            wins = xp.either(wins, xp.both(xp.isnan(later[0]), ~xp.isnan(earlier[0])))
+        wins = wins if real is None else xp.both(wins, real)
         wins = wins if void is None else xp.either(wins, void)
         return tuple(xp.where(wins, new, old) for old, new in zip(earlier, later))
 
@@ -127,10 +127,11 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
     # Runtimes disagree on the maximum of NaN, so none reaches a reduction.
     nans = xp.isnan(values) if floating else None
     best = xp.max(values if nans is None else xp.where(nans, -np.inf, values), dim)
-    hits = values == best[keep]
+    hits = xp.equal(values, best[keep])
     if nans is not None:
         spoiled = xp.max(xp.cast(nans, xp.narrow_index()), dim) > 0
-        best, hits = xp.where(spoiled, np.nan, best), xp.either(nans, hits & ~spoiled[keep])
+        best = xp.where(spoiled, np.nan, best)
+        hits = xp.either(nans, xp.both(hits, ~spoiled[keep]))
     return best, xp.min(xp.where(hits, labels, int(np.iinfo(xp.dtype(labels)).max)), dim)
 
 

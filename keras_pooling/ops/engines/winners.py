@@ -119,12 +119,12 @@ def _collect(
     if slide and slide.overlap <= _MOST_SLICES:
         over: Iterator[tuple[Array, ...]]
         over = zip(*(slicing.windows_over(xp, part, dim, slide) for part in parts))
-        hits = [[xp.where(won == cells, x, 0) for x in kept] for won, *kept in over]
+        hits = [[xp.where(xp.equal(won, cells), x, 0) for x in kept] for won, *kept in over]
         total, rest = hits[0]
         for value, label in hits[1:]:
             total, rest = total + value, xp.maximum(rest, label)
         return total, rest
     flipped, cover, _ = covering(xp, axis, table)
     (won, real), (y, _), (rest, _) = (unfold(xp, part, dim, flipped, cover) for part in parts)
-    hit = real & (won == cells[(slice(None),) * (dim + 1) + (None,)])
+    hit = xp.both(real, xp.equal(won, cells[(slice(None),) * (dim + 1) + (None,)]))
     return xp.sum(xp.where(hit, y, 0), dim + 1), xp.max(xp.where(hit, rest, 0), dim + 1)

@@ -183,7 +183,7 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
 def _rise(xp: Arrays, edges: Array, n: Size) -> Array:
     """Whether traced edges rise strictly from 0 to `n`."""
     rising = xp.min(xp.cast(edges[1:] > edges[:-1], "int32"), 0) > 0
-    return rising & (edges[0] == 0) & (edges[-1] == n)
+    return rising & xp.equal(edges[0], 0) & xp.equal(edges[-1], n)
 
 
 def _widest(goal: Target, a: int, edges: Array, n: Size, m: Size) -> int | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends import batching
@@ -33,9 +34,12 @@ def apply_portable(
     if portable.has_plain_gradient(JAX, windows) or kind.is_norm:
         return stock.run(kind, windows, operands, listings)
 
+    # `custom_jvp` traces its arguments, which would put the sampler of known regions in the graph.
+    known = listings if all(isinstance(a, np.ndarray) for a in listings) else ()
+
     @jax.custom_jvp
     def pool(x: Array, *listings: Array) -> Sequence[Array]:
-        return list(stock.run(kind, windows, [x], listings))
+        return list(stock.run(kind, windows, [x], known or listings))
 
     by_rules = functools.partial(apply, name="portable", kind=kind, windows=windows)
     pool.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(by_rules(*a)), args, tangents))

@@ -130,6 +130,9 @@ class TensorFlowArrays(NumPyLike):
         flat = [tf.reshape(self.broadcast(p, shape), [-1]) if p.shape.rank else p for p in parts]
         return self.reshape(self.where(*flat), shape)
 
+    def equal(self, x: Any, y: Any) -> Any:
+        return tf.equal(x, y) if tf.is_tensor(x) or tf.is_tensor(y) else x == y
+
     def isnan(self, x: Array) -> Array:
         return tf.not_equal(x, x)  # LiteRT has no `IsNan`
 

@@ -119,8 +119,8 @@ class TorchArrays(NumPyLike):
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         # LiteRT gathers by int32 alone, and torch takes that for shared cells.
         cells = self.asarray(cells, "int32" if cells.ndim == 1 else "int64")
-        if torch.jit.is_tracing():  # the trace then fails at other sizes instead of misreading them
-            x = x.reshape(self.shape(x))
+        if torch.jit.is_tracing():
+            x = pinned(x)
         if cells.ndim == 1:
             return x.index_select(axis, cells)
         shape, full = [1] * x.ndim, list(x.shape)
@@ -153,3 +153,10 @@ _on_device = functools.cache(TorchArrays)
 
 def arrays(x: torch.Tensor | None) -> TorchArrays:
     return _on_device(torch.device("cpu") if x is None else x.device)
+
+
+def pinned(x: torch.Tensor) -> torch.Tensor:
+    """`x` in `torch.jit.trace`, which then fails at other sizes instead of misreading them."""
+    for axis in range(1, x.ndim):  # one reshape would let 4 x 12 pass for 8 x 6
+        x = x.reshape(*x.shape[:axis], int(x.shape[axis]), *x.shape[axis + 1 :])
+    return x

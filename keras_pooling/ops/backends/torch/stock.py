@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.backends.torch import native
-from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops.backends.torch.namespace import arrays, pinned
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
@@ -24,7 +24,7 @@ def run(
     xp = arrays(x)
     dtype = xp.dtype(x)
     if torch.jit.is_tracing() and not stencils.fits_any_size(windows):
-        x = x.reshape(xp.shape(x))  # the trace then fails at other sizes instead of misreading them
+        x = pinned(x)
         operands = (x, *operands[1:])
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, listings = grids.regularised(windows, listings)
