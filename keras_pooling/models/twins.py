@@ -55,25 +55,29 @@ def pooled(x: Any, box: Box, kind: str, dtype: Any) -> Any:
     if layer := box.as_one_layer(kind, dtype):
         return layer(x)
     for dim, axis, table in box.last_first():
-        weights = None
+        real = scale = np.ones(1)
         if kind == "Max":
             grid = grids.for_maxima(axis, table)
         else:
             cells, real = grids.side_by_side(axis, table)
-            grid, divisor = grids.Grid(cells.ravel(), *[cells.shape[1]] * 2), table.divisor[:, None]
+            grid, divisor = grids.Grid(cells.ravel(), *[cells.shape[1]] * 2), table.divisor
             if box.windows.divisor:
                 divisor = np.array(box.windows.divisor if dim == box.windows.first else 1)
-            weights = (real * grid.size / divisor).ravel()
+            scale = grid.size / divisor
         if not np.array_equal(grid.cells, np.arange(axis.size)):
             x = ops.take(x, grid.cells, axis=dim)
-        if weights is not None and np.any(weights != 1):
-            x = x * along(
-                HOST, weights, dim, x.ndim, "float64" if x.dtype == "float64" else "float32"
-            )
         sizes, strides = [1] * box.windows.rank, [1] * box.windows.rank
         sizes[dim - box.windows.first], strides[dim - box.windows.first] = grid.size, grid.stride
-        x = box.layer(kind, dtype, sizes, strides)(x)
+        # In int8 a pooling op's input may get its output's range, which scaled cells would exceed.
+        x = _times(box.layer(kind, dtype, sizes, strides)(_times(x, real, dim)), scale, dim)
     return x
+
+
+def _times(x: Any, factors: np.ndarray, dim: int) -> Any:
+    if np.all(factors == 1):
+        return x
+    dtype = "float64" if x.dtype == "float64" else "float32"
+    return x * along(HOST, factors.ravel(), dim, x.ndim, dtype)
 
 
 def _beside(cells: np.ndarray, dim: int, ndim: int) -> np.ndarray:
