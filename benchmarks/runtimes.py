@@ -1,0 +1,105 @@
+"""Times a small CNN in ONNX Runtime: with our layers, as their twin, and with Keras's layers."""
+
+import functools
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import machine, options, timing
+from benchmarks.results import KERAS, OURS, Result, Table
+
+TWIN = f"{OURS}_twin"
+_SHAPE = (32, 32, 3)
+
+
+class Job(NamedTuple):
+    label: str
+    fractional: bool
+    batch: int
+
+    @property
+    def name(self):
+        return f"{self.label} {'x'.join(map(str, _SHAPE))}, batch {self.batch}"
+
+
+JOBS = (
+    *(Job("max pooling", False, batch) for batch in (1, 32)),
+    *(Job("fractional max pooling", True, batch) for batch in (1, 32)),
+)
+
+
+def _network(pools):
+    import keras
+
+    stack = [keras.Input(_SHAPE)]
+    for filters, pool in zip((16, 32), pools, strict=True):
+        stack += [keras.layers.Conv2D(filters, 3, padding="same", activation="relu"), pool]
+    return keras.Sequential([*stack, keras.layers.Flatten(), keras.layers.Dense(10)])
+
+
+def _session(model, x):
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = machine.THREADS
+    # Each session has its own threads, which would spin through the next one's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.onnx"))
+        model.export(path, format="onnx", verbose=False)
+        session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+    return functools.partial(session.run, None, {session.get_inputs()[0].name: x})
+
+
+def _runs(job):
+    """A run for each contestant. Each export predicts what its model does."""
+    import keras
+
+    from keras_pooling import from_keras, layers, to_keras
+
+    keras.utils.set_random_seed(0)
+    if job.fractional:
+        ours = _network([layers.FractionalMaxPooling2D(1.5) for _ in range(2)])
+        # Keras has no such layer. Cropped, its 2x2 windows give the same sizes: 32 to 21 to 14.
+        crops = [keras.layers.Cropping2D(cut) for cut in (5, 3)]
+        theirs = _network([keras.Sequential([c, keras.layers.MaxPooling2D(2, 1)]) for c in crops])
+        theirs.set_weights(ours.get_weights())
+    else:
+        theirs = _network([keras.layers.MaxPooling2D() for _ in range(2)])
+        ours = from_keras(theirs)
+    x, runs = np.random.default_rng(0).random((job.batch, *_SHAPE), "float32"), {}
+    for name, model in {OURS: ours, TWIN: to_keras(ours), KERAS: theirs}.items():
+        expected = model(x).numpy()
+        runs[name] = _session(model, x)
+        np.testing.assert_allclose(runs[name]()[0], expected, 0, 1e-4 * abs(expected).max())
+    return runs
+
+
+def run(jobs, given):
+    import onnxruntime
+
+    table = Table([KERAS], (OURS, TWIN))
+    for job in jobs:
+        table.add(Result(job.name, "predict", timing.interleave(_runs(job), given.rounds)))
+    runtime = f"onnxruntime {onnxruntime.__version__}"
+    conditions = machine.conditions(runtime=runtime, allocator=given.allocator)
+    table.write(given.out / f"runtimes-{given.allocator}.csv", conditions)
+
+
+def main():
+    parser = options.parser("benchmarks.runtimes", __doc__)
+    machine.add_allocator_option(parser)
+    given = parser.parse_args()
+    jobs = options.chosen(JOBS, given.only)
+    if machine.is_child():
+        return run(jobs, given)
+    return machine.run_child(
+        "benchmarks.runtimes", given.allocator, sys.argv[1:], KERAS_BACKEND="tensorflow"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
