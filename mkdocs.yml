@@ -22,7 +22,7 @@ nav:
       - Layers: layers.md
       - Ops: ops.md
       - tf.nn and torch functions: compat.md
-      - Engines, averaging and plotting: functions.md
+      - Engines, conversion, averaging and plotting: functions.md
   - Background:
       - Performance: performance.md
       - The paper's experiment: experiment.md

@@ -286,10 +286,14 @@ def in_host_memory(op):
 
 @each(REGULAR + LISTED)
 def test_a_tensorflow_graph_for_a_gpu_keeps_large_tensors_on_it(case, monkeypatch):
+    # The indices that a caller asks for are int32, which TensorFlow keeps on the host.
+    options = {name: value for name, value in case.options.items() if name != "return_indices"}
+    pool = Case(case.op, X, options)
+
     def on_host():
         x = tf.TensorSpec((64, *X.shape[1:]))
-        graph = GRAPH.compiled(with_gradient(GRAPH, case)).get_concrete_function(x).graph
-        plumbing = ("Placeholder", "Identity", "IdentityN", "If", "StatelessIf")
+        graph = GRAPH.compiled(with_gradient(GRAPH, pool)).get_concrete_function(x).graph
+        plumbing = ("Const", "Placeholder", "Identity", "IdentityN", "If", "StatelessIf")
         return {
             op.type
             for op in graph.get_operations()

@@ -1,5 +1,6 @@
 """The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
 
+import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,9 @@ from keras_pooling.ops.backends.tensorflow.unstable import (
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
+
+in_gradient = contextvars.ContextVar("in_gradient", default=False)
+"""Whether the graph is differentiated. Inside a `custom_gradient`, no tape says so."""
 
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
@@ -64,7 +68,8 @@ class TensorFlowArrays(NumPyLike):
     def narrow_index(self) -> str:
         # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
         on_gpu = tf.config.get_visible_devices("GPU") and not under_xla()
-        return "int64" if on_gpu and (self.slices() or in_keras_loop()) else "int32"
+        stays = self.slices() or in_keras_loop() or in_gradient.get()
+        return "int64" if on_gpu and stays else "int32"
 
     def slices(self) -> bool:
         # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.
@@ -151,6 +156,8 @@ class TensorFlowArrays(NumPyLike):
         return tf.reduce_max(x, axis)
 
     def min(self, x: Array, axis: int) -> Array:
+        if x.dtype == tf.int64 and self.narrow_index() == "int64":  # which has no GPU kernel
+            return -tf.reduce_max(-x, axis)
         return tf.reduce_min(x, axis)
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:

@@ -1,5 +1,6 @@
 """The portable engine on TensorFlow, with its pooling ops' faults mended."""
 
+import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow as tf
 from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.backends.probing import exporting_onnx
 from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW as xp
+from keras_pooling.ops.backends.tensorflow.namespace import in_gradient
 from keras_pooling.ops.backends.tensorflow.unstable import under_xla
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
@@ -33,7 +35,7 @@ def run(
         windows, listings = grids.regularised(windows, listings)
     if not (reduces and x.dtype.is_floating) or _has_right_gradient(primitive, x, windows):
         return _forward(primitive, windows, operands, listings)
-    traced = [t for t in listings if tf.is_tensor(t)]
+    traced, taped = [t for t in listings if tf.is_tensor(t)], xp.records(x)
 
     @tf.custom_gradient
     def pool(x: tf.Tensor, *tensors: tf.Tensor) -> Any:
@@ -41,12 +43,18 @@ def run(
         own = [next(given) if tf.is_tensor(t) else t for t in listings]
 
         def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-            dx = _gradient(primitive, windows, tf.stop_gradient(x), dy, own)
+            dx = _marked(True, _gradient, primitive, windows, tf.stop_gradient(x), dy, own)
             return [dx, *[None] * len(tensors)]
 
-        return _forward(primitive, windows, [x], own), gradient
+        return _marked(taped, _forward, primitive, windows, [x], own), gradient
 
     return pool(x, *traced)
+
+
+def _marked(differentiated: bool, function: Callable[..., Any], *args: Any) -> Any:
+    context = contextvars.copy_context()
+    context.run(in_gradient.set, differentiated)
+    return context.run(function, *args)
 
 
 def _forward(
