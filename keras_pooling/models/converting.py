@@ -208,7 +208,8 @@ def _keras_places_right(n: int, m: int) -> bool:
     """Whether Keras's adaptive windows are ours. It divides in float32, and XLA by a reciprocal."""
     products = np.arange(m + 1) * n
     rounded = products.astype(np.float32)
-    return m < n and all(
+    # For one output it also pools a window longer than the axis, which a TensorFlow graph refuses.
+    return 1 < m < n and all(
         np.array_equal(np.floor(edges), products // m)
         and np.array_equal(np.ceil(edges), -(-products // m))
         for edges in (rounded / np.float32(m), rounded * (1 / np.float32(m)))

@@ -18,7 +18,7 @@ def served(folder, model, batches):
 
 
 class Onnx:
-    """A model in ONNX Runtime. `ops` names the nodes of its graph."""
+    """A model in ONNX Runtime. `ops` names its nodes, and `work` those that read the data."""
 
     LAYOUT = frozenset(("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
 
@@ -28,7 +28,13 @@ class Onnx:
 
         path = str(folder / "model.onnx")
         model.export(path, format="onnx", verbose=False, **options)
-        self.ops = [node.op_type for node in onnx.load(path).graph.node]
+        graph = onnx.load(path).graph
+        self.ops, self.work = [node.op_type for node in graph.node], []
+        data = {argument.name for argument in graph.input}
+        for node in graph.node:
+            if node.op_type != "Shape" and data & set(node.input):
+                data.update(node.output)
+                self.work.append(node.op_type)
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])

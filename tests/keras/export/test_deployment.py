@@ -70,7 +70,8 @@ def test_a_twin_exports_the_ops_of_the_keras_model(runtime, tmp_path):
         stack = [
             keras.layers.Conv2D(4, 3),
             module.MaxPooling2D(),
-            module.AveragePooling2D(3, 2, "same"),
+            # On torch, Keras cannot export its own average with "same" padding.
+            module.AveragePooling2D(3, 2, "same" if ON_TENSORFLOW else "valid"),
         ]
         model = convert(keras.Sequential([keras.Input(X.shape[1:]), *stack]))
         model(X[:1])
@@ -89,7 +90,7 @@ def test_windows_that_happen_to_be_regular_are_one_op(tmp_path):
     model, images = keras.Model(x, [pool(x) for pool in pools]), X[:, :8, :8]
     wanted = zoo.host(model(images))
     run = Onnx(tmp_path, model)
-    assert sorted(set(run.ops) - Onnx.LAYOUT) == ["AveragePool", "MaxPool"]
+    assert sorted(set(run.work) - Onnx.LAYOUT) == ["AveragePool", "MaxPool"]
     assert sum("Pool" in op for op in run.ops) == 3
     for y, expected in zip(run([images]), wanted, strict=True):
         assert_near(y, expected, 1e-6)
