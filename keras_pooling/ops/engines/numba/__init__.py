@@ -47,12 +47,17 @@ def obstacle(dtype: str) -> str | None:
     return None
 
 
+def _address(x: np.ndarray) -> int:
+    """`x.ctypes.data`, several times as fast. It is the first member of C's `PyArrayObject`."""
+    return ctypes.c_size_t.from_address(id(x) + object.__basicsize__).value
+
+
 def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < _ALIGNED:
         return np.empty(shape, dtype)
     memory = np.empty(size + CACHE_LINE - 1, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+    return np.ndarray(shape, dtype, memory, -_address(memory) % CACHE_LINE)
 
 
 def run(
@@ -91,7 +96,7 @@ def run(
         operands = [np.ascontiguousarray(operand) for operand in operands]
         listings = [np.ascontiguousarray(listing, np.int32) for listing in listings]
         buffers = operands[0], outputs[0], *operands[1:], *outputs[1:]
-        execute(plan, [x.ctypes.data for x in buffers], [t.ctypes.data for t in listings])
+        execute(plan, [*map(_address, buffers)], [*map(_address, listings)])
     return outputs
 
 
