@@ -79,7 +79,8 @@ SUITES = {
     },
     # What needs only the package's own requirements: no NVRTC, export runtime or notebook.
     "oldest": {
-        "ops": (OPS, {}),
+        # An old torch compiles adaptive pooling anew for each size.
+        "ops": ([*OPS, "-k=not one_torch_program_serves_many_sizes"], {}),
         "engines, bounds checked": (
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,

@@ -1,6 +1,7 @@
 """Every part of JAX that we need and that JAX does not promise to keep."""
 
 import functools
+import importlib
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -98,7 +99,10 @@ def sharded_automatically(
     """`function` with its sharding left to the compiler, and that of its results given."""
     mesh = (jax.typeof(like) if isinstance(like, jax.core.Tracer) else like).sharding.mesh
     results = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
-    return jax.sharding.auto_axes(function, out_sharding=results)
+    home: Any = jax.sharding
+    if not hasattr(home, "auto_axes"):  # as in JAX 0.6.1
+        home = importlib.import_module("jax.experimental.shard")
+    return home.auto_axes(function, out_sharding=results)
 
 
 def ffi_version() -> tuple[int, int]:
