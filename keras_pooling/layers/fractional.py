@@ -33,6 +33,7 @@ class FractionalPooling(WindowPooling):
         "overlapping",
         "seed",
         "per_sample",
+        "rounding",
     )
 
     def __init__(
@@ -47,11 +48,13 @@ class FractionalPooling(WindowPooling):
         data_format: str | None,
         deterministic: bool,
         per_sample: bool,
+        rounding: str,
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, **kwargs)
-        goal = fractional.target(self.rank, pooling_ratio, output_size, boundaries)
+        goal = fractional.target(self.rank, pooling_ratio, output_size, boundaries, rounding)
         self.pooling_ratio, self.output_size = goal.pooling_ratio, goal.output_size
+        self.rounding = goal.rounding
         self.boundaries = goal.boundaries and tuple(tuple(row.tolist()) for row in goal.boundaries)
         self.pseudo_random = arguments.flag("pseudo_random", pseudo_random)
         self.overlapping = arguments.flag("overlapping", overlapping)
@@ -84,7 +87,9 @@ class FractionalPooling(WindowPooling):
         return layer_call
 
     def _target(self) -> fractional.Target:
-        return fractional.target(self.rank, self.pooling_ratio, self.output_size, self.boundaries)
+        return fractional.target(
+            self.rank, self.pooling_ratio, self.output_size, self.boundaries, self.rounding
+        )
 
     def _lengths(self, sizes: Shape) -> Sequence[int | None]:
         goal = self._target()
@@ -128,6 +133,7 @@ class FractionalMaxPooling(FractionalPooling):
         data_format: str | None = None,
         deterministic: bool = False,
         per_sample: bool = False,
+        rounding: str = "floor",
         return_indices: bool = False,
         propagate_nans: bool = True,
         **kwargs: Any,
@@ -148,6 +154,8 @@ class FractionalMaxPooling(FractionalPooling):
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.
+            rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
+                TensorFlow, or `"nearest"`, as in the paper.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
             propagate_nans: With `False`, NaN is skipped instead of winning.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -168,6 +176,7 @@ class FractionalMaxPooling(FractionalPooling):
             data_format=data_format,
             deterministic=deterministic,
             per_sample=per_sample,
+            rounding=rounding,
             **kwargs,
         )
         self.return_indices = arguments.flag("return_indices", return_indices)
@@ -189,6 +198,7 @@ class FractionalAveragePooling(FractionalPooling):
         data_format: str | None = None,
         deterministic: bool = False,
         per_sample: bool = False,
+        rounding: str = "floor",
         **kwargs: Any,
     ) -> None:
         """Takes the means of regions that are drawn anew at each training step.
@@ -207,6 +217,8 @@ class FractionalAveragePooling(FractionalPooling):
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.
+            rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
+                TensorFlow, or `"nearest"`, as in the paper.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -225,6 +237,7 @@ class FractionalAveragePooling(FractionalPooling):
             data_format=data_format,
             deterministic=deterministic,
             per_sample=per_sample,
+            rounding=rounding,
             **kwargs,
         )
 

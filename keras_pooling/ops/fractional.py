@@ -15,7 +15,7 @@ from keras_pooling.ops.geometry.tables import edges_of
 
 def _windows(
     source: entry.Input,
-    target: tuple[Any, Any, Any],
+    target: tuple[Any, Any, Any, Any],
     pseudo_random: Any,
     overlapping: Any,
     seed: Any,
@@ -48,6 +48,7 @@ def fractional_max_pool(
     data_format: str | None = "channels_last",
     return_indices: Literal[False] = False,
     per_sample: bool = False,
+    rounding: str = "floor",
     propagate_nans: bool = True,
 ) -> ArrayT: ...
 @overload
@@ -63,6 +64,7 @@ def fractional_max_pool(
     data_format: str | None = "channels_last",
     return_indices: Literal[True],
     per_sample: bool = False,
+    rounding: str = "floor",
     propagate_nans: bool = True,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
@@ -78,6 +80,7 @@ def fractional_max_pool(
     data_format: str | None = "channels_last",
     return_indices: bool,
     per_sample: bool = False,
+    rounding: str = "floor",
     propagate_nans: bool = True,
 ) -> Any: ...
 @entry.op
@@ -93,6 +96,7 @@ def fractional_max_pool(
     data_format: str | None = "channels_last",
     return_indices: bool = False,
     per_sample: bool = False,
+    rounding: str = "floor",
     propagate_nans: bool = True,
 ) -> Any:
     """The maxima of randomly placed regions, which shrink the input by any factor.
@@ -113,6 +117,7 @@ def fractional_max_pool(
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         per_sample: Each sample of the batch gets regions of its own.
+        rounding: `"nearest"` rounds `n / ratio` as the paper does, and a half upwards.
         propagate_nans: With `False`, NaN is skipped instead of winning.
 
     Returns:
@@ -125,7 +130,7 @@ def fractional_max_pool(
         (8, 17, 17, 3)
     """
     source = entry.spatial(inputs, data_format, "FractionalMaxPooling")
-    target = pooling_ratio, output_size, boundaries
+    target = pooling_ratio, output_size, boundaries, rounding
     regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
     return source.maximum(*regions, propagate_nans=propagate_nans, return_indices=return_indices)
 
@@ -142,10 +147,11 @@ def fractional_average_pool(
     seed: Any = None,
     data_format: str | None = "channels_last",
     per_sample: bool = False,
+    rounding: str = "floor",
 ) -> ArrayT:
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
     source = entry.spatial(inputs, data_format, "FractionalAveragePooling")
-    target = pooling_ratio, output_size, boundaries
+    target = pooling_ratio, output_size, boundaries, rounding
     return source.average(*_windows(source, target, pseudo_random, overlapping, seed, per_sample))
 
 

@@ -15,14 +15,17 @@ from keras_pooling.ops.geometry.tables import between, listing, namespace
 
 
 class Target(NamedTuple):
-    """What fixes the number of windows. Exactly one field is set, with an entry per axis."""
+    """What fixes the number of windows. One of the first three is set, with an entry per axis."""
 
     pooling_ratio: tuple[float, ...] | None
     output_size: tuple[int, ...] | None
     boundaries: tuple[Array, ...] | None
+    rounding: str = "floor"
 
 
-def target(rank: int, pooling_ratio: Any, output_size: Any, boundaries: Any) -> Target:
+def target(
+    rank: int, pooling_ratio: Any, output_size: Any, boundaries: Any, rounding: Any = "floor"
+) -> Target:
     if (pooling_ratio is None) + (output_size is None) + (boundaries is None) != 2:
         raise ValueError(
             "Give exactly one of `pooling_ratio`, `output_size` and `boundaries`. Received: "
@@ -33,6 +36,7 @@ def target(rank: int, pooling_ratio: Any, output_size: Any, boundaries: Any) -> 
         None if pooling_ratio is None else arguments.ratios(pooling_ratio, rank),
         None if output_size is None else arguments.sizes("output_size", output_size, rank),
         None if boundaries is None else _boundaries(boundaries, rank),
+        arguments.option("rounding", rounding, ("floor", "nearest")),
     )
 
 
@@ -61,22 +65,16 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     cells = (
         f"the {n} cells of pooled axis {a}" if type(n) is int else f"the size of pooled axis {a}"
     )
-    if goal.pooling_ratio is not None and type(n) is not int and not xp.open_sizes:
-        return xp.require_size(
-            _symbolic_length(xp, n, goal.pooling_ratio[a]),
-            lambda: refusal("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
-        )
     if goal.pooling_ratio is not None:
-        # TensorFlow's rule. A float64 quotient rounds to the float32 one, even where a compiler
-        # multiplies by the reciprocal.
-        ip = HOST if type(n) is int else xp
-        ratio = float(np.float32(goal.pooling_ratio[a]))
-        quotient = ip.cast(ip.asarray(n, "float32"), "float64") / ip.asarray(ratio, "float64")
-        m = ip.minimum(ip.cast(ip.cast(quotient, "float32"), "int64"), n)
-        return ip.require_size(
-            int(m) if ip is HOST else m,
+        ip, ratio = HOST if type(n) is int else xp, goal.pooling_ratio[a]
+        m = ip.require_size(
+            _quotient(ip, n, ratio),
             lambda: refusal("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
         )
+        if goal.rounding == "nearest":
+            # Up by one if the quotient holds an odd number of halves. Doubling a float is exact.
+            m = m + _quotient(ip, n, ratio, parts=2) % 2
+        return m
     if goal.output_size is not None:
         m = goal.output_size[a]
         return xp.require(
@@ -100,20 +98,32 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     return xp.require(_rise(xp, xp.cast(edges, xp.index), n), m, error)
 
 
-def _symbolic_length(xp: Arrays, n: Size, ratio: float) -> Size:
+def _quotient(xp: Arrays, n: Size, ratio: float, parts: int = 1) -> Size:
+    """`floor(parts * float32(n) / float32(ratio))`, which is TensorFlow's rule for one part."""
+    ratio = float(np.float32(ratio))
+    if type(n) is not int and not xp.open_sizes:
+        return _symbolic_quotient(xp, n, ratio, parts)
+    # A float64 quotient rounds to the float32 one, even where a compiler multiplies by the
+    # reciprocal.
+    quotient = xp.cast(xp.asarray(n, "float32"), "float64") / xp.asarray(ratio / parts, "float64")
+    m = xp.minimum(xp.cast(xp.cast(quotient, "float32"), "int64"), n * parts)
+    return int(m) if xp is HOST else m
+
+
+def _symbolic_quotient(xp: Arrays, n: Size, ratio: float, parts: int) -> Size:
     """The float32 rule in integers, for a size that is a formula and not a tensor.
 
     It is the exact quotient's floor, unless the quotient lies so near the next integer that it
     rounds up. Half a float32's last place is between `2**-25` and `2**-24` of it.
     """
-    top, bottom = float(np.float32(ratio)).as_integer_ratio()
+    top, bottom = (ratio / parts).as_integer_ratio()
     floor = n * bottom // top
     gap, scale = (floor + 1) * top - n * bottom, (floor + 1) * top
-    if xp.at_most(scale + 1, gap * 2**24) and xp.at_most(n, 2**24):
+    if xp.at_most(scale + 1, gap * 2**24) and xp.at_most(n * parts, 2**24):
         return floor
-    if xp.at_most(gap * 2**25 + 1, scale) and xp.at_most(n, 2**24):
+    if xp.at_most(gap * 2**25 + 1, scale) and xp.at_most(n * parts, 2**24):
         return floor + 1
-    return length(HOST, Target((ratio,), None, None), 0, int(n))
+    return _quotient(HOST, int(n), ratio, parts)
 
 
 class Regions(NamedTuple):
