@@ -75,22 +75,38 @@ def test_the_command_explains_bad_input(tmp_path, capsys, files, options, reason
     assert reason in capsys.readouterr().err
 
 
-def test_the_networks_have_like_parameter_counts():
+def test_the_networks_end_at_2x2_with_like_parameter_counts():
     with keras.StatelessScope(initialize_variables=False):  # JAX compiles each initialiser
-        regular, fractional = (experiment.build(n).count_params() for n in experiment.NETWORKS)
-    assert fractional == pytest.approx(regular, rel=0.03)
+        models = [experiment.build(name) for name in experiment.NETWORKS]
+    for model in models:
+        assert model.count_params() == pytest.approx(models[0].count_params(), rel=0.03)
+        (flatten,) = (layer for layer in model.layers if isinstance(layer, keras.layers.Flatten))
+        assert flatten.input.shape[1:3] == (2, 2)
+
+
+def test_no_test_digit_is_trained_on():
+    train, test = experiment.datasets((IMAGES, LABELS), (IMAGES, LABELS))["MNIST, little"]
+    assert len(train[0]) == len(test[0]) == 2500
+    assert set(train[1]) == set(test[1]) == set(range(10))
+    assert not {x.tobytes() for x in train[0]} & {x.tobytes() for x in test[0]}
 
 
 def test_the_table_gives_mean_and_sample_deviation():
-    runs = [{"parameters": 1200, "error": error} for error in (7.0, 8.0, 12.0)]
-    assert experiment.table({"net": runs}).splitlines()[-1] == "| net | 1,200 | 9.00 ± 2.65 |"
+    runs = [
+        {"data": "d", "pooling": "p", **dict(zip(experiment.ERRORS, (error, 1, 2)))}
+        for error in (7.0, 8.0, 12.0)
+    ]
+    last = experiment.table(runs).splitlines()[-1]
+    assert last == "| d | p | 9.00 ± 2.65 | 1.00 ± 0.00 | 2.00 ± 0.00 |"
 
 
-def test_runs_on_the_data_of_keras_datasets(monkeypatch, capsys):
+def test_runs_on_the_data_of_keras_datasets(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", lambda: [(IMAGES, LABELS)] * 2)
-    # One stage is enough to run every line, and compiles much sooner.
-    monkeypatch.setattr(
-        experiment, "NETWORKS", {"tiny": (experiment.NETWORKS["fractional"][0], 1, 2)}
-    )
-    experiment.main(["--epochs", "1", "--seeds", "1"])
-    assert re.search(r"^\| tiny \| [\d,]+( \| \d+\.\d\d){4} \|$", capsys.readouterr().out, re.M)
+    # One stage on one set of data is enough to run every line, and compiles much sooner.
+    monkeypatch.setattr(experiment, "NETWORKS", {"tiny": (experiment.fractional, 1, 2)})
+    monkeypatch.setattr(experiment, "EPOCHS", {"digits": 1})
+    monkeypatch.setattr(experiment, "LITTLE", 4950)
+    experiment.main(["--seeds", "1", "--out", str(tmp_path)])
+    assert re.search(r"^\| digits \| tiny( \| \d+\.\d\d){3} \|$", capsys.readouterr().out, re.M)
+    assert (tmp_path / "experiment.csv").read_text().splitlines()[1].startswith("digits,tiny,0,")
+    assert (tmp_path / "experiment.png").read_bytes().startswith(b"\x89PNG")
