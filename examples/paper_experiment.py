@@ -25,7 +25,7 @@ from keras_pooling.layers import FractionalMaxPooling2D, MaxPooling2D
 BATCH_SIZE = 50
 PASSES = 12
 LITTLE = 2500  # training images
-EPOCHS = {"MNIST, little": 60, "Fashion-MNIST, little": 60, "Fashion-MNIST, all": 7}
+EPOCHS = {"MNIST, little": 60, "Fashion-MNIST, little": 60, "Fashion-MNIST, all": 5}
 ERRORS = ("training", "test, 1 pass", f"test, {PASSES} passes")
 
 fractional = functools.partial(FractionalMaxPooling2D, 2**0.5, overlapping=True, rounding="nearest")
@@ -170,7 +170,7 @@ def plot(runs):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's IDX files (default: download)")
-    parser.add_argument("--epochs", type=int, help="default: 60 on little data, 7 on all")
+    parser.add_argument("--epochs", type=int, help="default: 60 on little data, 5 on all")
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default="out", help="default: %(default)s")
     args = parser.parse_args(argv)
