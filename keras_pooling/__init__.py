@@ -12,12 +12,13 @@ from keras_pooling.ops.entry import explain
 
 if TYPE_CHECKING:
     from keras_pooling import compat, layers, plotting
-    from keras_pooling.models.averaging import predict_averaged
+    from keras_pooling.models.averaging import ensemble, predict_averaged
     from keras_pooling.models.converting import from_keras, to_keras
 
 __version__ = "0.1.0"
 __all__ = [
     "compat",
+    "ensemble",
     "explain",
     "from_keras",
     "layers",
@@ -27,7 +28,12 @@ __all__ = [
     "to_keras",
     "use_engine",
 ]
-_OF_MODELS = {"from_keras": "converting", "predict_averaged": "averaging", "to_keras": "converting"}
+_OF_MODELS = {
+    "ensemble": "averaging",
+    "from_keras": "converting",
+    "predict_averaged": "averaging",
+    "to_keras": "converting",
+}
 
 _registration.register_layers_with_keras()
 

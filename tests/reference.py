@@ -113,11 +113,13 @@ def _fractional_windows(
     overlapping=False,
     seed=None,
     per_sample=False,
+    rounding="floor",
 ):
     """The windows of each sample, or one set for them all."""
     if pooling_ratio is not None:
         ratios = _each(pooling_ratio, len(sizes))
-        output_size = [math.floor(np.float32(n) / np.float32(r)) for n, r in zip(sizes, ratios)]
+        quotients = [float(np.float32(n) / np.float32(r)) for n, r in zip(sizes, ratios)]
+        output_size = [math.floor(q + {"floor": 0, "nearest": 0.5}[rounding]) for q in quotients]
     if boundaries is not None:
         draws = [boundaries]
     elif per_sample and batch:

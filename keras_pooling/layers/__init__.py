@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
         "keras-pooling[torch], and set KERAS_BACKEND to its name."
     ) from error
 
+from keras_pooling.layers import averaged as _averaged  # noqa: F401  (for `load_model`)
 from keras_pooling.layers.adaptive import (
     AdaptiveAveragePooling1D,
     AdaptiveAveragePooling2D,

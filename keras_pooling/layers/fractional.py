@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops import seeds
+from keras_pooling.ops.backends.probing import in_keras_loop
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
@@ -18,7 +20,7 @@ from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import fractional
 
 inference_draw = contextvars.ContextVar("inference_draw", default=0)
-"""The draw that layers use outside training. Only `predict_averaged` sets another."""
+"""The draw that layers use outside training. Only an ensemble sets another."""
 
 
 class FractionalPooling(WindowPooling):
@@ -49,6 +51,7 @@ class FractionalPooling(WindowPooling):
         deterministic: bool,
         per_sample: bool,
         rounding: str,
+        picked_seed: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, **kwargs)
@@ -62,6 +65,8 @@ class FractionalPooling(WindowPooling):
         self.per_sample = arguments.flag("per_sample", per_sample)
         if self.per_sample and self.boundaries:
             raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+        # A config holds a seed in either case, so it also says whether the layer picked it.
+        self._picked_seed = seed is None or arguments.flag("picked_seed", picked_seed)
         self._seed = seeds.fresh() if seed is None else seeds.number(seed)
         self.seed_generator = keras.random.SeedGenerator(self._seed)
 
@@ -72,15 +77,32 @@ class FractionalPooling(WindowPooling):
     @seed.setter
     def seed(self, seed: int) -> None:
         """Training starts again from the first draw of the new seed."""
-        self._seed = seeds.number(seed)
-        self.seed_generator.state.assign([self._seed, 0])
+        self._restart(seeds.number(seed))
+        self._picked_seed = False
+
+    def _restart(self, seed: int) -> None:
+        self._seed = seed
+        self.seed_generator.state.assign([seed, 0])
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["seed"] = np.array(self.seed, np.int32)
+
+    def load_own_variables(self, store: Any) -> None:
+        """The seed is no weight, so that files and lists of weights without it still fit."""
+        entries = {name: store[name] for name in store.keys()}  # noqa: SIM118 (it is no dict)
+        seed = entries.pop("seed", self.seed)
+        super().load_own_variables(entries)
+        if self._picked_seed and seed != self.seed:
+            self._restart(seeds.number(seed))
 
     @property
     def _varies(self) -> bool:
         return not (self.deterministic or self.boundaries)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "deterministic": self.deterministic}
+        own = {"deterministic": self.deterministic, "picked_seed": self._picked_seed}
+        return {**super().get_config(), **own}
 
     def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
         # A repeated call would draw other regions. The backward pass keeps no input in any case.
@@ -106,13 +128,20 @@ class FractionalPooling(WindowPooling):
         state.assign(seed + keras.ops.cast(keras.ops.arange(2), state.dtype))
         return seed
 
+    def _inference_seed(self) -> Any:
+        """A constant, as exports need, unless a weights file could change it after the trace."""
+        traces = keras.backend.backend() != "torch"  # `torch.compile` notices a changed int
+        if traces and self._picked_seed and not self.boundaries and in_keras_loop():
+            return self.seed_generator.state.value[0]
+        return self.seed
+
     def _bound(self, training: Any) -> Pool:
         options = self._arguments()
         if training and self._varies:
             options["seed"] = self._next_draw()
         else:
             draw = inference_draw.get() if self._varies else 0
-            options.update(seed=(self.seed, draw), per_sample=False)
+            options.update(seed=(self._inference_seed(), draw), per_sample=False)
         return functools.partial(self._op, **options)
 
 
@@ -150,7 +179,8 @@ class FractionalMaxPooling(FractionalPooling):
                 length.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)`. With `None` the layer picks one, and saves it.
+            seed: An int in `[0, 2**31)`. With `None` the layer picks one, saves it, and takes
+                that of any weights file that it loads.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.
@@ -213,7 +243,8 @@ class FractionalAveragePooling(FractionalPooling):
                 length.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)`. With `None` the layer picks one, and saves it.
+            seed: An int in `[0, 2**31)`. With `None` the layer picks one, saves it, and takes
+                that of any weights file that it loads.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.

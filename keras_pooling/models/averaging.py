@@ -1,44 +1,84 @@
 """Test-time averaging over fresh regions."""
 
-import operator
-import random
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 import keras
 
-from keras_pooling.layers.fractional import inference_draw
-from keras_pooling.ops import seeds
-from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.layers.averaged import Averaged
+from keras_pooling.layers.base import Pooling
+from keras_pooling.models.rebuilding import layers_within
+from keras_pooling.ops import engines, seeds
+from keras_pooling.ops.core import arguments
 
 
-class _Averaged(keras.Model):
-    """Runs each batch through a model once per draw, so that a generator is read only once."""
-
-    def __init__(self, model: keras.Model, draws: Sequence[int]) -> None:
-        super().__init__(name="averaged", autocast=False)
-        self.model, self.draws = model, tuple(draws)
-        self.built = True
-
-    def _predict(self, x: Any, draw: int) -> Any:
-        token = inference_draw.set(draw)
-        try:
-            y = self.model(x, training=False)
-        finally:
-            inference_draw.reset(token)
-        return keras.tree.map_structure(_summable, y)
-
-    def call(self, x: Any) -> Any:
-        total = self._predict(x, self.draws[0])
-        for draw in self.draws[1:]:
-            total = keras.tree.map_structure(operator.add, total, self._predict(x, draw))
-        return keras.tree.map_structure(lambda y: y / len(self.draws), total)
+def _check(model: Any) -> None:
+    if not isinstance(model, keras.Layer):
+        raise arguments.refusal("model", "must be a Keras model", model, TypeError)
 
 
-def _summable(y: Any) -> Any:
-    return keras.ops.cast(
-        y, dtypes.widened(dtypes.averaged(keras.backend.standardize_dtype(y.dtype)))
-    )
+def ensemble(model: keras.Model, passes: int = 12, *, seed: int = 0) -> keras.Model:
+    """The mean of `predict_averaged` as a model, to compile, evaluate, save, export or convert.
+
+    It shares the model's weights. Its graph holds the model once for each pass.
+
+    Args:
+        model: A Keras model.
+        passes: The number of draws.
+        seed: An int in `[0, 2**31)` that picks the draws.
+
+    Returns:
+        A model that is not yet compiled, with the same inputs and structure of outputs. It is
+        Functional if `model` has an `Input`.
+
+    Example:
+        >>> import keras, keras_pooling
+        >>> pooling = keras_pooling.layers.FractionalMaxPooling1D(1.5)
+        >>> keras_pooling.ensemble(keras.Sequential([keras.Input((9, 1)), pooling])).output_shape
+        (None, 6, 1)
+    """
+    _check(model)
+    name = f"{model.name}_ensemble"
+    if not getattr(model, "inputs", None):
+        return Averaged(model, passes, seed, name=name)
+    inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    outputs = Averaged(model, passes, seed)(inputs)
+    return keras.Model(inputs, _named_as(model, outputs), name=name)
+
+
+def _named_as(model: keras.Model, outputs: Any) -> Any:
+    """Losses and targets may be keyed by the names of the layers that give the outputs."""
+    names, flat = getattr(model, "output_names", []), keras.tree.flatten(outputs)
+    if len({*names} - {x.name for x in model.inputs}) != len(flat):
+        return outputs
+    named = [keras.layers.Identity(name=name, dtype=y.dtype)(y) for name, y in zip(names, flat)]
+    return keras.tree.pack_sequence_as(outputs, named)
+
+
+@dataclasses.dataclass
+class _Kept:
+    """An ensemble that may have been compiled. In a tuple, Keras would find it and save it."""
+
+    made_for: list[Any]
+    averaged: Averaged
+
+
+def _compiled(model: keras.Layer, passes: int, seed: int) -> Averaged:
+    """An ensemble that runs as `model.predict` does, and is traced again whenever that would be."""
+    if not isinstance(model, keras.Model):
+        return Averaged(model, passes, seed)
+    model.make_predict_function()  # it is lazy, and `compile` replaces it
+    within = list(layers_within(model))
+    made_for = [passes, seed, engines.requested(), model.predict_function, [*map(id, within)]]
+    made_for += [layer.get_config() for layer in within if isinstance(layer, Pooling)]
+    kept = vars(model).get("_keras_pooling_ensemble")
+    if kept is None or kept.made_for != made_for:
+        kept = vars(model)["_keras_pooling_ensemble"] = _Kept(
+            made_for, Averaged(model, passes, seed)
+        )
+        options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
+        kept.averaged.compile(optimizer=None, **options)
+    return kept.averaged
 
 
 def predict_averaged(
@@ -53,7 +93,8 @@ def predict_averaged(
     """The mean prediction over several draws of every fractional layer's regions.
 
     Only the regions vary: dropout and batch normalisation stay in inference mode, a layer with
-    `deterministic=True` keeps its regions, and the model is left as it was.
+    `deterministic=True` keeps its regions, and the model is left as it was. It runs as
+    `model.predict` does, and a later call with the same `passes` and `seed` compiles nothing.
 
     Args:
         model: A Keras model.
@@ -72,19 +113,15 @@ def predict_averaged(
         >>> keras_pooling.predict_averaged(model, np.ones((4, 9, 1)), verbose=0).shape
         (4, 6, 1)
     """
-    if not isinstance(model, keras.Layer):
-        raise arguments.refusal("model", "must be a Keras model", model, TypeError)
-    generator = random.Random(seeds.number(seed))
-    # `random()` is the one method whose sequence Python keeps from version to version.
-    draws = [int(generator.random() * seeds.LIMIT) for _ in range(arguments.size("passes", passes))]
+    _check(model)
     batch_size = arguments.size("batch_size", batch_size)
-    averaged = _Averaged(model, draws)
-    averaged.compile(optimizer=None, run_eagerly=True, jit_compile=False)
-    state = [(variable, variable.value) for variable in model.variables]
+    averaged = _compiled(model, arguments.size("passes", passes), seeds.number(seed))
+    # On JAX, `predict` takes the values out of the variables, and loses them if it is stopped.
+    at_risk = model.variables if keras.backend.backend() == "jax" else []
+    spare = [keras.ops.copy(variable.value) for variable in at_risk]
     try:
         return averaged.predict(x, batch_size=batch_size, verbose=verbose)
     except BaseException:
-        # On JAX, `predict` takes the values out of the variables, and loses them if it is stopped.
-        for variable, value in state:
+        for variable, value in zip(at_risk, spare):
             variable.assign(value)
         raise

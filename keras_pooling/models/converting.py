@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_pooling import layers
-from keras_pooling.layers import adaptive, channel, fractional, pyramid, regular, unpool
+from keras_pooling.layers import adaptive, averaged, channel, fractional, pyramid, regular, unpool
 from keras_pooling.layers.base import Pooling
 from keras_pooling.models import twins
 from keras_pooling.models.rebuilding import Rebuilder, layers_within, mask_of
@@ -95,6 +95,8 @@ class _ToKeras(Rebuilder):
         """By a symbolic tensor's id: the tensor, and the windows whose indices it holds."""
         self._masked: dict[int, Any] = {}
         """The inputs of nested models that are called with a mask."""
+        self._draw = 0
+        """That of the fractional layers. It is another in each pass of an ensemble."""
 
     def carry(self, old: Any, new: Any) -> None:
         if id(old) in self._boxes:
@@ -109,6 +111,8 @@ class _ToKeras(Rebuilder):
         return super().copy(layer)
 
     def replacement(self, layer: keras.Layer, inputs: Any, name: str) -> keras.Layer | None:
+        if isinstance(layer, averaged.Averaged):
+            return self._side_by_side(layer, inputs, name)
         if not isinstance(layer, Pooling):
             return None
         if not type(layer).call.__module__.startswith("keras_pooling."):
@@ -120,7 +124,7 @@ class _ToKeras(Rebuilder):
             remedy = "Export the model as it is, or build it without the mask"
             raise _no_twin(layer, "it is given a mask, which Keras's pooling ignores", remedy)
         floating = all(x.dtype in dtypes.FLOATS for x in tensors[:1])
-        if floating and (stock := _stock_layer(layer, inputs, name)):
+        if floating and (stock := _stock_layer(layer, inputs, name, self._draw)):
             return stock
         if not tensors or None in _needed_sizes(layer, tensors):
             remedy = "Give the model an `Input` with fixed sizes"
@@ -128,6 +132,22 @@ class _ToKeras(Rebuilder):
         entered = [self._entered(x) for x in tensors]
         outputs = self._twin(layer, *entered)
         return keras.Model(entered if len(entered) > 1 else entered[0], outputs, name=name)
+
+    def _side_by_side(self, layer: averaged.Averaged, inputs: Any, name: str) -> keras.Model:
+        """The mean of a twin for each pass of an ensemble. They share all that stays the same."""
+        parts = [list(layers_within(part)) for part in getattr(layer.model, "layers", ())]
+        varying = {id(layer.model)}
+        for within in parts:
+            if any(isinstance(held, fractional.FractionalPooling) for held in within):
+                varying.update(map(id, within))
+        entered = keras.tree.map_structure(lambda x: self._entered(x, x.name), inputs)
+        passes, outer = [], self._draw
+        for self._draw in layer.draws:
+            self._made = {key: made for key, made in self._made.items() if key[0] not in varying}
+            # `call` lays a pass out in this graph: Keras cannot load a layer that two models share.
+            passes.append(self._new(layer.model, entered).call(entered))
+        self._draw = outer
+        return keras.Model(entered, averaged.mean(passes), name=name)
 
     def _twin(self, layer: Any, x: Any, *others: Any) -> Any:
         """Stock pooling takes floats alone, and rounds sums in 16 bits."""
@@ -144,7 +164,7 @@ class _ToKeras(Rebuilder):
             return _cast(self._unpooled(layer, x, *others), dtype)
         if isinstance(layer, pyramid.SpatialPyramidPooling):
             return _cast(_pyramid(layer, x, kind), dtype)
-        box = _box(layer, x.shape)
+        box = _box(layer, x.shape, self._draw)
         if layer.return_indices:
             y, indices = twins.with_indices(x, box)
             self._boxes[id(indices)] = indices, box
@@ -175,7 +195,7 @@ def _needed_sizes(layer: Any, tensors: list[Any]) -> list[int | None]:
     return [n for x in tensors for n in x.shape[slice(1, None) if flattens else layer._spatial]]
 
 
-def _stock_layer(layer: Any, x: Any, name: str) -> keras.Layer | None:
+def _stock_layer(layer: Any, x: Any, name: str, draw: int) -> keras.Layer | None:
     """Keras's layer of the same kind, if it computes the same."""
     kind, policy = "Max" if layer._selects else "Average", layer.dtype_policy
     options = {"data_format": layer.data_format, "dtype": policy, "name": name}
@@ -201,7 +221,7 @@ def _stock_layer(layer: Any, x: Any, name: str) -> keras.Layer | None:
         lengths: Any = tuple(layer._lengths(sizes))
         if all(map(_keras_places_right, sizes, lengths)):
             return stock(lengths if layer.rank > 1 else lengths[0], **options)
-    return _box(layer, x.shape).as_one_layer(kind, policy, name)
+    return _box(layer, x.shape, draw).as_one_layer(kind, policy, name)
 
 
 def _keras_places_right(n: int, m: int) -> bool:
@@ -216,7 +236,7 @@ def _keras_places_right(n: int, m: int) -> bool:
     )
 
 
-def _box(layer: Any, shape: tuple[int, ...]) -> Box:
+def _box(layer: Any, shape: tuple[int, ...], draw: int) -> Box:
     """The windows of a layer at inference."""
     if isinstance(layer, channel.ChannelPooling):
         rules = sliding.rules(1, layer.pool_size, layer.strides)
@@ -233,9 +253,9 @@ def _box(layer: Any, shape: tuple[int, ...]) -> Box:
     if layer.boundaries:
         regions = fractional_windows.given(HOST, layer._target(), sizes, layer.overlapping)
     else:
-        draw = Draw(layer.pseudo_random, layer.overlapping, per_sample=False)
-        seeds = np.array([layer.seed, 0], np.int32)
-        regions = fractional_windows.drawn(HOST, layer._target(), sizes, seeds, draw, None)
+        how = Draw(layer.pseudo_random, layer.overlapping, per_sample=False)
+        seeds = np.array([layer.seed, 0 if layer.deterministic else draw], np.int32)
+        regions = fractional_windows.drawn(HOST, layer._target(), sizes, seeds, how, None)
     return Box.of(Windows(first, regions.axes, draw=regions.draw), regions.listings)
 
 

@@ -1,10 +1,11 @@
 """Builds a model anew with some of its layers replaced, and a copy of every other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
+from keras_pooling.layers.averaged import Averaged
 from keras_pooling.ops.core.arguments import refusal
 
 _Functional = type(keras.Model(_probe := keras.Input(()), _probe))
@@ -13,13 +14,18 @@ _Functional = type(keras.Model(_probe := keras.Input(()), _probe))
 
 def layers_within(layer: keras.Layer) -> Iterator[keras.Layer]:
     """The layer and, at any depth, those that it holds."""
-    seen, waiting = {id(layer)}, [layer]
-    while waiting:
-        yield (current := waiting.pop())
-        for held in keras.tree.flatten([*vars(current).values(), *getattr(current, "layers", ())]):
-            if isinstance(held, keras.Layer) and id(held) not in seen:
-                seen.add(id(held))
-                waiting.append(held)
+    seen: set[int] = set()
+    waiting: list[Any] = [layer]
+    while waiting:  # `keras.tree` would fail to sort the keys of a compiled model's dicts
+        current = waiting.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        if isinstance(current, keras.Layer):
+            yield current
+            waiting += [*vars(current).values(), *getattr(current, "layers", ())]
+        elif isinstance(current, Mapping | list | tuple):
+            waiting += current.values() if isinstance(current, Mapping) else current
 
 
 def mask_of(x: Any) -> Any:
@@ -35,7 +41,8 @@ class Rebuilder:
     """Walks a model's graph. A subclass says what stands in for a layer."""
 
     def __init__(self) -> None:
-        self._made: dict[Any, Any] = {}
+        self._made: dict[tuple[int, str | None], Any] = {}
+        """By the old layer's id and, if they matter, its inputs' shapes."""
         self._copies: list[tuple[Any, Any]] = []
         self._names: dict[int, int] = {}
 
@@ -66,12 +73,12 @@ class Rebuilder:
     def _new(self, layer: Any, inputs: Any) -> Any:
         """A layer that is shared stays so, unless its replacement depends on the inputs' shapes."""
         shapes = str([getattr(x, "shape", None) for x in keras.tree.flatten(inputs)])
-        if made := self._made.get(id(layer)) or self._made.get((id(layer), shapes)):
+        if made := self._made.get((id(layer), None)) or self._made.get((id(layer), shapes)):
             return made
         uses = self._names[id(layer)] = self._names.get(id(layer), 0) + 1
         name = layer.name if uses == 1 else f"{layer.name}_{uses}"
         if isinstance(layer, keras.Layer) and (made := self.replacement(layer, inputs, name)):
-            self._made[(id(layer), shapes) if isinstance(made, keras.Model) else id(layer)] = made
+            self._made[id(layer), shapes if isinstance(made, keras.Model) else None] = made
             return made
         if isinstance(layer, keras.Sequential):
             made = self._sequential(layer, inputs, name)
@@ -83,10 +90,12 @@ class Rebuilder:
                 frame = keras.KerasTensor((inputs.shape[0], *inputs.shape[2:]), inputs.dtype)
             options = {key: value for key, value in layer.get_config().items() if key != "layer"}
             made = type(layer)(self._new(layer.layer, frame), **options | {"name": name})
+        elif isinstance(layer, Averaged):
+            made = Averaged(self._new(layer.model, inputs), layer.passes, layer.seed, name=name)
         elif isinstance(layer, keras.layers.Pipeline):
             made = type(layer)(self._chain(layer.layers, inputs), name=name)
         else:
-            self._made[id(layer)] = made = self.copy(layer)
+            self._made[id(layer), None] = made = self.copy(layer)
             return made
         self._made[id(layer), shapes] = made
         return made

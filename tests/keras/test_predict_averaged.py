@@ -1,6 +1,8 @@
 """Test-time averaging."""
 
+import gc
 import random
+import weakref
 
 import keras
 import numpy as np
@@ -100,7 +102,7 @@ def test_only_regions_vary_and_the_model_is_left_as_it_was():
     assert state
     assert_close(predict_averaged(model, X, 3, verbose=0), mean_of_draws(3) / 2)
     with pytest.raises(ValueError, match="pooling_ratio"):
-        predict_averaged(model, X[:, :1], 3, verbose=0)
+        predict_averaged(model, X[:, :1], 2, verbose=0)
     for variable, value in zip(model.variables, state, strict=True):
         np.testing.assert_array_equal(host(variable), value)
     assert model.get_config() == config and not model.run_eagerly
@@ -122,3 +124,51 @@ def test_progress_bar_shows_unless_turned_off(capsys):
 def test_bad_argument_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=f"Received: {name}="):
         predict_averaged(**{"model": pooling(), "x": X, name: value})
+
+
+class Counter(keras.Layer):
+    calls, factor = 0, 1
+
+    def call(self, x):
+        self.calls += 1
+        return x * self.factor
+
+
+def test_it_is_traced_once_and_again_after_a_change():
+    counter = Counter()
+    model = pooling(counter)
+    predict_averaged(model, X, 3, batch_size=2, verbose=0)
+    counter.calls = 0
+    predict_averaged(model, X, 3, batch_size=2, verbose=0)
+    assert counter.calls == (9 if keras.backend.backend() == "torch" else 0)  # as `predict` runs
+    counter.factor = 2
+    model.compile()
+    assert_close(predict_averaged(model, X, 3, batch_size=2, verbose=0), 2 * mean_of_draws(3))
+    model.layers[0].deterministic = True
+    fixed = ops.fractional_average_pool(X, 1.5, seed=4)
+    assert_close(predict_averaged(model, X, 3, batch_size=2, verbose=0), 2 * fixed)
+
+
+def test_what_it_keeps_is_not_saved_and_does_not_keep_the_model(tmp_path):
+    model = pooling(keras.layers.Dense(2))
+    model.save_weights(tmp_path / "before.weights.h5")
+    predict_averaged(model, X, 2, verbose=0)
+    model.save_weights(tmp_path / "after.weights.h5")
+    assert len({path.stat().st_size for path in tmp_path.iterdir()}) == 1
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_an_interrupt_after_some_batches_leaves_the_weights():
+    def batches():
+        yield from [(X,)] * 8
+        raise RuntimeError("interrupted")
+
+    model = pooling(keras.layers.Dense(2))
+    weights = model.get_weights()
+    with pytest.raises(Exception, match="interrupted"):
+        predict_averaged(model, batches(), 2, verbose=0)
+    for now, then in zip(model.get_weights(), weights, strict=True):
+        np.testing.assert_array_equal(now, then)

@@ -88,3 +88,14 @@ def test_op_advances_a_seed_generator():
     for draw in range(2):
         y = ops.fractional_average_pool(x, 1.5, seed=generator)
         np.testing.assert_allclose(host(y), drawn(5, draw), atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "stages", "ratio"), [(36, 6, 2**0.5), (94, 12, 2 ** (1 / 3))])
+@pytest.mark.parametrize("known", [True, False])
+def test_the_networks_of_the_paper_end_at_2x2(size, stages, ratio, known):
+    model = keras.Sequential([keras.Input((size, size, 1) if known else (None, None, 1))])
+    for _ in range(stages):
+        model.add(keras.layers.Conv2D(1, 2, kernel_initializer="ones"))
+        model.add(layers.FractionalMaxPooling2D(ratio, rounding="nearest"))
+    assert model.output_shape[1:3] == ((2, 2) if known else (None, None))
+    assert model.predict_on_batch(np.ones((1, size, size, 1))).tolist() == [[[[4**stages]] * 2] * 2]

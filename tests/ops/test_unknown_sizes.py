@@ -1,5 +1,7 @@
 """One TensorFlow graph for inputs of any size."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -46,6 +48,7 @@ CALLS = [
     ("adaptive_average_pool", {"output_size": 7}),
     ("channel_max_pool", {"pool_size": 2, "strides": 1}),
     ("lp_pool", {"pool_size": 4, "p": 3}),
+    ("fractional_max_pool", {"pooling_ratio": 2**0.5, "rounding": "nearest", "seed": 1}),
 ]
 
 
@@ -81,13 +84,14 @@ def test_adaptive_average_of_an_unknown_length():
     check(case, OneGraph())
 
 
-def test_a_ratio_gives_the_same_length_as_for_a_known_size():
-    for ratio in (1.1, 1.2, 2**0.5):
-        length = OneGraph().compiled(
-            lambda x, ratio=ratio: tf.shape(ops.fractional_max_pool(x, ratio, seed=0))[1]
-        )
+@pytest.mark.parametrize(("rounding", "half"), [("floor", 0), ("nearest", 0.5)])
+def test_a_ratio_gives_the_same_length_as_for_a_known_size(rounding, half):
+    for ratio in (1.1, 1.2, 2**0.5, 2):
+        pool = functools.partial(ops.fractional_max_pool, pooling_ratio=ratio, rounding=rounding)
+        length = OneGraph().compiled(lambda x, pool=pool: tf.shape(pool(x, seed=0))[1])
         for n in range(2, 100):
-            assert length(tf.ones((1, n, 1))) == np.floor(np.float32(n) / np.float32(ratio))
+            expected = np.floor(np.float32(n) / np.float32(ratio) + half)
+            assert length(tf.ones((1, n, 1))) == pool(np.ones((1, n, 1))).shape[1] == expected
 
 
 def test_unpooling_to_the_size_of_the_input(engine):

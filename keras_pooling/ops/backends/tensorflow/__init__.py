@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_pooling.ops import engines
+from keras_pooling.ops.backends.probing import in_keras_loop
 from keras_pooling.ops.backends.tensorflow import buffers, derivatives, stock, unstable
 from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW, device_type
 from keras_pooling.ops.core import primitives
@@ -56,7 +57,7 @@ def site(x: tf.Tensor) -> Site:
             "TensorFlow keeps nearly all of a GPU's memory, and the kernels' results are CuPy's"
         )
         return Site(device, what, buffers.renumbered(), unwise, buffers.gpu_of(x))
-    if not (_training.get() or unstable.in_keras_loop()):
+    if not (_training.get() or in_keras_loop()):
         unwise = "a graph outside training and Keras's own loops may be exported"
     elif tf.distribute.has_strategy():
         unwise = "it runs under a distribution strategy"

@@ -8,12 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow.unstable import (
-    in_keras_loop,
-    obstacle,
-    recording,
-    under_xla,
-)
+from keras_pooling.ops.backends.probing import in_keras_loop
+from keras_pooling.ops.backends.tensorflow.unstable import obstacle, recording, under_xla
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike

@@ -5,15 +5,11 @@ Once one is gone, only `under_xla` is still asked, and gives the safe answer.
 
 import ctypes
 import functools
-import sys
-import traceback
 
 import tensorflow as tf
 
 from keras_pooling.ops.backends import probing
 
-_STEPS = ("train_step", "test_step", "predict_step")
-_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 _C_FUNCTIONS = """
     AllocateOutput DeleteStatus DeleteTensor Dim ExpectedOutputDataType GetCode GetInput Message
     NewKernelBuilder NewOpDefinitionBuilder NewStatus NumDims NumInputs OpDefinitionBuilderAddAttr
@@ -41,22 +37,6 @@ def recording() -> bool:
 def forbid_saving(reason: str) -> None:
     """Makes `tf.saved_model.save` refuse the graph that is being traced."""
     tf.compat.v1.get_default_graph().mark_as_unsaveable(reason)
-
-
-def in_keras_loop() -> bool:
-    """Whether this trace is a step of Keras's `fit`, `evaluate` or `predict`, which none exports.
-
-    A `tf.function` of the user's in between does not count: an export could reuse its trace.
-    """
-    in_step = False
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if in_step and name in _LOOPS and module.startswith("keras."):
-            return True
-        if not in_step and module.startswith("tensorflow.python.eager.polymorphic_function"):
-            return False
-        in_step = in_step or name in _STEPS
-    return False
 
 
 def add_op(op_type: str, **arguments: object) -> list[tf.Tensor]:

@@ -1,0 +1,73 @@
+"""The layer inside an ensemble: one model, run on several draws of its regions."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_pooling.layers.base import saveable
+from keras_pooling.layers.fractional import inference_draw
+from keras_pooling.ops import seeds
+from keras_pooling.ops.core import arguments, dtypes
+
+
+def _mean_dtype(y: Any) -> str:
+    return dtypes.widened(dtypes.averaged(keras.backend.standardize_dtype(y.dtype)))
+
+
+def mean(passes: Sequence[Any]) -> Any:
+    """The mean of each output. Keras's layer keeps a step that any pass's mask has."""
+
+    def of_one(*outputs: Any) -> Any:
+        dtype = _mean_dtype(outputs[0])
+        if keras.backend.standardize_dtype(outputs[0].dtype) not in dtypes.FLOATS:
+            outputs = tuple(keras.ops.cast(y, dtype) for y in outputs)
+        return keras.layers.Average(dtype=dtype)(list(outputs))
+
+    return keras.tree.map_structure(of_one, *passes)
+
+
+@saveable
+class Averaged(keras.Model):
+    """The passes stand side by side, so that an export holds each one's regions as constants."""
+
+    def __init__(self, model: keras.Layer, passes: int, seed: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.passes, self.seed = arguments.size("passes", passes), seeds.number(seed)
+        self.model = model
+        self.built = model.built
+
+    @property
+    def draws(self) -> list[int]:
+        """The draw number of each pass. Saved ensembles depend on these."""
+        generator = random.Random(self.seed)
+        # `random()` is the one method whose sequence Python keeps from version to version.
+        return [int(generator.random() * seeds.LIMIT) for _ in range(self.passes)]
+
+    def _pass(self, inputs: Any, draw: int) -> Any:
+        token = inference_draw.set(draw)
+        try:
+            return self.model(inputs, training=False)
+        finally:
+            inference_draw.reset(token)
+
+    def call(self, inputs: Any) -> Any:
+        return mean([self._pass(inputs, draw) for draw in self.draws])
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        outputs = self.model.compute_output_spec(inputs)
+        return keras.tree.map_structure(
+            lambda y: keras.KerasTensor(y.shape, _mean_dtype(y)), outputs
+        )
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None  # the outputs already have theirs
+
+    def get_config(self) -> dict[str, Any]:
+        model = keras.saving.serialize_keras_object(self.model)
+        return {"name": self.name, "model": model, "passes": self.passes, "seed": self.seed}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Averaged":
+        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
