@@ -20,6 +20,16 @@ class Job(NamedTuple):
 _VGG = "MaxPooling2D", (16, 56, 56, 256), (2,)
 _STEM = "MaxPooling2D", (16, 112, 112, 64), (3, 2, "same")
 _SKIP_NANS = ("predict",), (("propagate_nans", False),)
+_MAPS, _TEXT, _EARLY = (32, 14, 14, 512), (32, 512, 256), (16, 56, 56, 64)
+
+
+def _formula(name, layer, shape, formula, **options):
+    """A layer that Keras lacks, beside the same in `keras.ops`."""
+    name, arguments = f"{name} {'x'.join(map(str, shape))}", (layer, shape, formula)
+    return Job(name, "beside_a_formula", arguments, options=tuple(options.items()))
+
+
+_FOLLOWING = {"padded": True, "argument": 4, "follow_mask": True}
 
 JOBS = (
     Job("vgg max 2/2 16x56x56x256", "regular", _VGG),
@@ -35,6 +45,24 @@ JOBS = (
     Job("fractional max 32x94x94x64", "fractional", ((32, 94, 94, 64), 1.41)),
     Job("pyramid 1, 2, 4 16x32x32x256", "pyramid", ((16, 32, 32, 256), (1, 2, 4))),
     Job("masked average 4/4 32x2000x64", "masked", ((32, 2000, 64), 4)),
+    _formula("global max", "GlobalMaxPooling2D", _MAPS, "global_max"),
+    _formula("global average", "GlobalAveragePooling2D", _MAPS, "global_average"),
+    _formula("masked global max", "GlobalMaxPooling1D", _TEXT, "global_max", padded=True),
+    _formula(
+        "masked global average", "GlobalAveragePooling1D", _TEXT, "global_average", padded=True
+    ),
+    _formula("follow_mask max 4", "AdaptiveMaxPooling1D", _TEXT, "following_max", **_FOLLOWING),
+    _formula(
+        "follow_mask average 4",
+        "AdaptiveAveragePooling1D",
+        _TEXT,
+        "following_average",
+        **_FOLLOWING,
+    ),
+    Job("generalised mean 32x14x14x512", "generalized_mean", (_MAPS,)),
+    _formula("blur 3/2", "BlurPooling2D", _EARLY, "blur", argument=3),
+    _formula("blur 5/2", "BlurPooling2D", _EARLY, "blur", argument=5),
+    Job("max and unpool 2/2 16x56x56x64", "unpooling", (_EARLY,)),
     Job("predict_averaged, 12 passes over 128 images", "averaged", (12,), ("predict",)),
     Job("epoch of a small network, 1024 images", "epoch", (1024,), ("training",)),
 )

@@ -7,6 +7,7 @@ import numpy as np
 from keras import layers as stock
 
 import keras_pooling
+from benchmarks import formulas
 from benchmarks.cases import noise
 from benchmarks.results import KERAS, OURS
 from keras_pooling import layers
@@ -81,6 +82,49 @@ def masked(shape, size, step):
         return lambda x: module.AveragePooling1D(size)(stock.Masking()(x))
 
     return _layers(shape, {OURS: behind_a_mask(layers), KERAS: behind_a_mask(stock)}, step)
+
+
+class Padded(keras.Layer):
+    """`pool` with up to half of each sample's steps masked. `Masking` would cost more than it."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.pool = pool
+
+    def build(self, shape):
+        lengths = np.linspace(shape[1] / 2, shape[1], shape[0])[:, None]
+        self.kept = keras.Variable(np.arange(shape[1]) < lengths, dtype="bool", trainable=False)
+
+    def call(self, x):
+        return self.pool(x, mask=self.kept.value)
+
+
+def beside_a_formula(layer, shape, formula, step, padded=False, argument=None, **options):
+    arguments = () if argument is None else (argument,)
+
+    def theirs(x, mask):
+        return getattr(formulas, formula)(x, mask, *arguments)
+
+    pools = {OURS: getattr(layers, layer)(*arguments, **options), KERAS: formulas.Formula(theirs)}
+    if padded:
+        pools = {name: Padded(pool) for name, pool in pools.items()}
+    return _layers(shape, pools, step)
+
+
+def generalized_mean(shape, step):
+    pools = {OURS: layers.GeneralizedMeanPooling2D(), KERAS: formulas.GeneralizedMean()}
+    return _layers(shape, pools, step)
+
+
+def unpooling(shape, step):
+    """Both sides get their indices from our max pooling."""
+    unpools = {
+        OURS: layers.MaxUnpooling2D(output_size=shape[1]),
+        KERAS: formulas.Formula(lambda pair, _: formulas.unpool(*pair, shape[1])),
+    }
+    pool = layers.MaxPooling2D(return_indices=True)
+    pools = {name: lambda x, unpool=unpool: unpool([*pool(x)]) for name, unpool in unpools.items()}
+    return _layers(shape, pools, step)
 
 
 def _network(pool):

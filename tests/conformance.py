@@ -132,6 +132,11 @@ ROWS = [
     _row("bfloat16-sum", _MEAN, signal(np.ones((64, 64)), "bfloat16"), [1], pool_size=64),
     _row("int8", _MAX, signal([1, 5, 3, 2], "int8"), [5, 3], pool_size=2),
     _row("odd-power", "lp_pool", [-1, -2], [9 ** (1 / 3)], pool_size=2, p=3),
+    _row("blur", "blur_pool", [0, 4, 0, 8], [2, 3], gradient=[0.5, 0.75, 0.5, 0.25]),
+    _row("blur-float16", "blur_pool", signal([60000] * 4, "float16"), [60000] * 3, pool_size=4,
+         strides=1),
+    _row("blur-too-short", "blur_pool", [1, 2], pool_size=5, refusal="needs 3 cells"),
+    _row("nearest", _FRACTIONAL, [1, 2, 3], pooling_ratio=2**0.5, seed=0, rounding="nearest"),
     _row("empty-batch", _MAX, np.zeros((0, 4, 4, 1), "float32"), [], gradient=[], pool_size=2),
 ]
 # fmt: on
@@ -198,6 +203,7 @@ def _fractional_options(pick, sizes):
         "pseudo_random": pick.random() < 0.5,
         "seed": pick.choice([pick.randrange(2**31), (pick.randrange(9), pick.randrange(2**31))]),
         "per_sample": pick.random() < 0.3,
+        "rounding": pick.choice(["floor", "nearest"]),
     }
 
 
@@ -216,6 +222,11 @@ def random_case(pick, op, dtype, name=""):
         options = {"pool_size": pool_size, "strides": pick.choice([None, None, 1, 2, 5])}
     elif op.startswith("adaptive"):
         options = {"output_size": tuple(pick.randint(1, pick.choice([3, n + 3])) for n in sizes)}
+    elif op == "blur_pool":
+        options = pick.choice([{}, {"pool_size": 5}, {"pool_size": 4}, {"strides": None}, None])
+        if options is None:
+            options = {key: [pick.randint(1, 7) for _ in sizes] for key in ("pool_size", "strides")}
+        sizes = tuple(max(n, 7 if options else 2) for n in sizes)
     elif op.startswith("fractional"):
         options = _fractional_options(pick, sizes)
     else:

@@ -288,6 +288,48 @@ def channel_average_pool(x, pool_size, strides=None, data_format="channels_last"
     return _across_channels(average_pool, x, pool_size, strides, data_format)
 
 
+def _blur_terms(n, k, s):
+    """For each output of an axis, its cells and their weights."""
+    margin = (s + k - 2) // 2
+    if margin >= n or n + 2 * margin < k:
+        raise ValueError("Too few cells to reflect, or no output.")
+    cells = [*range(margin, 0, -1), *range(n), *range(n - 2, n - 2 - margin, -1)]
+    return [
+        [(cells[start + t], math.comb(k - 1, t) / 2 ** (k - 1)) for t in range(k)]
+        for start in range(0, len(cells) - k + 1, s)
+    ]
+
+
+def blur_pool(x, pool_size=3, strides=2, data_format="channels_last"):
+    sizes, first = _sizes(x, data_format), 1 if data_format == "channels_last" else 2
+    rules = (_each(value, len(sizes)) for value in (pool_size, strides or pool_size))
+    axes = [_blur_terms(*axis) for axis in zip(sizes, *rules)]
+
+    def mapped(x, backward):
+        for dim, (n, windows) in enumerate(zip(sizes, axes), first):
+            x = np.moveaxis(x.astype(float), dim, 0)
+            y = np.zeros((n if backward else len(windows), *x.shape[1:]))
+            for i, terms in enumerate(windows):
+                for cell, weight in terms:
+                    with np.errstate(all="ignore"):
+                        y[cell if backward else i] += weight * x[i if backward else cell]
+            x = np.moveaxis(y, 0, dim)
+        return x
+
+    return Result(mapped(x, False), None, lambda dy: mapped(dy, True))
+
+
+def global_pool(x, reduce, mask=None, data_format="channels_last"):
+    """`reduce` takes one sample's kept cells as (cells, channels)."""
+    rows = _rows(x, data_format).astype(float)
+    kept = np.ones(rows.shape[:2], bool) if mask is None else mask.reshape(rows.shape[:2])
+    return np.array([reduce(r[k]) if k.any() else np.zeros(r.shape[1]) for r, k in zip(rows, kept)])
+
+
+def generalized_mean(cells, p=3.0, epsilon=1e-6):
+    return np.mean(np.maximum(cells, epsilon) ** p, 0) ** (1 / p)
+
+
 def max_unpool(x, indices, output_size, data_format="channels_last"):
     sizes = _each(output_size, x.ndim - 2)
     rows, targets = _rows(x, data_format), _rows(indices, data_format)

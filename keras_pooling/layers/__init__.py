@@ -18,6 +18,7 @@ from keras_pooling.layers.adaptive import (
     AdaptiveMaxPooling2D,
     AdaptiveMaxPooling3D,
 )
+from keras_pooling.layers.blur import BlurPooling1D, BlurPooling2D, BlurPooling3D
 from keras_pooling.layers.channel import ChannelAveragePooling, ChannelMaxPooling
 from keras_pooling.layers.fractional import (
     FractionalAveragePooling1D,
@@ -44,6 +45,17 @@ from keras_pooling.layers.regular import (
     MaxPooling3D,
 )
 from keras_pooling.layers.unpool import MaxUnpooling1D, MaxUnpooling2D, MaxUnpooling3D
+from keras_pooling.layers.whole import (
+    GeneralizedMeanPooling1D,
+    GeneralizedMeanPooling2D,
+    GeneralizedMeanPooling3D,
+    GlobalAveragePooling1D,
+    GlobalAveragePooling2D,
+    GlobalAveragePooling3D,
+    GlobalMaxPooling1D,
+    GlobalMaxPooling2D,
+    GlobalMaxPooling3D,
+)
 
 # isort: split
 # Keras's short names, so that a change of import is all that a model needs. They are imported
@@ -54,6 +66,12 @@ from keras_pooling.layers.regular import AveragePooling3D as AvgPool3D
 from keras_pooling.layers.regular import MaxPooling1D as MaxPool1D
 from keras_pooling.layers.regular import MaxPooling2D as MaxPool2D
 from keras_pooling.layers.regular import MaxPooling3D as MaxPool3D
+from keras_pooling.layers.whole import GlobalAveragePooling1D as GlobalAvgPool1D
+from keras_pooling.layers.whole import GlobalAveragePooling2D as GlobalAvgPool2D
+from keras_pooling.layers.whole import GlobalAveragePooling3D as GlobalAvgPool3D
+from keras_pooling.layers.whole import GlobalMaxPooling1D as GlobalMaxPool1D
+from keras_pooling.layers.whole import GlobalMaxPooling2D as GlobalMaxPool2D
+from keras_pooling.layers.whole import GlobalMaxPooling3D as GlobalMaxPool3D
 
 __all__ = [
     "AdaptiveAveragePooling1D",
@@ -68,6 +86,9 @@ __all__ = [
     "AvgPool1D",
     "AvgPool2D",
     "AvgPool3D",
+    "BlurPooling1D",
+    "BlurPooling2D",
+    "BlurPooling3D",
     "ChannelAveragePooling",
     "ChannelMaxPooling",
     "FractionalAveragePooling1D",
@@ -76,6 +97,21 @@ __all__ = [
     "FractionalMaxPooling1D",
     "FractionalMaxPooling2D",
     "FractionalMaxPooling3D",
+    "GeneralizedMeanPooling1D",
+    "GeneralizedMeanPooling2D",
+    "GeneralizedMeanPooling3D",
+    "GlobalAveragePooling1D",
+    "GlobalAveragePooling2D",
+    "GlobalAveragePooling3D",
+    "GlobalAvgPool1D",
+    "GlobalAvgPool2D",
+    "GlobalAvgPool3D",
+    "GlobalMaxPool1D",
+    "GlobalMaxPool2D",
+    "GlobalMaxPool3D",
+    "GlobalMaxPooling1D",
+    "GlobalMaxPooling2D",
+    "GlobalMaxPooling3D",
     "LpPooling1D",
     "LpPooling2D",
     "LpPooling3D",

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from keras_pooling import ops
+from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes
+from keras_pooling.ops.core.arrays import Array
 
 
 class AdaptivePooling(WindowPooling):
@@ -17,15 +19,27 @@ class AdaptivePooling(WindowPooling):
     _op: ClassVar[Any]
     _keywords: ClassVar[tuple[str, ...]] = ("output_size",)
 
-    def __init__(self, output_size: OptionalSizes, data_format: str | None, **kwargs: Any) -> None:
+    def __init__(
+        self, output_size: OptionalSizes, data_format: str | None, follow_mask: bool, **kwargs: Any
+    ) -> None:
         super().__init__(data_format, **kwargs)
         self.output_size = arguments.optional_sizes("output_size", output_size, self.rank)
+        self.follow_mask = masking.follows(self, follow_mask, self.output_size)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "follow_mask": self.follow_mask}
 
     def _lengths(self, sizes: Shape) -> Sequence[int | None]:
         return [m or n for n, m in zip(sizes, self.output_size)]
 
     def _bound(self, training: Any) -> Pool:
         return functools.partial(self._op, **self._arguments())
+
+    def _fitted(self, pool: Pool, kept: Array) -> Pool:
+        if not self.follow_mask:
+            return pool
+        options = {name: getattr(self, name) for name in self._keywords}
+        return masking.over_stretches(self, kept, *options.pop("output_size"), **options)
 
 
 class AdaptiveMaxPooling(AdaptivePooling):
@@ -40,6 +54,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
         *,
         return_indices: bool = False,
         propagate_nans: bool = True,
+        follow_mask: bool = False,
         **kwargs: Any,
     ) -> None:
         """Takes the maxima of torch's windows, which pool an input of any size to `output_size`.
@@ -50,6 +65,8 @@ class AdaptiveMaxPooling(AdaptivePooling):
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
             propagate_nans: With `False`, NaN is skipped instead of winning.
+            follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
+                kept step to its last, so that the amount of padding changes nothing.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -58,7 +75,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
             >>> AdaptiveMaxPooling2D((3, 5))(keras.Input((None, None, 8))).shape
             (None, 3, 5, 8)
         """
-        super().__init__(output_size, data_format, **kwargs)
+        super().__init__(output_size, data_format, follow_mask, **kwargs)
         self.return_indices = arguments.flag("return_indices", return_indices)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
@@ -67,7 +84,12 @@ class AdaptiveAveragePooling(AdaptivePooling):
     _op = staticmethod(ops.adaptive_average_pool)
 
     def __init__(
-        self, output_size: OptionalSizes, data_format: str | None = None, **kwargs: Any
+        self,
+        output_size: OptionalSizes,
+        data_format: str | None = None,
+        *,
+        follow_mask: bool = False,
+        **kwargs: Any,
     ) -> None:
         """Takes the means of torch's windows, which pool an input of any size to `output_size`.
 
@@ -75,6 +97,8 @@ class AdaptiveAveragePooling(AdaptivePooling):
             output_size: The spatial size of the result. It may exceed the input's, and `None` in a
                 sequence keeps that axis's length.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
+                kept step to its last, so that the amount of padding changes nothing.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -83,7 +107,7 @@ class AdaptiveAveragePooling(AdaptivePooling):
             >>> AdaptiveAveragePooling2D(7)(keras.Input((None, None, 8))).shape
             (None, 7, 7, 8)
         """
-        super().__init__(output_size, data_format, **kwargs)
+        super().__init__(output_size, data_format, follow_mask, **kwargs)
 
 
 @saveable

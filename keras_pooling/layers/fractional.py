@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -51,7 +52,6 @@ class FractionalPooling(WindowPooling):
         deterministic: bool,
         per_sample: bool,
         rounding: str,
-        picked_seed: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, **kwargs)
@@ -65,8 +65,7 @@ class FractionalPooling(WindowPooling):
         self.per_sample = arguments.flag("per_sample", per_sample)
         if self.per_sample and self.boundaries:
             raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
-        # A config holds a seed in either case, so it also says whether the layer picked it.
-        self._picked_seed = seed is None or arguments.flag("picked_seed", picked_seed)
+        self._picked_seed = seed is None
         self._seed = seeds.fresh() if seed is None else seeds.number(seed)
         self.seed_generator = keras.random.SeedGenerator(self._seed)
 
@@ -91,18 +90,23 @@ class FractionalPooling(WindowPooling):
     def load_own_variables(self, store: Any) -> None:
         """The seed is no weight, so that files and lists of weights without it still fit."""
         entries = {name: store[name] for name in store.keys()}  # noqa: SIM118 (it is no dict)
-        seed = entries.pop("seed", self.seed)
+        seed = seeds.number(entries.pop("seed", self.seed))
         super().load_own_variables(entries)
-        if self._picked_seed and seed != self.seed:
-            self._restart(seeds.number(seed))
+        if seed != self.seed and self._picked_seed:
+            self._restart(seed)
+        elif seed != self.seed and not self.boundaries:
+            warnings.warn(
+                f"Layer {self.name!r} keeps the seed {self.seed} that it was given, so its regions "
+                f"are not those of the saved model. To have those, set its `seed` to {seed}.",
+                stacklevel=1,
+            )
 
     @property
     def _varies(self) -> bool:
         return not (self.deterministic or self.boundaries)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"deterministic": self.deterministic, "picked_seed": self._picked_seed}
-        return {**super().get_config(), **own}
+        return {**super().get_config(), "deterministic": self.deterministic}
 
     def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
         # A repeated call would draw other regions. The backward pass keeps no input in any case.

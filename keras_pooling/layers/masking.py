@@ -1,36 +1,45 @@
-"""Keras masks in the 1-D layers: a masked step counts for nothing."""
+"""Keras masks: a masked cell counts for nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
 
 from keras_pooling.layers.base import SpatialPooling, saveable, step
-from keras_pooling.ops import backends
-from keras_pooling.ops.core import dtypes
+from keras_pooling.ops import adaptive, backends
+from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
 
 
+def covers_cells(mask: Array | None) -> bool:
+    """Whether it is a mask of cells. `TimeDistributed` passes one with an entry a sample."""
+    return mask is not None and len(mask.shape) > 1
+
+
 def applies(layer: SpatialPooling, mask: Array | None) -> bool:
-    """Whether the mask is one of steps. `TimeDistributed` passes one with an entry a sample."""
-    return mask is not None and layer.rank == 1 and len(mask.shape) > 1
+    """Whether the mask is one of a 1-D layer's steps."""
+    return layer.rank == 1 and covers_cells(mask)
 
 
-def steps(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
-    """The mask as booleans with a channel axis."""
-    wanted = (inputs.shape[0], *tuple(inputs.shape)[layer._spatial])
-    fits = len(mask.shape) == 2 and all(
-        a == b for a, b in zip(mask.shape, wanted) if isinstance(a, int) and isinstance(b, int)
+def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
+    """The mask as bools with all of the input's axes. One of a clip's frames covers each frame."""
+    wanted, missing = (
+        (inputs.shape[0], *tuple(inputs.shape)[layer._spatial]),
+        layer.rank + 1 - len(mask.shape),
     )
-    if not fits:
+    if missing < 0 or any(
+        a != b for a, b in zip(mask.shape, wanted) if isinstance(a, int) and isinstance(b, int)
+    ):
         raise ValueError(
-            f"`mask` must have the shape (batch, steps), here {wanted}. "
+            f"`mask` must have the input's batch and spatial axes, here {wanted}. "
             f"Received: mask.shape={tuple(mask.shape)}"
         )
-    return keras.ops.expand_dims(keras.ops.cast(mask, "bool"), _channel_axis(layer))
+    kept = keras.ops.cast(mask, "bool")[(..., *[None] * missing)]
+    return kept[..., None] if layer.data_format == "channels_last" else kept[:, None]
 
 
 def _channel_axis(layer: SpatialPooling) -> int:
@@ -65,6 +74,24 @@ def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False)
         share = share + (1 - pool(keras.ops.ones_like(weights)))
     y = pool(filled(keras.ops.cast(x, dtypes.widened(dtype)), kept)) / filled(share, reached, 1)
     return keras.ops.cast(y, dtype)
+
+
+def follows(layer: SpatialPooling, follow_mask: Any, lengths: Sequence[int | None]) -> bool:
+    """Reads `follow_mask`, for a layer that pools to these lengths."""
+    if not arguments.flag("follow_mask", follow_mask):
+        return False
+    if layer.rank > 1:
+        raise arguments.refusal("follow_mask", "is for 1-D layers alone", follow_mask)
+    if not all(length and length <= MOST_FOLLOWING for length in lengths):
+        rule = f"needs a fixed number of windows up to {MOST_FOLLOWING}, not {tuple(lengths)}"
+        raise arguments.refusal("follow_mask", rule, follow_mask)
+    return True
+
+
+def over_stretches(layer: SpatialPooling, kept: Array, length: int, **options: bool) -> Pool:
+    """Adaptive pooling of each sample's steps from its first kept one to its last."""
+    windows = adaptive.stretch_windows(keras.ops.squeeze(kept, _channel_axis(layer)), length)
+    return lambda x: adaptive.stretch_pool(x, windows, layer._selects, layer.data_format, **options)
 
 
 class _Masker(keras.Layer):
@@ -109,6 +136,10 @@ class WindowPooling(SpatialPooling):
         """The op of this call."""
         raise NotImplementedError
 
+    def _fitted(self, pool: Pool, kept: Array) -> Pool:
+        """The op for this mask."""
+        return pool
+
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Any:
         if self._selects:
             return masked_max(pool, x, kept, self.return_indices)
@@ -119,15 +150,17 @@ class WindowPooling(SpatialPooling):
         with step(training):
             if not applies(self, mask):
                 return pool(inputs)
-            outputs = self._masked(pool, inputs, steps(self, inputs, mask))
+            kept = cells(self, inputs, mask)
+            pool = self._fitted(pool, kept)
+            outputs = self._masked(pool, inputs, kept)
             if training:
                 # Regions may be drawn for this call alone, so `compute_mask` would come too late.
                 # Keras keeps the mask that an output already has.
-                _masker([keras.tree.flatten(outputs)[0], self._pooled_mask(pool, inputs, mask)])
+                _masker([keras.tree.flatten(outputs)[0], self._pooled_mask(pool, kept)])
         return outputs
 
-    def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
-        found = pool(keras.ops.cast(steps(self, inputs, mask), "float32"))
+    def _pooled_mask(self, pool: Pool, kept: Array) -> Array:
+        found = pool(keras.ops.cast(kept, "float32"))
         return keras.ops.squeeze(keras.tree.flatten(found)[0] > 0, _channel_axis(self))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -137,5 +170,6 @@ class WindowPooling(SpatialPooling):
             (length,) = self._lengths(tuple(inputs.shape)[self._spatial])
             pooled = DeferredMask(length)(inputs)
         else:
-            pooled = self._pooled_mask(self._bound(training=False), inputs, mask)
+            kept = cells(self, inputs, mask)
+            pooled = self._pooled_mask(self._fitted(self._bound(training=False), kept), kept)
         return (pooled, None) if self.return_indices else pooled

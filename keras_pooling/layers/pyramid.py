@@ -15,7 +15,7 @@ from keras_pooling.ops.core.arrays import Array
 
 
 class SpatialPyramidPooling(SpatialPooling):
-    _keywords = ("levels", "mode", "propagate_nans")
+    _keywords = ("levels", "mode", "propagate_nans", "follow_mask")
 
     def __init__(
         self,
@@ -24,6 +24,7 @@ class SpatialPyramidPooling(SpatialPooling):
         data_format: str | None = None,
         *,
         propagate_nans: bool = True,
+        follow_mask: bool = False,
         **kwargs: Any,
     ) -> None:
         """Pools adaptively to several sizes, and joins them into one vector of a fixed length.
@@ -35,6 +36,8 @@ class SpatialPyramidPooling(SpatialPooling):
             mode: `"max"` or `"average"`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             propagate_nans: With `False`, maxima skip NaN.
+            follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
+                kept step to its last, so that the amount of padding changes nothing.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -51,6 +54,7 @@ class SpatialPyramidPooling(SpatialPooling):
         mode = arguments.option("mode", mode, ("max", "average", "avg", "mean"))
         self.mode = "max" if mode == "max" else "average"
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
+        self.follow_mask = masking.follows(self, follow_mask, [level[0] for level in self.levels])
         self.supports_masking = self.rank == 1
 
     @property
@@ -92,7 +96,12 @@ class SpatialPyramidPooling(SpatialPooling):
             y = pool(x)
         else:
             masked = masking.masked_max if self._selects else masking.masked_mean
-            y = masked(pool, x, masking.steps(self, x, mask))
+            kept = masking.cells(self, x, mask)
+            if self.follow_mask:
+                pool = masking.over_stretches(
+                    self, kept, *level, propagate_nans=self.propagate_nans
+                )
+            y = masked(pool, x, kept)
         xp = backends.of(y).arrays(y)  # on torch, `keras.ops` would narrow 64-bit types
         if self.data_format == "channels_first":
             y = xp.transpose(y, (0, *range(2, self.rank + 2), 1))

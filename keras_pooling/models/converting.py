@@ -8,7 +8,17 @@ import keras
 import numpy as np
 
 from keras_pooling import layers
-from keras_pooling.layers import adaptive, averaged, channel, fractional, pyramid, regular, unpool
+from keras_pooling.layers import (
+    adaptive,
+    averaged,
+    blur,
+    channel,
+    fractional,
+    pyramid,
+    regular,
+    unpool,
+    whole,
+)
 from keras_pooling.layers.base import Pooling
 from keras_pooling.models import twins
 from keras_pooling.models.rebuilding import Rebuilder, layers_within, mask_of
@@ -104,6 +114,11 @@ class _ToKeras(Rebuilder):
         if mask_of(old) is not None or id(old) in self._masked:
             self._masked[id(new)] = new
 
+    def check_mask(self, layer: keras.Layer) -> None:
+        if isinstance(layer, Pooling) and layer.supports_masking:
+            remedy = "Export the model as it is, or build it without the mask"
+            raise _no_twin(layer, "it is given a mask, which Keras's pooling ignores", remedy)
+
     def copy(self, layer: Any) -> Any:
         if any(isinstance(held, Pooling) for held in layers_within(layer)):
             remedy = "Build it as a Sequential or Functional model"
@@ -118,13 +133,11 @@ class _ToKeras(Rebuilder):
         if not type(layer).call.__module__.startswith("keras_pooling."):
             raise _no_twin(layer, "it overrides `call`", "Move that code to a layer of its own")
         tensors = [x for x in keras.tree.flatten(inputs) if x is not None]
-        if layer.supports_masking and any(
-            mask_of(x) is not None or id(x) in self._masked for x in tensors
-        ):
-            remedy = "Export the model as it is, or build it without the mask"
-            raise _no_twin(layer, "it is given a mask, which Keras's pooling ignores", remedy)
+        if any(mask_of(x) is not None or id(x) in self._masked for x in tensors):
+            self.check_mask(layer)
         floating = all(x.dtype in dtypes.FLOATS for x in tensors[:1])
-        if floating and (stock := _stock_layer(layer, inputs, name, self._draw)):
+        fits = floating or isinstance(layer, whole.GlobalMaxPooling)
+        if fits and (stock := _stock_layer(layer, inputs, name, self._draw)):
             return stock
         if not tensors or None in _needed_sizes(layer, tensors):
             remedy = "Give the model an `Input` with fixed sizes"
@@ -164,6 +177,10 @@ class _ToKeras(Rebuilder):
             return _cast(self._unpooled(layer, x, *others), dtype)
         if isinstance(layer, pyramid.SpatialPyramidPooling):
             return _cast(_pyramid(layer, x, kind), dtype)
+        if isinstance(layer, whole.GlobalPooling):
+            return _cast(_global(layer, x), dtype)
+        if isinstance(layer, blur.BlurPooling):
+            return _cast(twins.blurred(x, layer._spatial.start, layer._rules()), dtype)
         box = _box(layer, x.shape, self._draw)
         if layer.return_indices:
             y, indices = twins.with_indices(x, box)
@@ -175,11 +192,12 @@ class _ToKeras(Rebuilder):
             return _cast(twins.norms(x, box, layer.p), dtype)
         return _cast(twins.pooled(x, box, kind, x.dtype), dtype)
 
-    def _unpooled(self, layer: Any, values: Any, indices: Any, like: Any) -> Any:
-        sizes, (_, box) = like.shape[layer._spatial], self._boxes.get(id(indices), (None, None))
+    def _unpooled(self, layer: Any, values: Any, indices: Any, like: Any = None) -> Any:
+        sizes = layer.output_size or like.shape[layer._spatial]
+        _, box = self._boxes.get(id(indices), (None, None))
         box = box if box and box.windows.sizes == sizes else None
         if box is None and values.shape[0] is None:
-            reason = "its indices do not come straight from the pooling of `like`"
+            reason = "its indices do not come straight from the pooling that it undoes"
             raise _no_twin(layer, reason, "Give the model an `Input` with a fixed `batch_size`")
         return twins.unpooled(values, indices, sizes, layer._spatial.start, box)
 
@@ -191,6 +209,8 @@ def _cast(x: Any, dtype: str) -> Any:
 def _needed_sizes(layer: Any, tensors: list[Any]) -> list[int | None]:
     if isinstance(layer, channel.ChannelPooling):
         return [tensors[0].shape[layer._axis]]
+    if isinstance(layer, whole.GlobalPooling):
+        return []
     flattens = isinstance(layer, unpool.MaxUnpooling | pyramid.SpatialPyramidPooling)
     return [n for x in tensors for n in x.shape[slice(1, None) if flattens else layer._spatial]]
 
@@ -201,6 +221,9 @@ def _stock_layer(layer: Any, x: Any, name: str, draw: int) -> keras.Layer | None
     options = {"data_format": layer.data_format, "dtype": policy, "name": name}
     if layer.return_indices:
         return None
+    if isinstance(layer, whole.GlobalMaxPooling | whole.GlobalAveragePooling):
+        stock = getattr(keras.layers, f"Global{kind}Pooling{layer.rank}D")
+        return stock(keepdims=layer.keepdims, **options)
     if isinstance(layer, regular.MaxPooling | regular.AveragePooling):
         plain = (
             layer.padding in ("valid", "same")
@@ -262,6 +285,14 @@ def _box(layer: Any, shape: tuple[int, ...], draw: int) -> Box:
 def _adaptive_box(first: int, sizes: Any, lengths: Any) -> Box:
     axes = map(functools.partial(adaptive_windows.axis, HOST), sizes, lengths)
     return Box.of(Windows(first, tuple(axes)))
+
+
+def _global(layer: Any, x: Any) -> Any:
+    dims = tuple(range(x.ndim))[layer._spatial]
+    if isinstance(layer, whole.GeneralizedMeanPooling):
+        y = twins.generalized_mean(x, dims, float(layer.p.numpy()), layer.epsilon)
+        return y if layer.keepdims else keras.ops.squeeze(y, dims)
+    return keras.ops.mean(x, dims, layer.keepdims)
 
 
 def _pyramid(layer: Any, x: Any, kind: str) -> Any:

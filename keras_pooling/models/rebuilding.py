@@ -53,6 +53,9 @@ class Rebuilder:
     def carry(self, old: Any, new: Any) -> None:
         """Hears that the symbolic tensor `old` goes by `new` inside or outside a nested model."""
 
+    def check_mask(self, layer: keras.Layer) -> None:
+        """Hears that a layer is given a mask, and raises if its replacement could not take one."""
+
     def rebuild(self, model: keras.Model) -> keras.Model:
         if not isinstance(model, keras.Sequential | _Functional):
             rule = (
@@ -133,6 +136,8 @@ class Rebuilder:
 
     def _functional(self, model: keras.Model, inputs: Any, name: str) -> keras.Model:
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(mask is not None for mask in keras.tree.flatten(kwargs.get("mask"))):
+                self.check_mask(layer)
             new = self._new(layer, args[0] if args else next(iter(kwargs.values())))
             if isinstance(new, keras.Model) and not isinstance(layer, keras.Model):
                 kwargs.pop("mask", None)

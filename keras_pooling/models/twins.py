@@ -15,7 +15,7 @@ from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Table, Windows
-from keras_pooling.ops.geometry import grids
+from keras_pooling.ops.geometry import blur, grids, sliding
 from keras_pooling.ops.geometry.tables import along, tables_of, transposed
 
 
@@ -122,6 +122,25 @@ def norms(x: Any, box: Box, p: float) -> Any:
                 powers = powers * _beside(real, dim, ndim).astype("float32")
             x = x * ops.power(ops.sum(powers, axis=dim + 1), 1 / p)
     return x
+
+
+def blurred(x: Any, first: int, rules: tuple[blur.Blur, ...]) -> Any:
+    for dim, rule in enumerate(rules, first):
+        if rule.copied:
+            x = ops.take(
+                x, np.pad(np.arange(x.shape[dim], dtype=np.int32), rule.copied, "reflect"), dim
+            )
+    for stage in blur.stages(rules):
+        axes = sliding.axes(HOST, stage, x.shape[first : first + len(rules)])
+        x = pooled(x, Box.of(Windows(first, axes)), "Average", x.dtype)
+    return x
+
+
+def generalized_mean(x: Any, dims: tuple[int, ...], p: float, epsilon: float) -> Any:
+    """With the pooled axes kept. It is scaled, so that no power overflows."""
+    x = ops.maximum(x, epsilon)
+    unit = ops.max(x, dims, keepdims=True)
+    return unit * ops.power(ops.mean(ops.power(x / unit, p), dims, keepdims=True), 1 / p)
 
 
 def flattened(x: Any, first: int) -> Any:

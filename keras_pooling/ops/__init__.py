@@ -5,6 +5,7 @@ same kind of array on the same device. A size is one int, or one int per spatial
 """
 
 from keras_pooling.ops.adaptive import adaptive_average_pool, adaptive_max_pool
+from keras_pooling.ops.blur import blur_pool
 from keras_pooling.ops.channel import channel_average_pool, channel_max_pool
 from keras_pooling.ops.fractional import (
     fractional_average_pool,
@@ -19,6 +20,7 @@ __all__ = [
     "adaptive_average_pool",
     "adaptive_max_pool",
     "average_pool",
+    "blur_pool",
     "channel_average_pool",
     "channel_max_pool",
     "fractional_average_pool",

@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes
-from keras_pooling.ops.core.arrays import ArrayT
+from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
 
@@ -88,3 +88,22 @@ def adaptive_average_pool(
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
     source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling")
     return source.average(_axes(source, output_size))
+
+
+@entry.op
+def stretch_windows(kept: Array, output_size: int) -> Array:
+    """For `stretch_pool`: adaptive windows over each row's stretch of kept steps. Not public."""
+    _, xp, kept = entry.read(kept, "a layer", "mask")
+    return adaptive.over_stretches(xp, kept, output_size)
+
+
+@entry.op
+def stretch_pool(
+    inputs: Array, windows: Array, selects: bool, data_format: str, **options: bool
+) -> Any:
+    """The maxima, with the options of `adaptive_max_pool`, or else the means. Not public."""
+    source = entry.spatial(inputs, data_format, "AdaptivePooling")
+    axes = (adaptive.listed_axis(source.xp, source.sizes[0], source.xp.shape(windows)[-1]),)
+    return (
+        source.maximum(axes, (windows,), **options) if selects else source.average(axes, (windows,))
+    )

@@ -234,3 +234,19 @@ numba.run(Primitive.MAX, Windows(1, (Axis(None, 4, 1, 2),)), [np.zeros((1, 4, 1)
     env = {**os.environ, "NUMBA_BOUNDSCHECK": "1"}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert "IndexError" in done.stderr
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("shape", [(2, 301, 270), (1, 13, 29, 256), (1, 5, 6, 17, 300)])
+def test_large_windows_on_many_channels_are_swept(variants, shape, dtype):
+    x = conformance.data(np.random.default_rng(0), shape, dtype, "special")
+    size = (*[1] * (x.ndim - 3), 2)
+    dilated = {"pool_size": (*shape[1:-2], shape[-2] // 2), "dilation_rate": size}
+    for case in (
+        Case("adaptive_max_pool", x, {"output_size": size}),
+        Case("adaptive_max_pool", x, {"output_size": size, "return_indices": True}),
+        Case("adaptive_average_pool", x, {"output_size": size}),
+        Case("max_pool", x, {**dilated, "propagate_nans": False}),
+    ):
+        NUMBA.check(case)
+    assert {v.form.op for v in variants if v.swept} >= {"max", "sum"}

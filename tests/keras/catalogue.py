@@ -1,5 +1,6 @@
 """Every exported layer with arguments away from its defaults, and the op that it must equal."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 import keras_pooling
 from keras_pooling import layers, ops
+from tests import reference
 
 LAYOUTS = ("channels_last", "channels_first")
 SIZES = {1: (13,), 2: (7, 9), 3: (5, 4, 6)}
@@ -32,21 +34,35 @@ ARGUMENTS = {
     "FractionalMaxPooling3D": dict(output_size=(3, 3, 4), seed=2, deterministic=True),
     "FractionalAveragePooling1D": dict(boundaries=((0, 1, 6, 8, 13),), overlapping=True, seed=3),
     "FractionalAveragePooling2D": dict(output_size=(5, 4), pseudo_random=True, seed=2**31 - 1),
-    "FractionalAveragePooling3D": dict(pooling_ratio=1.3, seed=5, deterministic=True),
+    "FractionalAveragePooling3D": dict(
+        pooling_ratio=1.3, seed=5, deterministic=True, rounding="nearest"
+    ),
     "AdaptiveMaxPooling1D": dict(output_size=5, return_indices=True),
     "AdaptiveMaxPooling2D": dict(output_size=(3, 11)),
     "AdaptiveMaxPooling3D": dict(output_size=(2, 3, 4)),
-    "AdaptiveAveragePooling1D": dict(output_size=17),
+    "AdaptiveAveragePooling1D": dict(output_size=17, follow_mask=True),
     "AdaptiveAveragePooling2D": dict(output_size=1),
     "AdaptiveAveragePooling3D": dict(output_size=(3, 1, 4)),
     "ChannelMaxPooling": dict(pool_size=2),
     "ChannelAveragePooling": dict(pool_size=3, strides=1),
-    "SpatialPyramidPooling1D": dict(levels=(1, 3), mode="average"),
+    "SpatialPyramidPooling1D": dict(levels=(1, 3), mode="average", follow_mask=True),
     "SpatialPyramidPooling2D": dict(levels=((2, 3), 1)),
     "SpatialPyramidPooling3D": dict(levels=(2,), mode="average"),
     "MaxUnpooling1D": {},
     "MaxUnpooling2D": {},
-    "MaxUnpooling3D": {},
+    "MaxUnpooling3D": dict(output_size=SIZES[3]),
+    "BlurPooling1D": dict(pool_size=4, strides=3),
+    "BlurPooling2D": dict(pool_size=3),
+    "BlurPooling3D": dict(pool_size=(5, 2, 3), strides=(2, 1, 2)),
+    "GlobalMaxPooling1D": dict(propagate_nans=False),
+    "GlobalMaxPooling2D": dict(keepdims=True),
+    "GlobalMaxPooling3D": {},
+    "GlobalAveragePooling1D": dict(keepdims=True),
+    "GlobalAveragePooling2D": {},
+    "GlobalAveragePooling3D": {},
+    "GeneralizedMeanPooling1D": dict(p=2.5),
+    "GeneralizedMeanPooling2D": dict(epsilon=1e-4),
+    "GeneralizedMeanPooling3D": dict(p=1, keepdims=True),
 }
 
 
@@ -81,7 +97,8 @@ class Case(NamedTuple):
         if "Unpooling" not in self.name:
             return x
         pool = getattr(layers, f"MaxPooling{self.rank}D")
-        return [*pool(2, data_format=layout, return_indices=True, **kwargs)(x), x]
+        pooled = pool(2, data_format=layout, return_indices=True, **kwargs)(x)
+        return [*pooled] if ARGUMENTS[self.name] else [*pooled, x]
 
     def apply(self, x, layout, **kwargs):
         return self.layer(layout, **kwargs)(self.inputs(x, layout, **kwargs))
@@ -90,14 +107,18 @@ class Case(NamedTuple):
         """The ops' answer. A layer's first training step uses draw 0, as inference does."""
         options = {**ARGUMENTS[self.name], "data_format": layout}
         options.pop("deterministic", None)
+        options.pop("follow_mask", None)
         if not training:
             options.pop("per_sample", None)
         with keras_pooling.use_engine("numpy"):
             if "Unpooling" in self.name:
+                options = {"data_format": layout}
                 pooled = ops.max_pool(x, 2, return_indices=True, **options)
                 return ops.max_unpool(*pooled, SIZES[self.rank], **options)
             if "Pyramid" in self.name:
                 return _pyramid(x, **options)
+            if self.name.startswith(("Global", "Generalized")):
+                return _global(self.name, x, **options)
             words = re.findall("[A-Z][a-z]+", self.name.replace("Pooling", "Pool"))
             return getattr(ops, "_".join(words).lower())(x, **options)
 
@@ -106,6 +127,16 @@ def _pyramid(x, levels, data_format, mode="max"):
     x = x if data_format == "channels_last" else np.moveaxis(x, 1, -1)
     pool = getattr(ops, f"adaptive_{mode}_pool")
     return np.concatenate([pool(x, level).reshape(len(x), -1) for level in levels], 1)
+
+
+def _global(name, x, data_format, keepdims=False, propagate_nans=True, **options):
+    reduce = functools.partial(reference.generalized_mean, **options)
+    if name.startswith("Global"):
+        reduce = functools.partial(np.max if "Max" in name else np.mean, axis=0)
+    y = reference.global_pool(x, reduce, None, data_format)
+    y = y.astype("float32" if x.dtype.kind == "i" and "Max" not in name else x.dtype)
+    first = 1 if data_format == "channels_last" else 2
+    return np.expand_dims(y, tuple(range(first, first + x.ndim - 2))) if keepdims else y
 
 
 CASES = [Case(name) for name in ARGUMENTS]

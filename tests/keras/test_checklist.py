@@ -48,6 +48,11 @@ def test_the_catalogue_holds_every_exported_layer():
     assert {getattr(layers, name).__name__ for name in layers.__all__} == set(ARGUMENTS)
 
 
+def read(layer, name):
+    value = getattr(layer, name)
+    return value.numpy() if isinstance(value, keras.Variable) else value
+
+
 @each_case
 def test_config_survives_json(case):
     layer = case.layer("channels_first", name="pool", dtype="mixed_float16")
@@ -58,7 +63,7 @@ def test_config_survives_json(case):
     assert (copy.name, copy.compute_dtype) == ("pool", "float16")
     plain = type(layer).from_config(json.loads(json.dumps(layer.get_config(), allow_nan=False)))
     for name in (*ARGUMENTS[case.name], "data_format"):
-        assert getattr(copy, name) == getattr(plain, name) == getattr(layer, name)
+        np.testing.assert_equal([read(copy, name), read(plain, name)], [read(layer, name)] * 2)
 
 
 @each_case
@@ -97,7 +102,9 @@ def test_unknown_sizes_stay_unknown_and_channels_stay_known(case, layout):
     shape[channels] = x.shape[channels]
     spec = keras.tree.flatten(case.apply(keras.Input(batch_shape=shape), layout))[0]
     real = keras.tree.flatten(case.expected(x, layout))[0].shape
-    fixed = {"output_size", "boundaries", "levels"} & set(ARGUMENTS[case.name])
+    fixed = {"output_size", "boundaries", "levels"} & set(
+        ARGUMENTS[case.name]
+    ) or case.name.startswith(("Global", "Generalized"))
     wanted = [None, *(n if fixed else None for n in real[1:])]
     wanted[channels] = real[channels]
     assert spec.shape == tuple(wanted)

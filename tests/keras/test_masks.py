@@ -76,6 +76,7 @@ WINDOW_LAYERS = [
     ("FractionalAveragePooling1D", dict(output_size=7, seed=2), regions(2), mean),
     ("AdaptiveMaxPooling1D", dict(output_size=4), cells(4), maximum),
     ("AdaptiveAveragePooling1D", dict(output_size=4), cells(4), mean),
+    ("BlurPooling1D", {}, [[abs(i - 1), i, i, 10 - abs(9 - i)] for i in range(0, 11, 2)], mean),
 ]
 
 

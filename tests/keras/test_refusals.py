@@ -28,6 +28,10 @@ INVALID = {
     "seed": [-1, 2**31, 0.5, True, "0", (1, 2)],
     "p": [0, -2, math.nan, "two", None],
     "levels": [(), 2, (1, 0), "124", None],
+    "epsilon": [0, -1, math.nan, math.inf, "1e-6", None],
+    "rounding": ["ceil", None],
+    "follow_mask": FLAGS,
+    "keepdims": FLAGS,
     "mode": ["min", None],
     "ceil_mode": FLAGS,
     "count_include_pad": FLAGS,
@@ -92,6 +96,11 @@ def test_edited_file_is_refused(entry, message, tmp_path):
         (layers.FractionalAveragePooling2D, dict(pooling_ratio=2, output_size=3), "exactly one of"),
         (layers.FractionalMaxPooling1D, dict(boundaries=[0, 2], per_sample=True), "`per_sample`"),
         (layers.MaxPooling2D, dict(padding="causal"), "`padding`"),
+        (layers.AdaptiveMaxPooling2D, dict(output_size=2, follow_mask=True), "1-D layers alone"),
+        (layers.SpatialPyramidPooling3D, dict(follow_mask=True), "1-D layers alone"),
+        (layers.AdaptiveMaxPooling1D, dict(output_size=[None], follow_mask=True), "fixed number"),
+        (layers.SpatialPyramidPooling1D, dict(levels=[2**16], follow_mask=True), "up to 32768"),
+        (layers.GeneralizedMeanPooling1D, dict(p=math.inf), "Received: p=inf"),
     ],
 )
 def test_arguments_that_do_not_go_together(kind, arguments, message):
@@ -106,6 +115,7 @@ def test_arguments_that_do_not_go_together(kind, arguments, message):
         (layers.AveragePooling1D(2, dilation_rate=3), "pool_size"),
         (layers.LpPooling1D(4), "pool_size"),
         (layers.MaxPooling1D(2, 1, "same", dilation_rate=4), "dilation_rate"),
+        (layers.BlurPooling1D(7), "pool_size"),
         (layers.ChannelMaxPooling(3), "pool_size"),
         (layers.FractionalMaxPooling1D(3.5), "pooling_ratio"),
         (layers.FractionalAveragePooling1D(output_size=4), "output_size"),
@@ -122,7 +132,7 @@ def test_windows_that_do_not_fit_are_refused_while_building_and_calling(layer, n
 def test_inputs_of_a_wrong_rank_or_type_are_refused_while_building_and_calling(case):
     def call(x):
         if "Unpooling" in case.name:
-            x = [x, keras.ops.cast(keras.ops.real(x), "int32"), x]
+            x = [x, keras.ops.cast(keras.ops.real(x), "int32"), x][: 3 - len(ARGUMENTS[case.name])]
         return case.layer()(x)
 
     wrong = (13,) * (5 if "Channel" in case.name else case.rank)
@@ -136,7 +146,13 @@ def test_inputs_of_a_wrong_rank_or_type_are_refused_while_building_and_calling(c
 
 
 @pytest.mark.parametrize(
-    "layer", [layers.AdaptiveMaxPooling1D(2), layers.SpatialPyramidPooling1D()], ids=type
+    "layer",
+    [
+        layers.AdaptiveMaxPooling1D(2),
+        layers.GlobalAveragePooling1D(),
+        layers.SpatialPyramidPooling1D(),
+    ],
+    ids=type,
 )
 def test_empty_spatial_axis_is_refused(layer):
     for x in (keras.Input((0, 2)), tied((1, 0, 2))):
@@ -153,6 +169,8 @@ def test_unpooling_checks_its_three_inputs(symbolic):
     for inputs in (values, [values, indices], [values, indices, like, like]):
         with pytest.raises(ValueError, match=r"\[values, indices, like\]"):
             layers.MaxUnpooling1D()(inputs)
+    with pytest.raises(ValueError, match=r"\[values, indices\], .* `output_size` is \(6,\)"):
+        layers.MaxUnpooling1D(output_size=6)([values, indices, like])
     with pytest.raises(ValueError, match="same for values and indices"):
         layers.MaxUnpooling1D()([like, indices, like])
     with pytest.raises(TypeError, match="`indices` must hold integers"):

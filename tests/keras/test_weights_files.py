@@ -62,22 +62,14 @@ def test_loops_that_are_already_traced_follow_a_checkpoint(deterministic, tmp_pa
     np.testing.assert_allclose(rebuilt.predict(X, verbose=0), host(saved(X)), atol=1e-5)
 
 
-def test_a_seed_that_was_given_or_set_is_kept(tmp_path):
-    network().save_weights(tmp_path / "model.weights.h5")
+def test_a_seed_that_was_given_set_or_in_a_config_is_kept_with_a_warning(tmp_path):
+    network(seed=9).save_weights(tmp_path / "model.weights.h5")
     given, set_later = network(seed=5), network()
     set_later.layers[0].seed = 5
     for model in (given, set_later, keras.models.clone_model(given)):
-        model.load_weights(tmp_path / "model.weights.h5")
+        with pytest.warns(UserWarning, match="keeps the seed 5 .* set its `seed` to 9"):
+            model.load_weights(tmp_path / "model.weights.h5")
         assert model.layers[0].seed == 5
-
-
-def test_a_copy_of_a_layer_that_picked_its_seed_takes_that_of_the_file(tmp_path):
-    saved = network(seed=9)
-    saved.save_weights(tmp_path / "model.weights.h5")
-    network().save(tmp_path / "other.keras")
-    loaded = keras.saving.load_model(tmp_path / "other.keras")
-    loaded.load_weights(tmp_path / "model.weights.h5")
-    assert loaded.layers[0].seed == 9
 
 
 def test_loading_its_own_file_leaves_the_draw_counter(tmp_path):

@@ -23,6 +23,7 @@ REST = {
     "max_unpool": {"output_size": 4},
     "adaptive_max_pool": {"output_size": 3},
     "adaptive_average_pool": {"output_size": 3},
+    "blur_pool": {"pool_size": 4},
     "lp_pool": {"pool_size": 3, "strides": 2, "padding": "same", "p": 3},
 }
 

@@ -49,6 +49,8 @@ CALLS = [
     ("channel_max_pool", {"pool_size": 2, "strides": 1}),
     ("lp_pool", {"pool_size": 4, "p": 3}),
     ("fractional_max_pool", {"pooling_ratio": 2**0.5, "rounding": "nearest", "seed": 1}),
+    ("blur_pool", {}),
+    ("blur_pool", {"pool_size": (4, 5), "strides": 3}),
 ]
 
 
@@ -117,6 +119,8 @@ def test_unpooling_to_the_size_of_the_input(engine):
         (lambda x: ops.fractional_max_pool(x, 3.5, seed=0), "pooling_ratio"),
         (lambda x: ops.fractional_max_pool(x, output_size=4, seed=0), "output_size"),
         (lambda x: ops.fractional_max_pool(x, boundaries=[[0, 2, 4]]), "boundaries"),
+        (lambda x: ops.blur_pool(x, 7), "pool_size"),
+        (lambda x: ops.blur_pool(x, 6), "pool_size"),
         (lambda x: ops.adaptive_average_pool(x[:, :0], 2), "inputs"),
         (lambda x: ops.max_unpool(x, tf.cast(x[:, 1:], "int32"), 4), "indices"),
     ],

@@ -120,6 +120,17 @@ class Arrays(Protocol):
 
     def isnan(self, x: Array) -> Array: ...
 
+    def at_least(self, x: Array, floor: float) -> Array:
+        """`maximum`, which keeps NaN and gives `x` the whole gradient of a tie."""
+        return self.where(x < floor, floor, x)
+
+    def multiply_add(self, x: Array, factor: Array, term: Array) -> Array:
+        return x * factor + term
+
+    def log(self, x: Array) -> Array: ...
+
+    def mean(self, x: Array, axes: Sequence[int]) -> Array: ...
+
     def sum(self, x: Array, axis: int) -> Array: ...
 
     def max(self, x: Array, axis: int) -> Array: ...
@@ -138,6 +149,9 @@ class Arrays(Protocol):
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array: ...
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array: ...
+
+    def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        """`x` with its spatial axes, from `first` on, mirrored about their end cells."""
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
         """For each of a row of values, how many entries are not above it, in each sorted row."""

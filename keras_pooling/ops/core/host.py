@@ -114,6 +114,12 @@ class NumPyLike(Arrays):
     def isnan(self, x: Array) -> Array:
         return self.module.isnan(x)
 
+    def log(self, x: Array) -> Array:
+        return self.module.log(x)
+
+    def mean(self, x: Array, axes: Sequence[int]) -> Array:
+        return x.mean(tuple(axes))
+
     def sum(self, x: Array, axis: int) -> Array:
         if self.dtype(x) == "float32":  # NumPy adds pairwise only along the last axis
             return self.cast(x.sum(axis, dtype="float64"), "float32")
@@ -145,6 +151,10 @@ class NumPyLike(Arrays):
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
         amounts = [(before, after) if a == axis else (0, 0) for a in range(x.ndim)]
         return self.module.pad(x, amounts, constant_values=value)
+
+    def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        amounts = [0] * first + [*margins] + [0] * (2 - first)
+        return self.module.pad(x, [(cells, cells) for cells in amounts], mode="reflect")
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
         if ordered.ndim == 2:

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from keras_pooling import layers, use_engine
+from keras_pooling import ensemble, layers, use_engine
 from tests.keras.catalogue import host
 
 SIZES = {1: (13,), 2: (11, 10), 3: (5, 6, 7)}
@@ -60,12 +60,19 @@ def _signals(x):
     return {
         "masked_max": layers.MaxPooling1D(3, 2, "causal")(masked),
         "masked_average": layers.AveragePooling1D(2)(masked),
+        "masked_global_max": layers.GlobalMaxPooling1D()(masked),
+        "masked_global_average": layers.GlobalAveragePooling1D()(masked),
+        "masked_generalized_mean": layers.GeneralizedMeanPooling1D()(masked),
+        "following_max": layers.AdaptiveMaxPooling1D(3, follow_mask=True)(masked),
+        "following_average": layers.AdaptiveAveragePooling1D(4, follow_mask=True)(masked),
         "wide_max": layers.MaxPooling1D(11, 1, "same")(x),
     }
 
 
 def _images(x):
     first = {"data_format": "channels_first"}
+    keras.utils.set_random_seed(0)
+    unseeded = layers.FractionalMaxPooling2D(2**0.5, rounding="nearest")
     return {
         "fractional_max": layers.FractionalMaxPooling2D(1.41, overlapping=True, seed=2)(x),
         "fractional_average": layers.FractionalAveragePooling2D(1.7, pseudo_random=True, seed=3)(x),
@@ -80,6 +87,11 @@ def _images(x):
         "adaptive_average": layers.AdaptiveAveragePooling2D((4, 3))(x),
         "pyramid": layers.SpatialPyramidPooling2D((2,))(x),
         "lp": layers.LpPooling2D(2, p=3)(x),
+        "blur": layers.BlurPooling2D()(x),
+        "even_blur": layers.BlurPooling2D(4)(x),
+        "generalized_mean": layers.GeneralizedMeanPooling2D()(x),
+        "global_average": layers.GlobalAveragePooling2D(keepdims=True)(x),
+        "ensemble": ensemble(keras.Sequential([keras.Input(x.shape[1:]), unseeded]), 2)(x),
         "segnet": segnet(x.shape[1:3])(x),
     }
 
@@ -90,6 +102,7 @@ def _volumes(x):
         "plain_max_3d": layers.MaxPooling3D(2)(x),
         "plain_average_3d": layers.AveragePooling3D(2, padding="same")(x),
         "dilated_average_3d": layers.AveragePooling3D(2, 1, 1, dilation_rate=(2, 1, 2))(x),
+        "global_max_3d": layers.GlobalMaxPooling3D()(x),
         "channel_max_3d": layers.ChannelMaxPooling(2)(x),
     }
 

@@ -13,6 +13,7 @@ from keras_pooling.ops.backends.tensorflow.unstable import obstacle, recording, 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
+from keras_pooling.ops.engines.shared import LONGEST_FLOAT32_SUM
 
 in_gradient = contextvars.ContextVar("in_gradient", default=False)
 """Whether the graph is differentiated. Inside a `custom_gradient`, no tape says so."""
@@ -64,8 +65,11 @@ class TensorFlowArrays(NumPyLike):
     def narrow_index(self) -> str:
         # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
         on_gpu = tf.config.get_visible_devices("GPU") and not under_xla()
-        stays = self.slices() or in_keras_loop() or in_gradient.get()
-        return "int64" if on_gpu and stays else "int32"
+        return "int64" if on_gpu and self._stays() else "int32"
+
+    def _stays(self) -> bool:
+        """Whether what is being computed or traced will reach no converter."""
+        return self.slices() or in_keras_loop() or in_gradient.get()
 
     def slices(self) -> bool:
         # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.
@@ -110,7 +114,7 @@ class TensorFlowArrays(NumPyLike):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         dtype = (x if tf.is_tensor(x) else y).dtype.name
-        if not self.tracing() or under_xla():
+        if self._stays():
             return tf.where(condition, self.asarray(x, dtype), self.asarray(y, dtype))
         # tf2onnx selects by multiplying with 0 and 1, which turns infinities into NaN, unless it
         # sees a NaN in a constant operand or a test for NaN as the condition.
@@ -136,6 +140,21 @@ class TensorFlowArrays(NumPyLike):
 
     def isnan(self, x: Array) -> Array:
         return tf.not_equal(x, x)  # LiteRT has no `IsNan`
+
+    def log(self, x: Array) -> Array:
+        return tf.math.log(x)
+
+    def mean(self, x: Array, axes: Sequence[int]) -> Array:
+        if math.prod(x.shape[axis] or 1 for axis in axes) <= LONGEST_FLOAT32_SUM:
+            return tf.reduce_mean(x, axes)
+        for done, axis in enumerate(axes):
+            n = x.shape[axis - done] or 0
+            x = (
+                self.sum(x, axis - done) / n
+                if n > LONGEST_FLOAT32_SUM
+                else self.mean(x, [axis - done])
+            )
+        return x
 
     def sum(self, x: Array, axis: int) -> Array:
         length = x.shape[axis] or 0

@@ -104,6 +104,13 @@ class TorchArrays(NumPyLike):
     def maximum(self, x: Array, y: Any) -> Array:
         return x.clamp(min=y)
 
+    def at_least(self, x: Array, floor: float) -> Array:
+        # A runtime's `Clip` may drop NaN.
+        return super().at_least(x, floor) if self.tracing() else x.clamp(min=floor)
+
+    def multiply_add(self, x: Array, factor: Array, term: Array) -> Array:
+        return torch.addcmul(term, x, factor)
+
     def sum(self, x: Array, axis: int) -> Array:
         return x.sum(axis)
 
@@ -134,6 +141,12 @@ class TorchArrays(NumPyLike):
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
+
+    def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        channels, amounts = -1 if first == 1 else 1, [m for m in margins[::-1] for _ in range(2)]
+        x = x.movedim(channels, 1)
+        mode = "reflect" if self.shape(x)[1] else "constant"  # torch refuses to reflect no channel
+        return torch.nn.functional.pad(x, amounts, mode).movedim(1, channels)
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
         values = values.expand(*ordered.shape[:-1], -1).contiguous()

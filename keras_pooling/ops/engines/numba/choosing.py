@@ -49,6 +49,8 @@ _SEPARABLE_READ, _SEPARABLE_WRITE = 5, 5
 """What the separable loop spends on each source and target of an axis, in plain reads."""
 _STAGING_COST = 4
 """What a trip through the ring costs a target, in plain reads."""
+_SWEPT_CELL, _SWEPT_WINDOW = 256, 2**14
+"""The bytes of a cell and of a window from which on the window is read in the memory's order."""
 _END_COST = 32
 """Along a row, an element at an end costs as much as this many in the interior."""
 _ROUTING_COST, _ROUTING_CHANNELS = 1.2, 16
@@ -179,10 +181,17 @@ def _across_channels(problem: Problem, axes: list[AxisMap], separable: bool) -> 
     written = problem.planes * math.prod(axis.targets for axis in axes) * cell
     if written >= STREAMED and not separable and cell % vector == vector % CACHE_LINE == 0:
         variant = variant._replace(form=variant.form._replace(streams=True))
-    variant = variant._replace(
-        prefetches=_prefetches(problem, axes) and not (separable or variant.staged)
-    )
+    if not (separable or variant.staged):
+        swept = _sweeps(problem, variant)
+        variant = variant._replace(swept=swept, prefetches=_prefetches(problem, axes) and not swept)
     return Choice(variant, axes, [_launch(problem, variant, axes)])
+
+
+def _sweeps(problem: Problem, variant: gathering.Variant) -> bool:
+    cell = problem.layout.channels * dtypes.itemsize(problem.dtype)
+    window = problem.reads / math.prod(problem.windows.lengths) * cell
+    wide = not (problem.primitive.backward or variant.columns or problem.small)
+    return wide and cell >= _SWEPT_CELL and window >= _SWEPT_WINDOW
 
 
 def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
@@ -309,6 +318,8 @@ def _scratch(
         channels = problem.layout.channels * (form.lanes if variant.woven else 1)
         ring = axes[0].extent * targets[1] * targets[2] * channels
         rooms["halfway"] = vectors(math.ceil(ring / form.lanes), True)
+    if variant.swept:
+        rooms["halfway"] = vectors(math.ceil(problem.layout.channels / form.lanes), True)
     if not (variant.woven or variant.separable):
         return rooms
     sources = [

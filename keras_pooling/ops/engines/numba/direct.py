@@ -76,7 +76,7 @@ class RowLoop(NamedTuple):
     """The most sources that a target has on the last axis, to unroll them; or 0 not to."""
     prefetches: bool = False
 
-    def _column(self, k: Int, t: Word, real: Word) -> Column:
+    def column(self, k: Int, t: Word, real: Word = 1) -> Column:
         reduction, side = self.reduction, self.tile.sides[2]
         dilation = 1 if reduction.form.stride else side.dilation
         w = side.start[k] + t * dilation
@@ -91,11 +91,11 @@ class RowLoop(NamedTuple):
     def _unrolled(self, k: Int) -> list[Column]:
         """A target with fewer sources repeats its last, which costs less than a branch."""
         if self.reduction.form.stride:  # the interior, where each has them all
-            return [self._column(k, t, 1) for t in range(self.columns)]
+            return [self.column(k, t) for t in range(self.columns)]
         count = self.tile.sides[2].count[k]
         last = code.maximum(count - 1, 0)
         return [
-            self._column(k, code.minimum(last, t), count > t if t else 1)
+            self.column(k, code.minimum(last, t), count > t if t else 1)
             for t in range(self.columns)
         ]
 
@@ -125,7 +125,7 @@ class RowLoop(NamedTuple):
         if reduction.backward:  # a cell may be in no window
             rows = rows._replace(number=code.select(count > 0, rows.number, 0))
         divisor = b.fmul(rows.divisor, side.scale(k)) if reduction.divides else None
-        first_label = Ints(rows.address)[1] + self._column(k, 0, 1).tap.label
+        first_label = Ints(rows.address)[1] + self.column(k, 0).tap.label
         for channel in self._vectors():
             index = out + k * self.tile.channels + channel
             if self.prefetches:
@@ -133,7 +133,7 @@ class RowLoop(NamedTuple):
             own = reduction.own(self.tile.buffer("cells", self.target.values.dtype), index)
             total = Accumulator(reduction, reduction.empty(first_label))
             for offset, label, weight in rows.each():
-                for column in unrolled or (self._column(k, t, 1) for t in code.loop(0, count)):
+                for column in unrolled or (self.column(k, t) for t in code.loop(0, count)):
                     tap = column.tap._replace(label=label + column.tap.label, own=own)
                     if reduction.weighs:
                         tap = tap._replace(weight=b.fmul(reduction.scales(weight), tap.weight))

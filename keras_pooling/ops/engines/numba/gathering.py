@@ -10,6 +10,7 @@ from keras_pooling.ops.engines.numba.memory import View, scratch_view
 from keras_pooling.ops.engines.numba.reductions import REDUCTIONS, Format, Reduction
 from keras_pooling.ops.engines.numba.separable import separable
 from keras_pooling.ops.engines.numba.staged import staged
+from keras_pooling.ops.engines.numba.swept import swept
 from keras_pooling.ops.engines.numba.weaving import Loom
 
 
@@ -26,6 +27,7 @@ class Variant(NamedTuple):
     separable: int = 0
     """The number of axes, if they are taken one at a time."""
     staged: bool = False
+    swept: bool = False
     woven: bool = False
     prefetches: bool = False
     folded: bool = False
@@ -65,7 +67,7 @@ def _reduce(variant: Variant, reduction: Reduction, source: View, target: View, 
         separable(reduction, source, target, tile, variant.separable)
     else:
         row_loop = RowLoop(reduction, source, target, tile, variant.columns, variant.prefetches)
-        (staged if variant.staged else direct)(row_loop)
+        (staged if variant.staged else swept if variant.swept else direct)(row_loop)
 
 
 def _woven(

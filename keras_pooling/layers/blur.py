@@ -1,0 +1,74 @@
+"""Blur pooling layers."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from keras_pooling import ops
+from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.ops.core.arguments import Sizes
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.geometry import blur
+
+
+class BlurPooling(WindowPooling):
+    _keywords = ("pool_size", "strides")
+
+    def __init__(
+        self,
+        pool_size: Sizes = 3,
+        strides: Sizes | None = 2,
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Downsamples behind a binomial low-pass filter, so that a small shift changes little.
+
+        In 2-D this is timm's `BlurPool2d`. For anti-aliased max pooling, put it after a max pooling
+        with `strides=1`.
+
+        Args:
+            pool_size: Terms in the filter, along all axes or along each: 3 gives 1, 2, 1.
+            strides: Distance between windows. `None` means `pool_size`.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import BlurPooling2D
+            >>> BlurPooling2D()(keras.Input((32, 15, 8))).shape
+            (None, 16, 8, 8)
+        """
+        super().__init__(data_format, **kwargs)
+        self.pool_size, self.strides = zip(*blur.rules(self.rank, pool_size, strides))
+
+    def _rules(self) -> tuple[blur.Blur, ...]:
+        return blur.rules(self.rank, self.pool_size, self.strides)
+
+    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+        rules = self._rules()
+        return [n and rules[a].length(blur.checked(HOST, rules, a, n)) for a, n in enumerate(sizes)]
+
+    def _bound(self, training: Any) -> Pool:
+        return functools.partial(ops.blur_pool, **self._arguments())
+
+
+@saveable
+class BlurPooling1D(BlurPooling):
+    """Blur pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class BlurPooling2D(BlurPooling):
+    """Blur pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class BlurPooling3D(BlurPooling):
+    """Blur pooling in 3-D."""
+
+    rank = 3

@@ -1,0 +1,50 @@
+"""Blur, or anti-aliased, pooling (R. Zhang, arXiv 1904.11486)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras_pooling.ops import entry
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arguments import Sizes
+from keras_pooling.ops.core.arrays import ArrayT
+from keras_pooling.ops.geometry import blur, sliding
+
+
+@entry.op
+def blur_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes = 3,
+    strides: Sizes | None = 2,
+    data_format: str | None = "channels_last",
+) -> ArrayT:
+    """Downsamples behind a binomial low-pass filter. In 2-D this is timm's `BlurPool2d`.
+
+    Each axis is first reflected by `(strides + pool_size - 2) // 2` cells at both ends.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        pool_size: Terms in the filter: 3 gives the weights 1, 2, 1 over their sum.
+        strides: Distance between windows. `None` means `pool_size`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+
+    Returns:
+        The weighted means, in the input's type if that is a float and otherwise in float32.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> ops.blur_pool(np.array([0.0, 4.0, 0.0, 8.0]).reshape(1, 4, 1)).ravel().tolist()
+        [2.0, 3.0]
+    """
+    source = entry.spatial(inputs, data_format, "BlurPooling")
+    xp, rules = source.xp, blur.rules(source.rank, pool_size, strides)
+    sizes = [blur.checked(xp, rules, a, n) for a, n in enumerate(source.sizes)]
+    dtype = dtypes.averaged(xp.dtype(source.x))
+    x = xp.cast(source.x, dtypes.widened(dtype))
+    if any(copied := [rule.copied for rule in rules]):
+        x = xp.reflected(x, source.first, copied)
+        sizes = [n + 2 * cells for n, cells in zip(sizes, copied)]
+    for stage in blur.stages(rules):
+        axes = sliding.axes(xp, stage, tuple(sizes))
+        x, sizes = source._replace(x=x).average(axes), [axis.length for axis in axes]
+    return xp.cast(x, dtype)
