@@ -99,7 +99,7 @@ def stretch_windows(kept: Array, output_size: int) -> Array:
 
 @entry.op
 def stretch_pool(
-    inputs: Array, windows: Array, selects: bool, data_format: str, **options: bool
+    inputs: Array, windows: Array, selects: bool, data_format: str, **options: Any
 ) -> Any:
     """The maxima, with the options of `adaptive_max_pool`, or else the means. Not public."""
     source = entry.spatial(inputs, data_format, "AdaptivePooling")

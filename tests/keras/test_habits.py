@@ -16,11 +16,8 @@ SINGLE = [case for case in CASES if "Unpooling" not in case.name]
 
 @each_case
 def test_a_new_layer_is_built(case):
-    assert (
-        keras.layers.MaxPooling2D().count_params()
-        == case.layer().count_params()
-        == case.name.startswith("GeneralizedMean")
-    )
+    assert keras.layers.MaxPooling2D().count_params() == 0
+    assert case.layer().count_params() == (1 if "GeneralizedMean" in case.name else 0)
 
 
 def test_a_subclass_that_has_weights_is_built_later():

@@ -25,11 +25,13 @@ def test_nan_and_infinity_come_out_as_in_python_but_for_two_clamps(exported):
     inputs = zoo.spoiled(zoo.batch(3))
     wanted = zoo.expected(model, inputs)
     outputs = dict(zip(sorted(wanted), run(inputs), strict=True))
-    for name in ("masked_average", "plain_average", "plain_average_3d"):  # `AVERAGE_POOL_2D`
+    by_average_pool_2d = "blur", "even_blur", "masked_average", "plain_average", "plain_average_3d"
+    for name in by_average_pool_2d:
         outputs[name][np.isnan(wanted[name]) & np.isneginf(outputs[name])] = np.nan
     # The converter writes the -inf that fills masked steps as the lowest float.
     outputs["masked_max"][outputs["masked_max"] == np.finfo("float32").min] = -np.inf
-    zoo.assert_matches(outputs, model, inputs, but=zoo.LEFT_TO_THE_RUNTIME)
+    by_logarithms = "generalized_mean", "masked_generalized_mean"  # its `LOG` loses NaN
+    zoo.assert_matches(outputs, model, inputs, but=(*zoo.LEFT_TO_THE_RUNTIME, *by_logarithms))
 
 
 @pytest.mark.parametrize("rank", [1, 2])

@@ -143,7 +143,8 @@ class TorchArrays(NumPyLike):
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
-        channels, amounts = -1 if first == 1 else 1, [m for m in margins[::-1] for _ in range(2)]
+        channels = x.ndim - 1 if first == 1 else 1
+        amounts = [cells for margin in reversed(margins) for cells in (margin, margin)]
         x = x.movedim(channels, 1)
         mode = "reflect" if self.shape(x)[1] else "constant"  # torch refuses to reflect no channel
         return torch.nn.functional.pad(x, amounts, mode).movedim(1, channels)
