@@ -7,6 +7,7 @@ gaps, and each channel of each sample places them by a random number of its own.
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from keras_pooling.compat import draws
@@ -101,6 +102,16 @@ def _listing(xp: Arrays, sample: Array, room: Size, length: Size, width: int) ->
     return listing(ip, start, start * 0 + width)
 
 
+def _overlap(n: Size, m: Size, width: int, dtype: str) -> int | None:
+    """How many windows may hold one cell. Starts are a cell apart or more, but for rounding."""
+    if type(n) is not int or type(m) is not int:
+        return None
+    if dtype in dtypes.HALVES and n > 2**15:  # positions may overflow
+        return m
+    roundings = 4  # of `i`, of its sum, of the pitch and of their product
+    return min(m, width + 2 + int(roundings * n * float(ml_dtypes.finfo(dtype).eps)))
+
+
 def _pool(
     rank: int,
     inputs: Any,
@@ -143,7 +154,10 @@ def _pool(
         ]
     planes = (batch * channels, *sizes, 1)
     source = entry.Input(backend, xp, xp.reshape(x, planes), planes, 1, sizes)
-    axes = tuple(Axis(None, n, m, k) for n, m, k in zip(sizes, lengths, widths))
+    axes = tuple(
+        Axis(None, n, m, k, overlap=_overlap(n, m, k, dtype))
+        for n, m, k in zip(sizes, lengths, widths)
+    )
     made = source.maximum(axes, listings, return_indices=indexed)
     if not indexed:
         return xp.reshape(made, (*lead, *lengths))

@@ -21,6 +21,7 @@ OPTIONS = {
     "max_pool": {"pool_size": 3, "strides": 2, "padding": "same"},
     "average_pool": {"pool_size": 3, "strides": 2, "padding": "same"},
     "lp_pool": {"pool_size": 2},
+    "blur_pool": {"pool_size": (3, 4)},
     "fractional_max_pool": {"pooling_ratio": 1.5, "overlapping": True, "seed": 1},
     "fractional_average_pool": {"output_size": 3, "per_sample": True, "seed": 1},
     "adaptive_max_pool": {"output_size": (3, None)},
@@ -81,15 +82,16 @@ def test_one_torch_program_serves_many_sizes(op):
 
 
 def test_a_compiled_ratio_gives_the_length_of_float32_division():
-    for ratio in 1.1, 1.2:
+    for ratio, rounding, half in (1.1, "floor", 0), (1.2, "floor", 0), (1.2, "nearest", 0.5):
         torch.compiler.reset()
+        options = {"pooling_ratio": ratio, "rounding": rounding, "seed": 0}
         pool = torch.compile(
-            lambda x, ratio=ratio: ops.fractional_max_pool(x, ratio, seed=0).shape[1],
+            lambda x, options=options: ops.fractional_max_pool(x, **options).shape[1],
             dynamic=True,
             backend="eager",
         )
         for n in range(10, 70):
-            assert pool(torch.ones(2, n, 3)) == np.floor(np.float32(n) / np.float32(ratio))
+            assert pool(torch.ones(2, n, 3)) == np.floor(np.float32(n) / np.float32(ratio) + half)
 
 
 def test_python_ints_that_change_under_torch_compile():

@@ -12,15 +12,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_pooling import ops, use_engine
+from keras_pooling.compat import torch_nn
 from keras_pooling.ops.engines import numba
 from keras_pooling.ops.engines.numba import graphs, planning
 from keras_pooling.ops.geometry import sampler
 from tests import spies
-from tests.conformance import Case, agree, check, data
+from tests.conformance import Case, agree, check, data, numpy_dtype
 from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH, XLA, Torch
 
 X = data(np.random.default_rng(0), (2, 24, 22, 3), "float32")
@@ -117,8 +120,8 @@ def test_the_search_would_find_a_scatter(compiler):
 
 
 @each(REGULAR + LISTED)
-def test_no_gradient_scatters_in_a_plain_tensorflow_graph(case):
-    function = GRAPH.compiled(with_gradient(GRAPH, case))
+def test_no_gradient_of_two_orders_scatters_in_a_plain_tensorflow_graph(case):
+    function = GRAPH.compiled(with_gradient(GRAPH, lambda x: with_gradient(GRAPH, case)(x)[1]))
     graph = function.get_concrete_function(X).graph
     kinds = {op.type for op in graph.get_operations()}
     assert len(kinds) > 3 and not any("Segment" in kind or "Scatter" in kind for kind in kinds)
@@ -139,6 +142,56 @@ def test_no_gradient_scatters_on_torch(case):
     with use_engine("portable"), Noting() as noted:
         with_gradient(TORCH, case)(torch.tensor(X))
     assert noted.names and not any(re.match("scatter|index_(add|put)", n) for n in noted.names)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nor_does_that_of_the_fractional_pooling_of_torch(dtype, compiler):
+    samples = np.random.default_rng(0).random((2, 24, 2), "float32")
+    samples[:, :2] = [[0], [1]]
+
+    def pool(x, samples):
+        return torch_nn.fractional_max_pool2d(x, (3, 2), (20, 2), _random_samples=samples)
+
+    assert ("scatter", "f32") not in lowered(compiler, pool, compiler.tensor(samples))
+    x = X.astype(numpy_dtype(dtype))
+    with use_engine("numpy"):
+        wanted = TORCH.call(with_gradient(TORCH, pool), x, samples)
+    for found, expected in zip(compiler.call(with_gradient(compiler, pool), x, samples), wanted):
+        agree("the result and its gradient", found, expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("max_pool", {"pool_size": 3, "strides": 2, "dilation_rate": 2, **SAME}),
+        ("average_pool", {"pool_size": 300, "strides": 2, **SAME}),
+        ("fractional_average_pool", {"output_size": 4, "overlapping": True, "seed": 1}),
+        ("adaptive_max_pool", {"output_size": 13}),
+    ],
+)
+def test_stock_ops_serve_many_sizes_in_one_torch_program(op, options):
+    """It is what `torch.compile` gets on a GPU. Only the very wide window may scatter."""
+    programs = []
+
+    def noting(graph, _):
+        programs.append(str(graph.graph))
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=noting)
+    pool = torch.compile(
+        lambda x: getattr(ops, op)(x, **options), dynamic=True, fullgraph=True, backend=backend
+    )
+    for size in 9, 12, 31:
+        x = data(np.random.default_rng(size), (2, size, 3), "float32")
+        wanted, tensor = Case(op, x, options).expected(), torch.tensor(x, requires_grad=True)
+        with use_engine("portable"):
+            y = pool(tensor)
+            (dx,) = torch.autograd.grad(y, tensor, y)
+        agree("values", y.detach().numpy(), wanted.values, 1e-5)
+        agree("gradient", dx.numpy(), wanted.gradient(wanted.values), 1e-4)
+    _, backward = programs
+    assert bool(re.search("scatter_add|index_add", backward)) == (op == "average_pool")
 
 
 def test_make_fx_gets_stock_ops():

@@ -57,8 +57,8 @@ class Arrays(Protocol):
     def narrow_index(self) -> str:
         """The type for a large array of positions that int32 could hold."""
 
-    def slices(self) -> bool:
-        """Whether regular windows are to be read as slices here, and not by `take`."""
+    def slices(self, static: bool = True) -> bool:
+        """Whether regular windows, on a known size or an open one, are to be read as slices."""
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
@@ -71,6 +71,9 @@ class Arrays(Protocol):
 
     def at_most(self, a: Size, b: Size) -> Any:
         """`a <= b`. On formulas, torch decides it and compiles again if the answer changes."""
+
+    def positive(self, size: Size) -> Size:
+        """`max(size, 0)`, as a size."""
 
     def fixed(self, size: Size) -> Size:
         """`size` as an int, where the windows of a trace cannot follow it."""

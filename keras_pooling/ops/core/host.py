@@ -41,8 +41,8 @@ class NumPyLike(Arrays):
     def narrow_index(self) -> str:
         return "int32"
 
-    def slices(self) -> bool:
-        return True
+    def slices(self, static: bool = True) -> bool:
+        return static
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if self.module is np:
@@ -59,6 +59,9 @@ class NumPyLike(Arrays):
 
     def at_most(self, a: Size, b: Size) -> Any:
         return a <= b
+
+    def positive(self, size: Size) -> Size:
+        return max(size, 0) if type(size) is int else self.maximum(self.asarray(size), 0)
 
     def fixed(self, size: Size) -> Size:
         return size

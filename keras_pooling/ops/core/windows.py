@@ -45,6 +45,8 @@ class Axis(NamedTuple):
     """Windows this far apart have starts that are equal modulo `dilation`."""
     shared: int | None = None
     """If the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
+    overlap: int | None = None
+    """Of other listed windows, if it is known: no cell lies in more of them than this."""
 
     def flipped(self) -> "Axis":
         """Of a listed axis, that of its transposed table: each cell holds the windows over it."""

@@ -35,7 +35,9 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     """
     ip = namespace(xp, table.start)
     span: Size = axis.span
-    if span is None or (not axis.static and span > UNROLLED and xp.open_sizes):
+    if span is None and not xp.open_sizes:  # such windows are spread evenly over the axis
+        span = axis.size // axis.length + 2
+    elif span is None or (not axis.static and span > UNROLLED and xp.open_sizes):
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
         span = ip.cast(ip.maximum(longest, 1), ip.index)
     start, count = (ip.cast(row, ip.index)[..., None] for row in (table.start, table.count))

@@ -54,10 +54,10 @@ class Slide(NamedTuple):
 def slide_of(xp: Arrays, axis: Axis) -> Slide | None:
     """The axis as slices, if it is regular and needs little padding."""
     rule, n, m = axis.rule, axis.size, axis.length
-    if not isinstance(rule, Sliding) or not xp.slices():
+    if not isinstance(rule, Sliding) or not xp.slices(axis.static):
         return None
     if not axis.static:
-        if not xp.open_sizes or max(rule.extent, rule.stride) > _ALWAYS_MODEST:
+        if max(rule.extent, rule.stride) > _ALWAYS_MODEST:
             return None
         return Slide(n, m, rule.size, rule.stride, rule.dilation, rule.padding(xp, n, m)[0])
     # Taps that no window has inside the input are left out.
@@ -74,8 +74,7 @@ def _fitted(
     xp: Arrays, x: Array, dim: int, before: Size, size: Size, total: Size, fill: Any
 ) -> Array:
     """`x`, whose axis has `size` cells, after `before` cells of padding and `total` long."""
-    after = total - before - size
-    after = max(after, 0) if type(after) is int else xp.maximum(after, 0)
+    after = xp.positive(total - before - size)
     if not all(type(amount) is int and amount == 0 for amount in (before, after)):
         x = xp.pad(x, dim, before, after, fill)
     return xp.slice(x, dim, 0, total)

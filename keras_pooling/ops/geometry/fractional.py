@@ -171,7 +171,9 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
     """The windows between the caller's edges."""
     assert goal.boundaries is not None
     axes, listings = [], []
-    for a, (edges, n) in enumerate(zip(goal.boundaries, map(xp.fixed, sizes))):
+    if not xp.open_sizes:  # edges fit one size alone
+        sizes = tuple(map(arguments.plain, map(xp.fixed, sizes)))
+    for a, (edges, n) in enumerate(zip(goal.boundaries, sizes)):
         ip, checked = namespace(xp, edges), length(xp, goal, a, n)
         m = ip.shape(edges)[0] - 1
         axes.append(_axis(n, m, _widest(goal, a, edges, n, m), overlapping))

@@ -41,8 +41,7 @@ class Sliding(NamedTuple):
     def padding(self, xp: Arrays, n: Size, length: Size) -> tuple[Size, Size]:
         if self.pads is not None:
             return self.pads
-        total = (length - 1) * self.stride + self.extent - n
-        total = max(total, 0) if type(total) is int else xp.maximum(xp.asarray(total), 0)
+        total = xp.positive((length - 1) * self.stride + self.extent - n)
         return total // 2, total - total // 2
 
     def table(self, xp: Arrays, size: Size, length: Size) -> Table:

@@ -110,7 +110,8 @@ def transposed(axis: Axis, table: Table) -> tuple[Axis, Table]:
 def has_bounded_overlap(windows: Windows) -> bool:
     """Whether `covering` can tell how many windows a cell may lie in, on every axis."""
     return all(
-        axis.shared is not None or (axis.rule is not None and (axis.static or axis.dilation == 1))
+        (axis.shared, axis.overlap) != (None, None)
+        or (axis.rule is not None and (axis.static or axis.dilation == 1))
         for axis in windows.axes
     )
 
@@ -129,6 +130,7 @@ def covering(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table, Array |
         ended = ip.rank_in(stop, cells)
         start = ip.minimum(ended, ip.asarray(axis.length - 1, ip.dtype(ended)))
         flipped, count = axis.flipped(), ip.rank_in(first, cells) - ended
+        flipped = flipped._replace(span=flipped.span or axis.overlap)
     if axis.shared is not None or (ip is HOST and count.all()):
         return flipped, Table(start, count, count), None
     filled = ip.maximum(count, 1)

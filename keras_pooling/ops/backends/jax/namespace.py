@@ -1,6 +1,6 @@
 """The namespace for JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -71,6 +71,15 @@ class JaxArrays(NumPyLike):
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
         amounts = [(before, after, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
         return jax.lax.pad(x, np.array(value, x.dtype), amounts)
+
+    def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        if not any(map(jax.export.is_symbolic_dim, x.shape[first : first + len(margins)])):
+            return super().reflected(x, first, margins)
+        for axis, margin in enumerate(margins, first):  # JAX cannot tell that the margin fits
+            n = x.shape[axis]
+            cells = abs(self.arange(n + 2 * margin) - margin)
+            x = self.take(x, jnp.minimum(cells, 2 * (n - 1) - cells), axis)
+        return x
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
         if ordered.ndim == 2:

@@ -71,7 +71,7 @@ class TensorFlowArrays(NumPyLike):
         """Whether what is being computed or traced will reach no converter."""
         return self.slices() or in_keras_loop() or in_gradient.get()
 
-    def slices(self) -> bool:
+    def slices(self, static: bool = True) -> bool:
         # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.
         return not self.tracing() or under_xla() or recording()
 

@@ -97,7 +97,28 @@ def _gradient(
     winners: Sequence[Array] = ()
     if primitive is not Primitive.SUM:
         _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], listings)
-    return portable.run(xp, primitive.transpose, windows, [dy, *winners], listings)[0]
+    return _linear(primitive.transpose, windows, dy, winners, listings)
+
+
+def _linear(
+    primitive: Primitive,
+    windows: Windows,
+    x: tf.Tensor,
+    winners: Sequence[Array],
+    listings: Sequence[Array],
+) -> tf.Tensor:
+    """A derivative, whose own gradient is its transpose. TensorFlow's would scatter."""
+
+    @tf.custom_gradient
+    def apply(x: tf.Tensor) -> Any:
+        (y,) = portable.run(xp, primitive, windows, [x, *winners], listings)
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            return _linear(primitive.transpose, windows, shaped(dy, y.shape), winners, listings)
+
+        return y, gradient
+
+    return apply(x)
 
 
 def shaped(dy: Any, shape: Any) -> tf.Tensor:

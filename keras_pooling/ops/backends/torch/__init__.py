@@ -76,4 +76,4 @@ def _needs_our_gradient(call: derivatives.Call, x: torch.Tensor) -> bool:
     """Whether torch's own gradient of the stock ops would scatter, where ours may be used."""
     if not x.requires_grad or unstable.obstacle() or (call.traced and not native.compiling(x)):
         return False
-    return call.windows.static and not portable.has_plain_gradient(arrays(x), call.windows)
+    return not portable.has_plain_gradient(arrays(x), call.windows)

@@ -49,8 +49,9 @@ class TorchArrays(NumPyLike):
     def records(self, x: Array) -> bool:
         return x.requires_grad and torch.is_grad_enabled()
 
-    def slices(self) -> bool:
-        return not torch.jit.is_tracing()  # there, `take` ties the trace to its sizes
+    def slices(self, static: bool = True) -> bool:
+        # In `torch.jit`, `take` ties the trace to its sizes. An export allows no new guard on one.
+        return not torch.jit.is_tracing() and (static or not unstable.exporting())
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if self.tracing() or unstable.transformed() or x.is_meta or not (wait or x.is_cpu):
@@ -60,6 +61,9 @@ class TorchArrays(NumPyLike):
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         # A trace cannot raise. Callers keep what they could not check within bounds.
         return size if isinstance(holds, torch.Tensor) else super().require(holds, size, error)
+
+    def positive(self, size: Size) -> Size:
+        return torch.sym_max(size, 0)
 
     def fixed(self, size: Size) -> Size:
         return size if isinstance(size, torch.SymInt) and not unstable.exporting() else int(size)
