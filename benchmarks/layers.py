@@ -61,6 +61,7 @@ JOBS = (
     ),
     Job("generalised mean 32x14x14x512", "generalized_mean", (_MAPS,)),
     _formula("blur 3/2", "BlurPooling2D", _EARLY, "blur", argument=3),
+    _formula("blur 4/2", "BlurPooling2D", _EARLY, "blur", argument=4),
     _formula("blur 5/2", "BlurPooling2D", _EARLY, "blur", argument=5),
     Job("max and unpool 2/2 16x56x56x64", "unpooling", (_EARLY,)),
     Job("predict_averaged, 12 passes over 128 images", "averaged", (12,), ("predict",)),

@@ -1,7 +1,7 @@
 """The layer inside an ensemble: one model, run on several draws of its regions."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,14 +16,21 @@ def _mean_dtype(y: Any) -> str:
     return dtypes.widened(dtypes.averaged(keras.backend.standardize_dtype(y.dtype)))
 
 
-def mean(passes: Sequence[Any]) -> Any:
-    """The mean of each output. Keras's layer keeps a step that any pass's mask has."""
+_AVERAGES = {t: keras.layers.Average(dtype=t, name="mean") for t in ("float32", "float64")}
+"""Made ahead, since `torch.compile` cannot make a layer inside a call."""
+
+
+def mean(passes: Sequence[Any], average: Callable[[str], keras.Layer]) -> Any:
+    """The mean of each output, by the `keras.layers.Average` that `average` gives for its type.
+
+    That layer also keeps each step that the mask of any pass has.
+    """
 
     def of_one(*outputs: Any) -> Any:
         dtype = _mean_dtype(outputs[0])
         if keras.backend.standardize_dtype(outputs[0].dtype) not in dtypes.FLOATS:
             outputs = tuple(keras.ops.cast(y, dtype) for y in outputs)
-        return keras.layers.Average(dtype=dtype)(list(outputs))
+        return average(dtype)(list(outputs))
 
     return keras.tree.map_structure(of_one, *passes)
 
@@ -37,13 +44,10 @@ class Averaged(keras.Model):
         self.passes, self.seed = arguments.size("passes", passes), seeds.number(seed)
         self.model = model
         self.built = model.built
-
-    @property
-    def draws(self) -> list[int]:
-        """The draw number of each pass. Saved ensembles depend on these."""
+        # Saved ensembles depend on these numbers. `random()` is the one method whose sequence
+        # Python keeps from version to version.
         generator = random.Random(self.seed)
-        # `random()` is the one method whose sequence Python keeps from version to version.
-        return [int(generator.random() * seeds.LIMIT) for _ in range(self.passes)]
+        self.draws = tuple(int(generator.random() * seeds.LIMIT) for _ in range(self.passes))
 
     def _pass(self, inputs: Any, draw: int) -> Any:
         token = inference_draw.set(draw)
@@ -53,7 +57,7 @@ class Averaged(keras.Model):
             inference_draw.reset(token)
 
     def call(self, inputs: Any) -> Any:
-        return mean([self._pass(inputs, draw) for draw in self.draws])
+        return mean([self._pass(inputs, draw) for draw in self.draws], _AVERAGES.__getitem__)
 
     def compute_output_spec(self, inputs: Any) -> Any:
         outputs = self.model.compute_output_spec(inputs)

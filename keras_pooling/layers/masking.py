@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_pooling.layers.base import SpatialPooling, saveable, step
-from keras_pooling.ops import adaptive, backends
+from keras_pooling.ops import adaptive, backends, entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING
@@ -46,6 +46,7 @@ def _channel_axis(layer: SpatialPooling) -> int:
     return 2 if layer.data_format == "channels_last" else 1
 
 
+@entry.op
 def filled(x: Array, kept: Array, value: float = 0) -> Array:
     # Keras's own `where` turns an infinity that it does not select into NaN, once in ONNX.
     backend, x = backends.adopt(x)

@@ -69,14 +69,14 @@ def _compiled(model: keras.Layer, passes: int, seed: int) -> Averaged:
         return Averaged(model, passes, seed)
     model.make_predict_function()  # it is lazy, and `compile` replaces it
     within = list(layers_within(model))
-    made_for = [passes, seed, engines.requested(), model.predict_function, [*map(id, within)]]
+    options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
+    made_for = [passes, seed, options, engines.requested(), model.predict_function, within]
     made_for += [layer.get_config() for layer in within if isinstance(layer, Pooling)]
     kept = vars(model).get("_keras_pooling_ensemble")
     if kept is None or kept.made_for != made_for:
         kept = vars(model)["_keras_pooling_ensemble"] = _Kept(
             made_for, Averaged(model, passes, seed)
         )
-        options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
         kept.averaged.compile(optimizer=None, **options)
     return kept.averaged
 

@@ -148,6 +148,8 @@ class _ToKeras(Rebuilder):
 
     def _side_by_side(self, layer: averaged.Averaged, inputs: Any, name: str) -> keras.Model:
         """The mean of a twin for each pass of an ensemble. They share all that stays the same."""
+        if inputs is None:
+            raise _no_twin(layer, "its input's sizes are unknown", "Give the model an `Input`")
         parts = [list(layers_within(part)) for part in getattr(layer.model, "layers", ())]
         varying = {id(layer.model)}
         for within in parts:
@@ -160,7 +162,8 @@ class _ToKeras(Rebuilder):
             # `call` lays a pass out in this graph: Keras cannot load a layer that two models share.
             passes.append(self._new(layer.model, entered).call(entered))
         self._draw = outer
-        return keras.Model(entered, averaged.mean(passes), name=name)
+        outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
+        return keras.Model(entered, outputs, name=name)
 
     def _twin(self, layer: Any, x: Any, *others: Any) -> Any:
         """Stock pooling takes floats alone, and rounds sums in 16 bits."""

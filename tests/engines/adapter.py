@@ -7,7 +7,7 @@ from keras_pooling.ops.core.primitives import Primitive
 from tests import conformance
 from tests.frameworks import NumPy
 
-SINGLE_PRIMITIVE_OPS = tuple(op for op in conformance.OPS if op != "lp_pool")
+SINGLE_PRIMITIVE_OPS = tuple(op for op in conformance.OPS if op not in ("lp_pool", "blur_pool"))
 
 
 class Engine(NumPy):

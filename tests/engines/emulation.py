@@ -20,6 +20,7 @@ from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning
 from keras_pooling.ops.engines.cuda.variants import THREADS
 from tests import conformance
+from tests.engines import stretches
 from tests.engines.adapter import SINGLE_PRIMITIVE_OPS, Engine
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -126,6 +127,8 @@ def main(seed, count):
     for pseudo_random in (False, True):  # more windows than a block has threads
         options = {"output_size": 700, "pseudo_random": pseudo_random, "per_sample": True}
         engine().check(conformance.Case("fractional_max_pool", long, {**options, "seed": (3, 9)}))
+    for case in stretches.cases():
+        engine().check(case)
     for case in loops[:4]:
         engine(offset=1).check(case)
     for case in conformance.random_cases(

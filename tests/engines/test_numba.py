@@ -17,7 +17,8 @@ from keras_pooling.ops.engines import numba, threads
 from keras_pooling.ops.engines.numba import choosing, gathering, planning, tiles
 from tests import conformance
 from tests.conformance import Case
-from tests.engines.adapter import Engine
+from tests.engines import stretches
+from tests.engines.adapter import SINGLE_PRIMITIVE_OPS, Engine
 
 NUMBA = Engine("numba", numba.run)
 
@@ -39,7 +40,7 @@ def variants(monkeypatch):
 
 def cases(channels, seed, count):
     """Random float32 cases, with their channels repeated or cut to the given number."""
-    kinds = [op for op in conformance.OPS if op != "lp_pool" and "channel" not in op]
+    kinds = [op for op in SINGLE_PRIMITIVE_OPS if "channel" not in op]
     rng = np.random.default_rng(seed)
     for case in conformance.random_cases(seed, count, ops=kinds):
         axis = -1 if case.options["data_format"] == "channels_last" else 1
@@ -250,3 +251,9 @@ def test_large_windows_on_many_channels_are_swept(variants, shape, dtype):
     ):
         NUMBA.check(case)
     assert {v.form.op for v in variants if v.swept} >= {"max", "sum"}
+
+
+def test_each_sample_has_its_own_stretch(variants):
+    for case in stretches.cases():
+        NUMBA.check(case)
+    assert {v.form.op for v in variants} >= {"max", "sum", "spread"}

@@ -1,6 +1,7 @@
 """torch's own pooling as a second opinion, wherever it takes the case."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -75,3 +76,12 @@ def test_unpooling_and_lp(rank, engine):
     x = (x.detach().abs() + 0.5).requires_grad_()  # torch takes no magnitudes
     theirs = getattr(functional, f"lp_pool{rank}d")(x, 3, 3, 2)
     same("lp", [ops.lp_pool(x, 3, 2, data_format=FIRST, p=3)], [theirs], x, 1e-5)
+
+
+@pytest.mark.parametrize(("size", "stride"), [*itertools.product(range(2, 8), (1, 2, 3))])
+def test_blur_is_the_reflection_and_convolution_of_timm(size, stride):
+    x, row = tensor(2, 3, 9, 12), torch.tensor([math.comb(size - 1, k) for k in range(size)])
+    kernel = (torch.outer(row, row) / row.sum() ** 2).expand(3, 1, size, size)
+    padded = functional.pad(x, [(stride + size - 2) // 2] * 4, "reflect")
+    theirs = functional.conv2d(padded, kernel, stride=stride, groups=3)
+    same((size, stride), [ops.blur_pool(x, size, stride, FIRST)], [theirs], x, 1e-6)

@@ -221,6 +221,15 @@ def test_jax_infers_shapes_at_unknown_sizes(op):
     assert found.shape[-1] == case_of(op)(case_of(op).x).shape[-1]
 
 
+def test_jax_exports_poolings_in_a_row_at_unknown_sizes():
+    def pool(x):
+        return ops.blur_pool(ops.max_pool(ops.average_pool(x, 3, 1), 2, 1), (4, 5))
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, height, width, 4"), "float32")
+    x = case_of("max_pool", 9, 12).x
+    agree("values", np.asarray(jax.export.export(jax.jit(pool))(spec).call(x)), pool(x), 1e-6)
+
+
 def test_jax_refuses_to_export_what_needs_fixed_sizes():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, height, 6, 4"), "float32")
     for op in "fractional_max_pool", "adaptive_average_pool":

@@ -80,6 +80,7 @@ def fractional_cases(draw, op):
         options["pooling_ratio"] = draw(per_axis(sizes, lambda n: st.floats(1, n)))
     else:
         options["output_size"] = draw(per_axis(sizes, lambda n: st.integers(1, n)))
+    options["rounding"] = draw(st.sampled_from(["floor", "nearest"]))
     word = st.integers(0, 2**31 - 1)
     options["seed"] = draw(word | st.tuples(word, word))
     options["pseudo_random"], options["per_sample"] = draw(st.booleans()), draw(st.booleans())
@@ -91,6 +92,15 @@ def adaptive_cases(draw, op):
     sizes = draw(spatial_sizes())
     lengths = draw(per_axis(sizes, lambda n: st.integers(1, n + 5)))
     return draw(case_of(op, sizes, {"output_size": lengths}))
+
+
+@st.composite
+def blur_cases(draw, op):
+    """Some of these have too few cells."""
+    sizes = draw(spatial_sizes())
+    pool = draw(per_axis(sizes, lambda n: st.integers(1, min(n + 2, 9))))
+    strides = draw(st.none() | per_axis(sizes, lambda _: st.integers(1, 4)))
+    return draw(case_of(op, sizes, {"pool_size": pool, "strides": strides}))
 
 
 @st.composite
@@ -114,6 +124,7 @@ def unpool_cases(draw, op):
 FAMILIES = {
     "fractional": fractional_cases,
     "adaptive": adaptive_cases,
+    "blur": blur_cases,
     "channel": channel_cases,
     "unpool": unpool_cases,
 }

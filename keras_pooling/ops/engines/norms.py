@@ -15,8 +15,8 @@ _LARGEST_RATIO = 100
 """As a power of two, for an exponent so small that its headroom would not be a float32."""
 
 
-def _usable(scale: Array) -> Array:
-    return (scale > 0) & (scale < math.inf)
+def _usable(xp: Arrays, scale: Array) -> Array:
+    return xp.both(scale > 0, scale < math.inf)
 
 
 def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array:
@@ -36,7 +36,7 @@ def norms(
         axis, dim = windows.axes[a], windows.first + a
         scale = maxima(scale, Windows(dim, (axis,)))
         old = _unfolded(xp, unit, dim, axis, table)
-        unit = xp.where(_usable(scale), scale, 1)
+        unit = xp.where(_usable(xp, scale), scale, 1)
         beside = (slice(None),) * (dim + 1) + (None,)
         # A run that is not finite is left out, or its zero gradient would turn to NaN.
         ratio = xp.where((scale < math.inf)[beside], old, 0) / unit[beside]
@@ -50,5 +50,5 @@ def norms(
             zero = xp.equal(ratio, 0)
             powers = xp.where(zero, 0, abs(xp.where(zero, 1, ratio)) ** p)
         total = xp.sum(powers, dim + 1)
-    usable = _usable(scale)
+    usable = _usable(xp, scale)
     return xp.where(usable, unit * xp.where(usable, total, 1) ** (1 / p), scale)

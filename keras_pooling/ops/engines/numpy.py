@@ -31,4 +31,5 @@ def run(
         made = portable.run(HOST, primitive, windows, operands, listings)
     for output, result in zip(outputs or (), made):
         np.copyto(output, result)
-    return outputs or made
+    # A broadcast is a read-only view, which a framework cannot borrow.
+    return outputs or [np.require(result, requirements="W") for result in made]

@@ -67,7 +67,7 @@ def _inside(xp: Arrays, windows: Windows, positions: Array) -> tuple[Array, Arra
     """Which positions are in range, and all of them with the others moved there."""
     positions = _flattened(xp, windows, positions)
     last = xp.asarray(math.prod(windows.sizes) - 1, xp.dtype(positions))
-    inside = (positions >= 0) & (positions <= last)
+    inside = xp.both(positions >= 0, positions <= last)
     return inside, xp.where(inside, positions, 0)
 
 

@@ -6,7 +6,7 @@ import functools
 import keras
 import numpy as np
 
-from keras_pooling import layers, use_engine
+from keras_pooling import layers, predict_averaged, use_engine
 from tests.keras.export import zoo
 
 BACKEND = keras.backend.backend()
@@ -49,11 +49,15 @@ def step(model):
     return float(model.train_on_batch(X, X))
 
 
-def test_encoder_and_decoder_train_on_fresh_regions_without_compiling_again(monkeypatch):
+def without_a_cpp_compiler(monkeypatch):
     if BACKEND == "torch":  # the same graphs, without a minute in the C++ compiler
         import torch
 
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+
+
+def test_encoder_and_decoder_train_on_fresh_regions_without_compiling_again(monkeypatch):
+    without_a_cpp_compiler(monkeypatch)
     plain, compiled = network(), network()
     plain.compile(keras.optimizers.SGD(0.1), "mse")
     compiled.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=True)
@@ -66,3 +70,12 @@ def test_encoder_and_decoder_train_on_fresh_regions_without_compiling_again(monk
     np.testing.assert_allclose(losses, wanted, rtol=1e-4)
     assert losses[-1] < losses[0]
     assert compiled.layers[2].seed_generator.state.numpy()[1] == 6
+
+
+def test_averaging_runs_under_the_compiler(monkeypatch):
+    without_a_cpp_compiler(monkeypatch)
+    model = keras.Sequential([keras.Input(X.shape[1:]), layers.FractionalMaxPooling2D(1.5)])
+    model.compile(run_eagerly=True, jit_compile=False)
+    wanted = predict_averaged(model, X, 2, verbose=0)
+    model.compile(jit_compile=True)
+    np.testing.assert_allclose(predict_averaged(model, X, 2, verbose=0), wanted, atol=1e-6)

@@ -34,7 +34,9 @@ class JaxArrays(NumPyLike):
         return size if isinstance(holds, jax.core.Tracer) else super().require(holds, size, error)
 
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
-        return size if jax.export.is_symbolic_dim(size) else super().require_size(size, error)
+        if jax.export.is_symbolic_dim(size):  # as for JAX's own windows, which later ops rely on
+            return jax.core.max_dim(size, 0)
+        return super().require_size(size, error)
 
     def key_words(self, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -63,6 +65,8 @@ class JaxArrays(NumPyLike):
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:
             return jax.vmap(lambda x, cells: self.take(x, cells, axis - 1))(x, self.asarray(cells))
+        if jax.export.is_symbolic_dim(x.shape[axis]):  # JAX wants proof that the axis has a cell
+            x = self.pad(x, axis, 0, 1, 0)
         return x.at[(slice(None),) * axis + (cells,)].get(mode="promise_in_bounds")
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:

@@ -192,6 +192,14 @@ class TensorFlowArrays(NumPyLike):
         padded = tf.pad(x, amounts, constant_values=self.asarray(value, x.dtype.name))
         return self.with_shape(padded, shape)
 
+    def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        for axis, margin in enumerate(margins, first):  # `tf.pad` refuses an empty batch
+            if margin:
+                ends = slice(1, margin + 1), slice(-margin - 1, -1)
+                head, tail = (tf.reverse(x[(slice(None),) * axis + (end,)], [axis]) for end in ends)
+                x = tf.concat([head, x, tail], axis)
+        return x
+
     def rank_in(self, ordered: Array, values: Array) -> Array:
         *rows, _ = self.shape(ordered)
         shape = (*rows, *self.shape(values))

@@ -65,7 +65,7 @@ def _on_numba(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> 
     if plan.elements:
         buffers = [x.data_ptr() for x in (operands[0], made[0], *operands[1:], *made[1:])]
         lender = threads.Lender(unstable.library(), torch.get_num_threads())
-        numba.execute(plan, buffers, [t.ctypes.data for t in listings], lender)
+        numba.execute(plan, buffers, [*map(numba.address, listings)], lender)
     return [restored(y) for y in made]
 
 

@@ -47,7 +47,7 @@ def obstacle(dtype: str) -> str | None:
     return None
 
 
-def _address(x: np.ndarray) -> int:
+def address(x: np.ndarray) -> int:
     """`x.ctypes.data`, several times as fast. It is the first member of C's `PyArrayObject`."""
     return ctypes.c_size_t.from_address(id(x) + object.__basicsize__).value
 
@@ -57,7 +57,7 @@ def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     if size < _ALIGNED:
         return np.empty(shape, dtype)
     memory = np.empty(size + CACHE_LINE - 1, np.uint8)
-    return np.ndarray(shape, dtype, memory, -_address(memory) % CACHE_LINE)
+    return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 
 
 def run(
@@ -96,7 +96,7 @@ def run(
         operands = [np.ascontiguousarray(operand) for operand in operands]
         listings = [np.ascontiguousarray(listing, np.int32) for listing in listings]
         buffers = operands[0], outputs[0], *operands[1:], *outputs[1:]
-        execute(plan, [*map(_address, buffers)], [*map(_address, listings)])
+        execute(plan, [*map(address, buffers)], [*map(address, listings)])
     return outputs
 
 
