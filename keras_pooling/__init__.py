@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from keras_pooling.models.averaging import ensemble, predict_averaged
     from keras_pooling.models.converting import from_keras, to_keras
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "compat",
     "ensemble",

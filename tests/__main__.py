@@ -31,6 +31,7 @@ NEWER_KERAS = [
     for test in (
         # An old Keras cannot read the `Embedding` and `Dense` that a newer one saved.
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
+        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
         # On torch, it rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masks.py::test_rematerialised_layer_passes_its_mask_on",
         "test_seeds.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
