@@ -15,7 +15,7 @@ from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Table, Windows
-from keras_pooling.ops.geometry import blur, grids, sliding
+from keras_pooling.ops.geometry import blur, grids
 from keras_pooling.ops.geometry.tables import along, tables_of, transposed
 
 
@@ -131,7 +131,7 @@ def blurred(x: Any, first: int, rules: tuple[blur.Blur, ...]) -> Any:
                 x, np.pad(np.arange(x.shape[dim], dtype=np.int32), rule.copied, "reflect"), dim
             )
     for stage in blur.stages(rules):
-        axes = sliding.axes(HOST, stage, x.shape[first : first + len(rules)])
+        axes = blur.axes(HOST, stage, x.shape[first : first + len(rules)])
         x = pooled(x, Box.of(Windows(first, axes)), "Average", x.dtype)
     return x
 

@@ -7,7 +7,7 @@ from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.arrays import ArrayT
-from keras_pooling.ops.geometry import blur, sliding
+from keras_pooling.ops.geometry import blur
 
 
 @entry.op
@@ -45,6 +45,6 @@ def blur_pool(
         x = xp.reflected(x, source.first, copied)
         sizes = [n + 2 * cells for n, cells in zip(sizes, copied)]
     for stage in blur.stages(rules):
-        axes = sliding.axes(xp, stage, tuple(sizes))
+        axes = blur.axes(xp, stage, sizes)
         x, sizes = source._replace(x=x).average(axes), [axis.length for axis in axes]
     return xp.cast(x, dtype)

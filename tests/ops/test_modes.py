@@ -223,7 +223,7 @@ def test_jax_infers_shapes_at_unknown_sizes(op):
 
 def test_jax_exports_poolings_in_a_row_at_unknown_sizes():
     def pool(x):
-        return ops.blur_pool(ops.max_pool(ops.average_pool(x, 3, 1), 2, 1), (4, 5))
+        return ops.blur_pool(ops.max_pool(ops.average_pool(x, 3, 1), 2, 1), (4, 5), (2, 3))
 
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, height, width, 4"), "float32")
     x = case_of("max_pool", 9, 12).x

@@ -36,7 +36,7 @@ REGULAR = [
     Case("average_pool", X, {"pool_size": 3, "strides": 2, **SAME}),
     Case("average_pool", X, {"pool_size": 9, "strides": 2, "dilation_rate": (1, 2), **SAME}),
     Case("channel_max_pool", X, {"pool_size": 2, "strides": 1}),
-    Case("blur_pool", X, {"pool_size": (3, 4)}),
+    Case("blur_pool", X, {"strides": (2, 4)}),
     Case("lp_pool", X, {"pool_size": 3, "strides": 2, "p": 3, **SAME}),
 ]
 FRACTIONAL = {"pooling_ratio": 1.5, "overlapping": True, "seed": 1}
@@ -46,6 +46,7 @@ LISTED = [
     Case("fractional_average_pool", X, {**FRACTIONAL, "per_sample": True}),
     Case("adaptive_max_pool", X, {"output_size": (2, 30)}),
     Case("adaptive_average_pool", X, {"output_size": (7, 2)}),
+    Case("blur_pool", X, {"pool_size": 4}),
 ]
 
 

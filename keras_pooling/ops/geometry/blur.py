@@ -1,11 +1,28 @@
 """Blur windows. A binomial row of `k` terms is `k - 1` means of two neighbours, in turn."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Arrays, Size
+from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.geometry.sliding import Sliding
+
+
+@dataclass(frozen=True)
+class MirroredPairs:
+    """Pairs of cells on an axis with one cell reflected at each end, where a pair thus repeats."""
+
+    stride: int
+
+    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
+        start = xp.minimum(xp.maximum(xp.arange(length) * self.stride - 1, 0), size - 2)
+        return Table(start, start * 0 + 2, start * 0 + 2)
+
+
+Step: TypeAlias = Sliding | MirroredPairs
 
 
 class Blur(NamedTuple):
@@ -24,17 +41,19 @@ class Blur(NamedTuple):
 
     @property
     def copied(self) -> int:
-        """The cells to reflect at each end before the steps.
+        """The cells to reflect at each end before the steps: none, at strides up to 2."""
+        return self.margin if self.margin > self.size // 2 else 0
+
+    def steps(self) -> list[Step]:
+        """With no copy, each two steps make up for one cell of the margin.
 
         The mean of the first cell and its reflection is that of the first two cells. So after one
-        step, a margin of one cell would repeat its neighbour, and a mean that skips padding is the
-        same. That serves each two steps of a centred window, which thus needs no copy.
+        step the margin would repeat its neighbour, and a mean that skips padding is the same.
         """
-        return 0 if self.size == 2 * self.margin + 1 else self.margin
-
-    def steps(self) -> list[Sliding]:
-        pair = Sliding(2, 1), Sliding(2, 1, pads=(1, 1) if self.copied < self.margin else (0, 0))
+        pair = Sliding(2, 1), Sliding(2, 1, pads=(0, 0) if self.copied else (1, 1))
         *steps, last = [pair[i % 2] for i in range(self.size - 1)] or [Sliding(1, 1)]
+        if not self.copied and 2 * self.margin == self.size:  # a cell is left, and one step
+            return [*steps, MirroredPairs(self.stride)]
         return [*steps, last._replace(stride=self.stride)]
 
 
@@ -43,11 +62,20 @@ def rules(rank: int, pool_size: Any, strides: Any) -> tuple[Blur, ...]:
     return tuple(Blur(rule.size, rule.stride) for rule in sliding.rules(rank, pool_size, strides))
 
 
-def stages(rules: tuple[Blur, ...]) -> list[tuple[Sliding, ...]]:
+def stages(rules: tuple[Blur, ...]) -> list[tuple[Step, ...]]:
     """The averages to take in turn, each with a rule for every axis."""
     steps = [rule.steps() for rule in rules]
     most = max(map(len, steps))
     return list(zip(*(own + [Sliding(1, 1)] * (most - len(own)) for own in steps)))
+
+
+def axes(xp: Arrays, stage: tuple[Step, ...], sizes: Sequence[Size]) -> tuple[Axis, ...]:
+    def axis(step: Step, n: Size) -> Axis:
+        if isinstance(step, Sliding):
+            return sliding.axes(xp, (step,), (n,))[0]
+        return Axis(step, n, n // step.stride + 1, 2)
+
+    return tuple(map(axis, stage, sizes))
 
 
 def checked(xp: Arrays, rules: tuple[Blur, ...], a: int, n: Size) -> Size:

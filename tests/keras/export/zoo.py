@@ -88,7 +88,7 @@ def _images(x):
         "pyramid": layers.SpatialPyramidPooling2D((2,))(x),
         "lp": layers.LpPooling2D(2, p=3)(x),
         "blur": layers.BlurPooling2D()(x),
-        "even_blur": layers.BlurPooling2D(4)(x),
+        "even_blur": layers.BlurPooling2D(4, (2, 4))(x),
         "generalized_mean": layers.GeneralizedMeanPooling2D()(x),
         "global_average": layers.GlobalAveragePooling2D(keepdims=True)(x),
         "ensemble": ensemble(keras.Sequential([keras.Input(x.shape[1:]), unseeded]), 2)(x),

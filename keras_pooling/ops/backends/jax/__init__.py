@@ -15,6 +15,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry.anywhere import Anywhere
+from keras_pooling.ops.geometry.blur import MirroredPairs
 from keras_pooling.ops.geometry.sliding import Sliding
 
 
@@ -52,7 +53,7 @@ def _run(
         engines.choose(site(x), x.dtype.name, name)  # refuses an engine that was named
         return stock.run(primitive, windows, operands, listings)
     if not windows.static:
-        if all(isinstance(axis.rule, Sliding | Anywhere) for axis in windows.axes):
+        if all(isinstance(axis.rule, Sliding | Anywhere | MirroredPairs) for axis in windows.axes):
             return stock.run(primitive, windows, operands, listings)
     elif name == "portable" or (isinstance(x, jax.core.Tracer) and exporting_onnx()):
         return derivatives.apply_portable(primitive, windows, operands, listings)
