@@ -27,10 +27,8 @@ def applies(layer: SpatialPooling, mask: Array | None) -> bool:
 
 def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
     """The mask as bools with all of the input's axes. One of a clip's frames covers each frame."""
-    wanted, missing = (
-        (inputs.shape[0], *tuple(inputs.shape)[layer._spatial]),
-        layer.rank + 1 - len(mask.shape),
-    )
+    wanted = (inputs.shape[0], *tuple(inputs.shape)[layer._spatial])
+    missing = len(wanted) - len(mask.shape)
     if missing < 0 or any(
         a != b for a, b in zip(mask.shape, wanted) if isinstance(a, int) and isinstance(b, int)
     ):

@@ -11,6 +11,9 @@ from keras_pooling.models.rebuilding import layers_within
 from keras_pooling.ops import engines, seeds
 from keras_pooling.ops.core import arguments
 
+_KEPT = "_keras_pooling_ensemble"
+"""The attribute of a model that holds its last compiled ensemble, so that both go together."""
+
 
 def _check(model: Any) -> None:
     if not isinstance(model, keras.Layer):
@@ -72,11 +75,9 @@ def _compiled(model: keras.Layer, passes: int, seed: int) -> Averaged:
     options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
     made_for = [passes, seed, options, engines.requested(), model.predict_function, within]
     made_for += [layer.get_config() for layer in within if isinstance(layer, Pooling)]
-    kept = vars(model).get("_keras_pooling_ensemble")
+    kept = vars(model).get(_KEPT)
     if kept is None or kept.made_for != made_for:
-        kept = vars(model)["_keras_pooling_ensemble"] = _Kept(
-            made_for, Averaged(model, passes, seed)
-        )
+        kept = vars(model)[_KEPT] = _Kept(made_for, Averaged(model, passes, seed))
         kept.averaged.compile(optimizer=None, **options)
     return kept.averaged
 
@@ -95,6 +96,7 @@ def predict_averaged(
     Only the regions vary: dropout and batch normalisation stay in inference mode, a layer with
     `deterministic=True` keeps its regions, and the model is left as it was. It runs as
     `model.predict` does, and a later call with the same `passes` and `seed` compiles nothing.
+    The program holds every pass, so many passes take longer to compile and more memory a batch.
 
     Args:
         model: A Keras model.
