@@ -1,7 +1,7 @@
 """Tests whether fractional max pooling overfits less than 2x2 max pooling.
 
-This is the experiment of B. Graham, "Fractional Max-Pooling" (arXiv 1412.6071), cut down to 90
-minutes on one core. docs/experiment.md has the protocol and the results.
+This is the experiment of B. Graham, "Fractional Max-Pooling" (arXiv 1412.6071), cut down to about
+90 minutes on one core. docs/experiment.md has the protocol and the results.
 """
 
 import argparse
@@ -161,7 +161,7 @@ def plot(runs):
             places = np.arange(len(NETWORKS)) + shift
             panel.bar(places, values.mean(1), 0.27, color=colour, label=error)
             panel.plot(places, values, "k.", markersize=3)
-        panel.set_xticks(range(len(NETWORKS)), NETWORKS)
+        panel.set_xticks(range(len(NETWORKS)), [name.replace("-", "-\n") for name in NETWORKS])
         panel.set(title=data, ylabel="error, %")
     figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
