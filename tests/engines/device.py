@@ -30,6 +30,7 @@ state = types.SimpleNamespace(
     memory={},
     launches=[],
     counts=collections.Counter(),
+    variant=None,
     at_once=False,
     faults=[],
 )
@@ -234,6 +235,7 @@ def cuModuleLoadData(module, _):
 
 @_mock(c_void_p, c_void_p, c_void_p)
 def cuModuleGetFunction(function, module, _):
+    assert state.variant, "CuPy's own kernels cannot run here"
     _variants[module] = state.variant, state.device
     _put(function, module, c_void_p)
 
@@ -247,6 +249,7 @@ def cuLaunchKernel(function, blocks, _y, _z, threads, _ty, _tz, _shared, stream,
     for word in memoryview(argument).cast("q"):
         assert state.memory.get(word, (0, device))[1] == device, "memory of another device"
     state.launches.append((variant, *_key(stream)))
+    state.variant = None
     _enqueue(stream, lambda: emulation.launch(variant, argument, blocks, threads))
 
 

@@ -107,7 +107,8 @@ def on_tensorflow(monkeypatch):
 def test_cupy():
     assert explain(cupy.asarray(X)).startswith("cuda: ")
     for case in CASES:
-        if case.x.dtype.name != "bfloat16" and case.x.size:
+        widens = case.op == "blur_pool" and case.x.dtype == "float16"  # by a kernel of CuPy's
+        if case.x.dtype.name != "bfloat16" and case.x.size and not widens:
             check(case, CUPY)
     assert places() == {(0, 0)}
 

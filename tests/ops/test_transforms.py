@@ -8,6 +8,7 @@ import torch
 
 from keras_pooling import ops
 from tests.conformance import Case, agree
+from tests.engines import stretches
 from tests.frameworks import JIT, TENSORFLOW, TORCH
 
 RNG = np.random.default_rng(0)
@@ -99,6 +100,15 @@ def test_torch_gradcheck(case, engine):
     options = {"check_batched_grad": True, "fast_mode": True}
     assert torch.autograd.gradcheck(pool, x, check_forward_ad=True, **options)
     assert torch.autograd.gradgradcheck(pool, x, check_fwd_over_rev=True, **options)
+
+
+def test_torch_batched_gradients_of_windows_that_pile_up():
+    x = torch.tensor(RNG.standard_normal((5, stretches.STEPS, 1)), requires_grad=True)
+    options = {"output_size": 9, "data_format": "channels_last"}
+    case = stretches.Stretched("adaptive_average_pool", x.detach().numpy(), options)
+    dy = RNG.standard_normal((2, 5, 9, 1))
+    (found,) = torch.autograd.grad(case(x), x, torch.tensor(dy), is_grads_batched=True)
+    close(found, np.stack([case.expected().gradient(row) for row in dy]))
 
 
 @on(CORE)
