@@ -16,7 +16,14 @@ def _mean_dtype(y: Any) -> str:
     return dtypes.widened(dtypes.averaged(keras.backend.standardize_dtype(y.dtype)))
 
 
-_AVERAGES = {t: keras.layers.Average(dtype=t, name="mean") for t in ("float32", "float64")}
+class _Average(keras.layers.Average):
+    """Keras's own layer adds with `keras.ops`, which narrows float64 on torch."""
+
+    def call(self, inputs: list[Any]) -> Any:
+        return sum(inputs[1:], inputs[0]) / len(inputs)
+
+
+_AVERAGES = {t: _Average(dtype=t, name="mean") for t in ("float32", "float64")}
 """Made ahead, since `torch.compile` cannot make a layer inside a call."""
 
 
