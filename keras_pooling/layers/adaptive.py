@@ -1,12 +1,11 @@
 """Layers that pool to a given size."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from keras_pooling import ops
 from keras_pooling.layers import masking
-from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes
@@ -33,7 +32,7 @@ class AdaptivePooling(WindowPooling):
         return [m or n for n, m in zip(sizes, self.output_size)]
 
     def _bound(self, training: Any) -> Pool:
-        return functools.partial(self._op, **self._arguments())
+        return bound(self._op, **self._arguments())
 
     def _fitted(self, pool: Pool, kept: Array) -> Pool:
         if not self.follow_mask:

@@ -1,6 +1,7 @@
 """What all the layers share: config, shapes, and the way to the ops."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -19,6 +20,13 @@ if keras.backend.backend() == "tensorflow":
     from keras_pooling.ops.backends import tensorflow
 
     _training_step = tensorflow.training_step
+
+bound: Any = functools.partial
+"""Binds an op to a layer's arguments, unless those hold an array or draw anew."""
+if keras.backend.backend() == "torch":
+    from keras_pooling.ops.backends.torch import repeating
+
+    bound = repeating.bound
 
 
 def step(training: Any) -> contextlib.AbstractContextManager[None]:

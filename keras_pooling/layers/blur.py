@@ -1,11 +1,10 @@
 """Blur pooling layers."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.host import HOST
@@ -50,7 +49,7 @@ class BlurPooling(WindowPooling):
         return [n and rules[a].length(blur.checked(HOST, rules, a, n)) for a, n in enumerate(sizes)]
 
     def _bound(self, training: Any) -> Pool:
-        return functools.partial(ops.blur_pool, **self._arguments())
+        return bound(ops.blur_pool, **self._arguments())
 
 
 @saveable

@@ -1,13 +1,12 @@
 """Spatial pyramid pooling."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling import ops
 from keras_pooling.layers import masking
-from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.layers.base import Shape, SpatialPooling, bound, saveable, step
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
@@ -75,9 +74,10 @@ class SpatialPyramidPooling(SpatialPooling):
         return None
 
     def _pool(self, output_size: Sequence[int | None]) -> masking.Pool:
-        maxima = functools.partial(ops.adaptive_max_pool, propagate_nans=self.propagate_nans)
-        op: Any = maxima if self._selects else ops.adaptive_average_pool
-        return functools.partial(op, output_size=output_size, data_format=self.data_format)
+        windows = {"output_size": output_size, "data_format": self.data_format}
+        if self._selects:
+            return bound(ops.adaptive_max_pool, **windows, propagate_nans=self.propagate_nans)
+        return bound(ops.adaptive_average_pool, **windows)
 
     def _narrowed(self, x: Array) -> Array:
         """`x` with its rows pooled to the finest level, if every level can be had from that.

@@ -1,13 +1,12 @@
 """Layers with regular windows: max, average and Lp pooling."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from keras_pooling import ops
 from keras_pooling.layers import masking
-from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
@@ -47,7 +46,7 @@ class RegularPooling(WindowPooling):
         return [n and sliding.static_axis(rules, a, n).length for a, n in enumerate(sizes)]
 
     def _bound(self, training: Any) -> Pool:
-        return functools.partial(self._op, **self._arguments())
+        return bound(self._op, **self._arguments())
 
 
 class MaxPooling(RegularPooling):

@@ -8,7 +8,7 @@ import torch
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends import stencils
-from keras_pooling.ops.backends.torch import derivatives, native, stock, unstable
+from keras_pooling.ops.backends.torch import derivatives, native, repeating, stock, unstable
 from keras_pooling.ops.backends.torch.namespace import arrays as arrays
 from keras_pooling.ops.backends.torch.namespace import name_of
 from keras_pooling.ops.core.arguments import refusal
@@ -62,7 +62,11 @@ def run(
         return [derivatives.norms(call, x)]
     if primitive.is_norm or (engine == "portable" and not _needs_our_gradient(call, x)):
         return stock.run(primitive, windows, operands, listings)
-    return derivatives.apply(call, *operands, *listings)
+    args = (*operands, *listings)
+    made = derivatives.apply(call, *args)
+    if (steps := repeating.watched.get()) is not None and len(args) == 1 and engine != "portable":
+        steps.append(repeating.Step(call, x, made))
+    return made
 
 
 def _fuses(primitive: Primitive, windows: Windows, x: torch.Tensor) -> bool:

@@ -1,18 +1,16 @@
 """Hands the memory of torch's tensors to an engine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from keras_pooling.ops import engines
-from keras_pooling.ops.backends.torch import unstable
-from keras_pooling.ops.backends.torch.namespace import arrays, name_of, to_numpy
+from keras_pooling.ops.backends.torch import addresses
+from keras_pooling.ops.backends.torch.namespace import arrays, to_numpy
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines import threads
 
 
 def run(
@@ -22,7 +20,8 @@ def run(
     if engine == "cuda":
         return _on_gpu(primitive, windows, args)
     if engine == "numba":
-        return _on_numba(primitive, windows, args)
+        operands, listings = primitive.split(args)
+        return addresses.run(primitive, windows, _with_memory(operands), listings)
     host = [to_numpy(a) if torch.is_tensor(a) else a for a in args]
     made = engines.load(engine).run(primitive, windows, *primitive.split(host))
     return [_from_numpy(result) for result in made]
@@ -49,24 +48,6 @@ def as_stored(
 def _with_memory(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A negation may be pending, and some gradients are zeros that have no memory until copied."""
     return [x.resolve_neg() if x.data_ptr() else x.clone() for x in operands]
-
-
-def _on_numba(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Sequence[Array]:
-    """By address, since going through NumPy would double the time of a small call."""
-    numba: Any = engines.load("numba")
-    given, listings = primitive.split(args)
-    windows, operands, restored = as_stored(windows, _with_memory(given))
-    listings = [np.ascontiguousarray(t, np.int32) for t in listings]
-    shapes = tuple([tuple(x.shape) for x in (*operands, *listings)])
-    plan = numba.planning.plan(
-        primitive, windows, shapes, tuple([name_of(x.dtype) for x in operands])
-    )
-    made = [torch.empty(plan.shape, dtype=getattr(torch, t), device="cpu") for t in plan.types]
-    if plan.elements:
-        buffers = [x.data_ptr() for x in (operands[0], made[0], *operands[1:], *made[1:])]
-        lender = threads.Lender(unstable.library(), torch.get_num_threads())
-        numba.execute(plan, buffers, [*map(numba.address, listings)], lender)
-    return [restored(y) for y in made]
 
 
 def _from_numpy(x: np.ndarray) -> torch.Tensor:

@@ -1,0 +1,71 @@
+"""Lets a layer skip reading its arguments and choosing an engine, once it has done both.
+
+In a small eager model they cost more than the pooling, since each convolution in between pushes
+Python's code out of the processor's caches.
+"""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from keras_pooling.ops import engines
+from keras_pooling.ops.backends.torch import derivatives
+from keras_pooling.ops.backends.torch.namespace import arrays
+
+_MOST_KNOWN = 1024
+
+
+class Step(NamedTuple):
+    """A run of a kernel on one tensor."""
+
+    call: derivatives.Call
+    x: torch.Tensor
+    made: Sequence[torch.Tensor]
+
+
+watched: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
+"""Where the backend notes its steps, during the first call of a kind."""
+_known: dict[tuple[Any, ...], list[derivatives.Call]] = {}
+"""The calls that an op comes down to; none if it does more than those."""
+
+
+def bound(op: Callable[..., Any], **arguments: Any) -> Callable[[Any], Any]:
+    """As `functools.partial`, for an op whose steps depend on no tensor's values."""
+    return functools.partial(_pool, op, arguments)
+
+
+def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor or arrays(x).tracing():
+        return op(x, **arguments)
+    kind = op, *arguments.values(), x.shape, x.dtype, x.device, x.layout, engines.requested()
+    try:
+        calls = _known[kind]
+    except KeyError:
+        return _watch(kind, functools.partial(op, **arguments), x)
+    except TypeError:  # a layer's attribute has been set to a list
+        calls = []
+    if not calls:
+        return op(x, **arguments)
+    for call in calls:
+        made = derivatives.apply(call, x)
+        x = made[0]
+    return tuple(made) if call.windows.indexed else x
+
+
+def _watch(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> Any:
+    steps: list[Step] = []
+    token = watched.set(steps)
+    try:
+        result = op(x)
+    finally:
+        watched.reset(token)
+    inputs = [*(step.x for step in steps), result[0] if isinstance(result, tuple) else result]
+    outputs = [x, *(step.made[0] for step in steps)]
+    chained = all(a is b for a, b in zip(inputs, outputs))
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    _known[kind] = [step.call for step in steps] if chained else []
+    return result
