@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 from unittest import mock
 
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines.numba import graphs, planning
 
 _EXECUTE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
@@ -14,6 +15,7 @@ def forget_plans():
     graphs._directory.entries = ctypes.addressof(graphs._NO_ENTRIES)
     graphs._retired.extend(graphs._entries)
     graphs._entries.clear()
+    caching._kept.clear()  # torch's way in keeps its plans there
 
 
 @contextlib.contextmanager

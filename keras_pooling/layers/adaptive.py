@@ -38,7 +38,7 @@ class AdaptivePooling(WindowPooling):
         if not self.follow_mask:
             return pool
         options = {name: getattr(self, name) for name in self._keywords}
-        return masking.over_stretches(self, kept, *options.pop("output_size"), **options)
+        return masking.OverStretches(self, kept, *options.pop("output_size"), **options)
 
 
 class AdaptiveMaxPooling(AdaptivePooling):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Pooling, Shape, saveable, step
+from keras_pooling.layers.base import Pooling, Shape, bound, saveable, step
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import sliding
@@ -55,7 +55,7 @@ class ChannelPooling(Pooling):
 
     def call(self, inputs: Array, training: Any = None) -> Array:
         with step(training):
-            return self._op(inputs, **self._arguments())
+            return bound(self._op, **self._arguments())(inputs)
 
 
 @saveable

@@ -9,7 +9,7 @@ from keras_pooling.layers.base import SpatialPooling, saveable, step
 from keras_pooling.ops import adaptive, backends, entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING
+from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING, unbroken
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
@@ -52,13 +52,23 @@ def filled(x: Array, kept: Array, value: float = 0) -> Array:
     return xp.where(kept, x, bool(value) if xp.dtype(x) == "bool" else value)
 
 
+@entry.op
+def _filled_within_stretches(x: Array, kept: Array, value: float) -> Array:
+    return filled(x, kept, value) if unbroken(backends.of(kept).arrays(kept), kept) is None else x
+
+
+def _filled_for(pool: Pool, x: Array, kept: Array, value: float = 0) -> Array:
+    """`x` with `value` in every masked step that a window holds."""
+    return (_filled_within_stretches if isinstance(pool, OverStretches) else filled)(x, kept, value)
+
+
 def masked_max(pool: Pool, x: Array, kept: Array, indexed: bool = False) -> Any:
     lowest = dtypes.lowest(keras.backend.standardize_dtype(x.dtype))
     if not indexed:
         reached = pool(keras.ops.cast(kept, "float32")) > 0
-        return filled(pool(filled(x, kept, lowest)), reached)
+        return filled(pool(_filled_for(pool, x, kept, lowest)), reached)
     flags, first_kept = pool(keras.ops.cast(kept, "float32"))
-    y, indices = pool(filled(x, kept, lowest))
+    y, indices = pool(_filled_for(pool, x, kept, lowest))
     # Where the kept steps are all as low as the filling, a masked one may have come first.
     indices = keras.ops.where(keras.ops.equal(y, lowest), first_kept, indices)
     return filled(y, flags > 0), indices
@@ -71,8 +81,8 @@ def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False)
     reached = share > 0
     if counts_padding:
         share = share + (1 - pool(keras.ops.ones_like(weights)))
-    y = pool(filled(keras.ops.cast(x, dtypes.widened(dtype)), kept)) / filled(share, reached, 1)
-    return keras.ops.cast(y, dtype)
+    x = _filled_for(pool, keras.ops.cast(x, dtypes.widened(dtype)), kept)
+    return keras.ops.cast(pool(x) / filled(share, reached, 1), dtype)
 
 
 def follows(layer: SpatialPooling, follow_mask: Any, lengths: Sequence[int | None]) -> bool:
@@ -87,10 +97,18 @@ def follows(layer: SpatialPooling, follow_mask: Any, lengths: Sequence[int | Non
     return True
 
 
-def over_stretches(layer: SpatialPooling, kept: Array, length: int, **options: bool) -> Pool:
+class OverStretches:
     """Adaptive pooling of each sample's steps from its first kept one to its last."""
-    windows = adaptive.stretch_windows(keras.ops.squeeze(kept, _channel_axis(layer)), length)
-    return lambda x: adaptive.stretch_pool(x, windows, layer._selects, layer.data_format, **options)
+
+    def __init__(self, layer: SpatialPooling, kept: Array, length: int, **options: bool) -> None:
+        self.layer, self.options = layer, options
+        self.windows = adaptive.stretch_windows(
+            keras.ops.squeeze(kept, _channel_axis(layer)), length
+        )
+
+    def __call__(self, x: Array) -> Any:
+        selects, data_format = self.layer._selects, self.layer.data_format
+        return adaptive.stretch_pool(x, self.windows, selects, data_format, **self.options)
 
 
 class _Masker(keras.Layer):

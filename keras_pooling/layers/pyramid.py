@@ -98,9 +98,7 @@ class SpatialPyramidPooling(SpatialPooling):
             masked = masking.masked_max if self._selects else masking.masked_mean
             kept = masking.cells(self, x, mask)
             if self.follow_mask:
-                pool = masking.over_stretches(
-                    self, kept, *level, propagate_nans=self.propagate_nans
-                )
+                pool = masking.OverStretches(self, kept, *level, propagate_nans=self.propagate_nans)
             y = masked(pool, x, kept)
         xp = backends.of(y).arrays(y)  # on torch, `keras.ops` would narrow 64-bit types
         if self.data_format == "channels_first":

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import keras
 
+from keras_pooling import ops
 from keras_pooling.layers import masking
-from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.layers.base import Shape, SpatialPooling, bound, saveable, step
 from keras_pooling.ops import whole
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
@@ -71,7 +72,11 @@ class GlobalMaxPooling(GlobalPooling):
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
     def _pool(self, x: Array, kept: Array | None) -> Array:
-        return whole.maximum(x, kept, self.data_format, self.propagate_nans)
+        options: Any = {"data_format": self.data_format, "propagate_nans": self.propagate_nans}
+        if kept is not None:
+            return whole.masked_maximum(x, kept, **options)
+        y = bound(ops.adaptive_max_pool, output_size=1, **options)(x)
+        return y[(slice(None),) * self._spatial.start + (0,) * self.rank]
 
 
 class GlobalAveragePooling(GlobalPooling):

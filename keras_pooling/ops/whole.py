@@ -8,6 +8,8 @@ import numpy as np
 from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
 
 
@@ -20,24 +22,37 @@ def _share(source: entry.Input, kept: Array, dtype: str) -> Array:
     return source.xp.mean(source.xp.cast(kept, dtype), _dims(source))
 
 
+def _stretches(source: entry.Input, kept: Array | None) -> tuple[tuple[Axis], list[Array]] | None:
+    """A window for each sample that holds just its kept cells, if such are known."""
+    rows = None if kept is None or source.rank > 1 else adaptive.unbroken(source.xp, kept)
+    if rows is None:
+        return None
+    axis = adaptive.listed_axis(source.xp, source.sizes[0], 1)
+    return (axis,), [adaptive.over_stretches(HOST, rows, 1)]
+
+
+def _flat(source: entry.Input, y: Array) -> Array:
+    return source.xp.reshape(y, (source.shape[0], source.shape[-1 if source.first == 1 else 1]))
+
+
 @entry.op
-def maximum(inputs: Array, kept: Array | None, data_format: str, propagate_nans: bool) -> Array:
+def masked_maximum(inputs: Array, kept: Array, data_format: str, propagate_nans: bool) -> Array:
     source = entry.spatial(inputs, data_format, "GlobalMaxPooling")
-    xp, x = source.xp, source.x
-    if kept is not None:
-        x = xp.where(kept, x, dtypes.lowest(xp.dtype(x)))
+    if windows := _stretches(source, kept):
+        return _flat(source, source.maximum(*windows, propagate_nans=propagate_nans))
+    xp = source.xp
+    x = xp.where(kept, source.x, dtypes.lowest(xp.dtype(source.x)))
     axes = tuple(adaptive.axis(xp, n, 1) for n in source.sizes)
-    y = source._replace(x=x).maximum(axes, propagate_nans=propagate_nans)
-    y = xp.reshape(y, (source.shape[0], source.shape[-1 if source.first == 1 else 1]))
-    if kept is None:
-        return y
+    y = _flat(source, source._replace(x=x).maximum(axes, propagate_nans=propagate_nans))
     return xp.where(_share(source, kept, "float32") > 0, y, False if xp.dtype(x) == "bool" else 0)
 
 
 @entry.op
 def average(inputs: Array, kept: Array | None, data_format: str) -> Array:
-    """The framework's own mean reads as fast as a kernel, and a compiler fuses its gradient."""
+    """In stock ops, which read as fast as a kernel, unless windows can spare a masked copy."""
     source = entry.spatial(inputs, data_format, "GlobalAveragePooling")
+    if windows := _stretches(source, kept):
+        return _flat(source, source.average(*windows))
     xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
     if kept is not None:

@@ -23,6 +23,19 @@ def padded(channels):
     return np.where(MASK[..., None], tied((len(MASK), STEPS, channels)), np.nan).astype("float32")
 
 
+def check(layer, mode, windows, x):
+    order = (0, 1, 2) if layer.data_format == "channels_last" else (0, 2, 1)
+    dy = tied((len(x), windows, x.shape[-1]), 1)
+    arrays = (a.transpose(order).copy() for a in (dy, x))
+    (y,), dx = FRAMEWORK.vjp(lambda cells: layer(cells, mask=MASK[: len(x)]), *arrays)
+    values, gradient = np.zeros(dy.shape), np.zeros(x.shape)
+    for i, stretch in enumerate(STRETCHES):
+        result = KINDS[mode][1](x[i : i + 1, stretch], windows)
+        values[i], gradient[i, stretch] = result.values, result.gradient(dy[i : i + 1])
+    np.testing.assert_allclose(y.transpose(order), values, atol=1e-5)
+    np.testing.assert_allclose(dx.transpose(order), gradient, atol=1e-4)
+
+
 @pytest.mark.parametrize("engine", ["numba", "numpy", "portable"])
 @pytest.mark.parametrize("mode", KINDS)
 @pytest.mark.parametrize(
@@ -30,18 +43,20 @@ def padded(channels):
     [(1, 130, LAYOUTS[0]), (7, 33, LAYOUTS[0]), (4, 40, LAYOUTS[1]), (50, 2, LAYOUTS[0])],
 )
 def test_values_and_gradients(windows, channels, layout, mode, engine):
-    (kind, alone), order = KINDS[mode], (0, 1, 2) if layout == "channels_last" else (0, 2, 1)
-    x, dy = padded(channels), tied((len(MASK), windows, channels), 1)
-    layer = kind(windows, layout, follow_mask=True)
+    layer = KINDS[mode][0](windows, layout, follow_mask=True)
     with use_engine(engine):
-        arrays = (a.transpose(order).copy() for a in (dy, x))
-        (y,), dx = FRAMEWORK.vjp(lambda x: layer(x, mask=MASK), *arrays)
-    values, gradient = np.zeros(dy.shape), np.zeros(x.shape)
-    for i, stretch in enumerate(STRETCHES):
-        result = alone(x[i : i + 1, stretch], windows)
-        values[i], gradient[i, stretch] = result.values, result.gradient(dy[i : i + 1])
-    np.testing.assert_allclose(y.transpose(order), values, atol=1e-5)
-    np.testing.assert_allclose(dx.transpose(order), gradient, atol=1e-4)
+        check(layer, mode, windows, padded(channels))
+
+
+@pytest.mark.parametrize("engine", ["numba", "numpy", "portable"])
+@pytest.mark.parametrize("mode", KINDS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("windows", [4, None], ids=["adaptive", "global"])
+def test_no_sample_is_empty_so_no_step_needs_filling(windows, layout, mode, engine):
+    whole = getattr(layers, f"Global{mode.title()}Pooling1D")(layout, keepdims=True)
+    layer = KINDS[mode][0](windows, layout, follow_mask=True) if windows else whole
+    with use_engine(engine):
+        check(layer, mode, windows or 1, padded(33)[:-1])
 
 
 @pytest.mark.parametrize("mode", KINDS)
@@ -85,3 +100,13 @@ def test_holes_count_for_nothing_and_indices_are_those_of_the_padded_input(train
     assert host(y).ravel().tolist() == [-1, 0, -3]
     assert host(indices).ravel().tolist() == [1, 3, 6]
     assert host(layers.GlobalMaxPooling1D()(y)).item() == -1  # the empty window is masked
+
+
+@pytest.mark.parametrize("kept", [[1, 0, 1, 0], [0, 1, 0, 1], [1, 0, 0, 1]])
+@pytest.mark.parametrize(("mode", "expected"), [("Max", 3), ("Average", 2)])
+def test_a_hole_in_one_sample_is_noticed(kept, mode, expected):
+    mask, x = np.array([[1, 1, 0, 0], kept], bool), np.full((2, 4, 1), np.nan, "float32")
+    x[mask, 0] = 1, 3, 3, 1
+    following = getattr(layers, f"Adaptive{mode}Pooling1D")(1, follow_mask=True)
+    for layer in following, getattr(layers, f"Global{mode}Pooling1D")():
+        assert host(layer(x, mask=mask)).ravel().tolist() == [expected] * 2

@@ -1,5 +1,7 @@
 """Arrays and arguments in the forms that people have them."""
 
+import itertools
+
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -88,6 +90,22 @@ def test_torch_views(view, engine):
         (dx,) = torch.autograd.grad(y.sum(), x)  # the gradient of a sum is an expanded view
         agree(case, y.detach().numpy(), wanted.values, 1e-5)
         agree(case, dx.numpy(), wanted.gradient(np.ones(y.shape)), 1e-5)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_torch_tensors_and_gradients_with_their_axes_in_any_order_in_memory(case):
+    def stored(values, order):
+        return torch.tensor(values.transpose(order).copy()).permute(*np.argsort(order))
+
+    values = data(np.random.default_rng(0), (4, 4, 4, 4), "float32", "distinct")
+    orders, expected = list(itertools.permutations(range(4))), case.expected(values)
+    dy = expected.values.astype("float32")
+    for order, other in [*zip(orders, orders), *zip(orders, reversed(orders))]:
+        x = stored(values, order).requires_grad_()
+        y = case(x)
+        y.backward(stored(dy, other))
+        agree(case, y.detach().numpy(), expected.values, 1e-5)
+        np.testing.assert_allclose(x.grad, expected.gradient(dy), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("variable", [tf.Variable, keras.Variable], ids=["tensorflow", "keras"])

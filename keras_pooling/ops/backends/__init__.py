@@ -1,6 +1,6 @@
 """Finds the backend of an array. A framework is imported only once one of its arrays is seen.
 
-TensorFlow, JAX and torch each have a folder with the same files:
+TensorFlow, JAX and torch each have a folder with at least these files:
 
 - `__init__`: the `Backend` protocol, and with it the choice of engine;
 - `namespace`: the array namespace;

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
@@ -49,6 +51,19 @@ def over_stretches(xp: Arrays, kept: Array, length: int) -> Array:
     whole, rest = first[:, None] + i * (size // length), i * (size % length)
     start, stop = whole + rest // length, whole + (rest + (length - 1)) // length
     return listing(xp, start[:, :-1], stop[:, 1:] - start[:, :-1])
+
+
+def unbroken(xp: Arrays, kept: Array) -> np.ndarray | None:
+    """A 1-D mask's rows, if the host knows them and each has one run of true steps.
+
+    Windows over the stretches then hold no masked step, which saves a copy of the input.
+    """
+    known = xp.host(kept)
+    if known is None or not known.size:
+        return None
+    rows = known.reshape(len(known), -1)
+    runs = rows[:, 0] + (rows[:, 1:] > rows[:, :-1]).sum(1)
+    return rows if (runs == 1).all() else None
 
 
 def listed_axis(xp: Arrays, size: Size, length: int) -> Axis:
