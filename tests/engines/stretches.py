@@ -7,11 +7,11 @@ from tests import conformance, reference
 
 STEPS = 70
 STRETCHES = [slice(*ends) for ends in [(0, 70), (3, 41), (59, 70), (30, 33), (69, 70)]]
+KEPT = np.array([np.isin(np.arange(STEPS), np.r_[own]) for own in STRETCHES])
 
 
 class Stretched(conformance.Case):
-    def __call__(self, x):
-        kept = np.array([np.isin(np.arange(STEPS), np.r_[own]) for own in STRETCHES])
+    def __call__(self, x, kept=KEPT):
         windows = adaptive.stretch_windows(kept, self.options["output_size"])
         return adaptive.stretch_pool(x, windows, "max" in self.op, self.options["data_format"])
 

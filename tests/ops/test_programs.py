@@ -1,5 +1,6 @@
 """Compiled programs: they reach the kernels with no Python, or else hold the right stock ops."""
 
+import functools
 import os
 import re
 import subprocess
@@ -19,11 +20,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import torch_nn
+from keras_pooling.ops import adaptive
 from keras_pooling.ops.engines import numba
 from keras_pooling.ops.engines.numba import graphs, planning
 from keras_pooling.ops.geometry import sampler
 from tests import spies
 from tests.conformance import Case, agree, check, data, numpy_dtype
+from tests.engines import stretches
 from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH, XLA, Torch
 
 X = data(np.random.default_rng(0), (2, 24, 22, 3), "float32")
@@ -48,6 +51,7 @@ LISTED = [
     Case("adaptive_average_pool", X, {"output_size": (7, 2)}),
     Case("blur_pool", X, {"pool_size": 4}),
 ]
+STRETCHED = list(stretches.cases())
 
 
 def each(cases):
@@ -66,13 +70,13 @@ def with_gradient(adapter, pool):
     return both
 
 
-def lowered(adapter, pool, *others):
+def lowered(adapter, pool, *others, x=X):
     """The instructions of the forward and backward pass, as (name, type) pairs."""
     both = with_gradient(adapter, pool)
     if adapter is XLA:
-        text = XLA.compiled(both).experimental_get_compiler_ir(X, *others)("hlo")
+        text = XLA.compiled(both).experimental_get_compiler_ir(x, *others)("hlo")
     else:
-        text = jax.jit(both).lower(X, *others).as_text("hlo")
+        text = jax.jit(both).lower(x, *others).as_text("hlo")
     found = {(name, kind) for kind, name in re.findall(r"= (\w+)\[\S* ([a-z-]+)\(", text)}
     assert ("parameter", "f32") in found
     return found
@@ -115,15 +119,40 @@ def test_nor_does_it_with_a_traced_seed(op, compiler):
     agree("gradient", dx, Case(op.__name__, X, FRACTIONAL).expected().gradient(y), 1e-5)
 
 
+@each(STRETCHED)
+def test_nor_does_it_with_a_traced_mask(case, compiler):
+    kept, wanted = stretches.KEPT, case.expected()
+    assert ("scatter", "f32") not in lowered(compiler, case, compiler.tensor(kept), x=case.x)
+    dy = data(np.random.default_rng(1), wanted.values.shape, "float32")
+    agree("gradient", compiler.vjp(case, dy, case.x, kept)[1], wanted.gradient(dy), 1e-5)
+
+
+@pytest.mark.parametrize("op", ["adaptive_max_pool", "adaptive_average_pool"])
+def test_windows_pile_up_in_every_way_on_stretches_of_every_length(op):
+    x, kept = data(np.random.default_rng(0), (12, 12, 2), "float32"), np.tri(12, dtype=bool)
+    for length in range(1, 27):
+        windows = adaptive.stretch_windows(kept, length)
+        pool = functools.partial(
+            adaptive.stretch_pool, windows=windows, selects="max" in op, data_format="channels_last"
+        )
+        dy = data(np.random.default_rng(length), (12, length, 2), "float32")
+        with use_engine("portable"):
+            _, dx = TORCH.vjp(pool, dy, x)
+        for i in range(12):
+            alone = Case(op, x[i : i + 1, : i + 1], {"output_size": length}).expected()
+            agree("gradient", dx[i : i + 1, : i + 1], alone.gradient(dy[i : i + 1]), 1e-5)
+        assert not dx[~kept].any()
+
+
 def test_the_search_would_find_a_scatter(compiler):
     indices = compiler.tensor(np.zeros(X.shape, "int32"))
     assert ("scatter", "f32") in lowered(compiler, lambda x, i: ops.max_unpool(x, i, 30), indices)
 
 
-@each(REGULAR + LISTED)
+@each(REGULAR + LISTED + STRETCHED[2:4])
 def test_no_gradient_of_two_orders_scatters_in_a_plain_tensorflow_graph(case):
     function = GRAPH.compiled(with_gradient(GRAPH, lambda x: with_gradient(GRAPH, case)(x)[1]))
-    graph = function.get_concrete_function(X).graph
+    graph = function.get_concrete_function(case.x).graph
     kinds = {op.type for op in graph.get_operations()}
     assert len(kinds) > 3 and not any("Segment" in kind or "Scatter" in kind for kind in kinds)
 
@@ -138,11 +167,14 @@ class Noting(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@each(REGULAR + LISTED)
+@each(REGULAR + LISTED + STRETCHED)
 def test_no_gradient_scatters_on_torch(case):
-    with use_engine("portable"), Noting() as noted:
-        with_gradient(TORCH, case)(torch.tensor(X))
-    assert noted.names and not any(re.match("scatter|index_(add|put)", n) for n in noted.names)
+    on_a_device = mock.patch.object(torch.Tensor, "is_cpu", False)
+    with use_engine("portable"), on_a_device, Noting() as noted:
+        y, dx = TORCH.call(with_gradient(TORCH, case), case.x)
+    agree("gradient", dx, case.expected().gradient(y), 1e-4)
+    scatters = r"scatter|index_(add|put)|reflection_pad\dd_backward"
+    assert noted.names and not any(re.match(scatters, name) for name in noted.names)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -47,6 +47,8 @@ class Axis(NamedTuple):
     """If the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
     overlap: int | None = None
     """Of other listed windows, if it is known: no cell lies in more of them than this."""
+    piles: bool = False
+    """Of a box's only axis: neighbours share one cell at most, but many may be that cell alone."""
 
     def flipped(self) -> "Axis":
         """Of a listed axis, that of its transposed table: each cell holds the windows over it."""

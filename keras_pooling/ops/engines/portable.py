@@ -12,7 +12,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Table, Windows
-from keras_pooling.ops.engines import slicing
+from keras_pooling.ops.engines import piles, slicing
 from keras_pooling.ops.engines.folding import fold, unfold, unfolds
 from keras_pooling.ops.engines.norms import norms
 from keras_pooling.ops.engines.slicing import UNROLLED, State
@@ -158,13 +158,17 @@ def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array
 
 def spread(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -> Array:
     """A sum over the transposed tables."""
+    x = divided(xp, windows, y, tables)
     if spreads_by_slices(xp, windows):
-        x = divided(xp, windows, y, tables)
         for dim, axis in enumerate(windows.axes, windows.first):
             x = slicing.spread(xp, x, dim, slicing.slide_of(xp, axis))
         return x
+    if windows.axes[0].piles:
+        over = piles.windows_over(xp, x, (), windows.first, windows.axes[0], tables[0])
+        terms = [values for (values,) in over]
+        return sum(terms[1:], terms[0])
     axes, covers, held = zip(*(covering(xp, *pair) for pair in zip(windows.axes, tables)))
-    x = _total(xp, divided(xp, windows, y, tables), Windows(windows.first, axes), list(covers))
+    x = _total(xp, x, Windows(windows.first, axes), list(covers))
     for dim, kept in enumerate(held, windows.first):
         if kept is not None:
             x = xp.where(along(xp, kept, dim, len(x.shape)), x, 0)

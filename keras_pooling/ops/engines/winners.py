@@ -1,12 +1,12 @@
 """The portable primitives that read winners: pick and place."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table, Windows
-from keras_pooling.ops.engines import slicing
+from keras_pooling.ops.engines import piles, slicing
 from keras_pooling.ops.engines.folding import unfold
 from keras_pooling.ops.geometry.anywhere import is_anywhere
 from keras_pooling.ops.geometry.tables import along, covering, has_bounded_overlap
@@ -107,7 +107,7 @@ def _gathered(
         if windows.local:
             won = won + along(xp, table.start, dim, ndim, dtype)
         cells = along(xp, (HOST if axis.static else xp).arange(axis.size), dim, ndim, dtype)
-        y, rest = _collect(xp, (won, y, rest), cells, dim, axis, table)
+        y, rest = _collect(xp, (y, won, rest), cells, dim, axis, table)
     return y
 
 
@@ -115,16 +115,21 @@ def _collect(
     xp: Arrays, parts: Sequence[Array], cells: Array, dim: int, axis: Axis, table: Table
 ) -> tuple[Array, Array]:
     """For each cell, the sum of the values of the windows that it won, and their common rest."""
+    if axis.piles:
+        return _in_turn(xp, piles.windows_over(xp, parts[0], parts[1:], dim, axis, table), cells)
     slide = slicing.slide_of(xp, axis)
     if slide and slide.overlap <= _MOST_SLICES:
-        over: Iterator[tuple[Array, ...]]
-        over = zip(*(slicing.windows_over(xp, part, dim, slide) for part in parts))
-        hits = [[xp.where(xp.equal(won, cells), x, 0) for x in kept] for won, *kept in over]
-        total, rest = hits[0]
-        for value, label in hits[1:]:
-            total, rest = total + value, xp.maximum(rest, label)
-        return total, rest
+        return _in_turn(xp, zip(*(slicing.windows_over(xp, x, dim, slide) for x in parts)), cells)
     flipped, cover, _ = covering(xp, axis, table)
-    (won, real), (y, _), (rest, _) = (unfold(xp, part, dim, flipped, cover) for part in parts)
+    (y, real), (won, _), (rest, _) = (unfold(xp, part, dim, flipped, cover) for part in parts)
     hit = xp.both(real, xp.equal(won, cells[(slice(None),) * (dim + 1) + (None,)]))
     return xp.sum(xp.where(hit, y, 0), dim + 1), xp.max(xp.where(hit, rest, 0), dim + 1)
+
+
+def _in_turn(xp: Arrays, over: Iterable[Sequence[Array]], cells: Array) -> tuple[Array, Array]:
+    """`_collect`, given the parts of one window over each cell at a time."""
+    hits = [[xp.where(xp.equal(won, cells), x, 0) for x in (y, rest)] for y, won, rest in over]
+    total, rest = hits[0]
+    for value, label in hits[1:]:
+        total, rest = total + value, xp.maximum(rest, label)
+    return total, rest

@@ -69,4 +69,5 @@ def unbroken(xp: Arrays, kept: Array) -> np.ndarray | None:
 def listed_axis(xp: Arrays, size: Size, length: int) -> Axis:
     """The axis for those listings, whose stretches may have any size up to its own."""
     size = axis(xp, size, length).size
-    return Axis(None, size, length, min(size, size // length + 2) if type(size) is int else None)
+    span = min(size, size // length + 2) if type(size) is int else None
+    return Axis(None, size, length, span, overlap=length, piles=True)

@@ -130,10 +130,7 @@ def covering(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table, Array |
         ended = ip.rank_in(stop, cells)
         start = ip.minimum(ended, ip.asarray(axis.length - 1, ip.dtype(ended)))
         flipped, count = axis.flipped(), ip.rank_in(first, cells) - ended
-        span = flipped.span or axis.overlap
-        if span is None and ip is HOST:  # any number of a listing's windows may pile on one cell
-            span = int(count.max(initial=1))
-        flipped = flipped._replace(span=span)
+        flipped = flipped._replace(span=flipped.span or axis.overlap)
     if axis.shared is not None or (ip is HOST and count.all()):
         return flipped, Table(start, count, count), None
     filled = ip.maximum(count, 1)

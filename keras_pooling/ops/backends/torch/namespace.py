@@ -147,6 +147,12 @@ class TorchArrays(NumPyLike):
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        # The gradient of torch's `pad` scatters. On a CPU that is repeatable, and twice as fast.
+        if self.records(x) and not x.is_cpu:
+            for axis, margin in enumerate(margins, first):
+                head, tail = (x.narrow(axis, at, margin).flip(axis) for at in (1, -margin - 1))
+                x = torch.cat([head, x, tail], axis)
+            return x
         channels = x.ndim - 1 if first == 1 else 1
         amounts = [cells for margin in reversed(margins) for cells in (margin, margin)]
         x = x.movedim(channels, 1)
