@@ -24,6 +24,7 @@ def on_each_backend(*arguments):
 PROPERTIES = "tests/ops/test_properties.py"
 OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
 ENGINES = ["tests/engines", PROPERTIES]
+NOTEBOOKS = "tests/project/test_notebooks.py"
 BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
 NEWER_KERAS = [
@@ -48,7 +49,8 @@ SUITES = {
         "ops": (OPS, {}),
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
         **on_each_backend("tests/keras"),
-        "project": (["tests/project"], {}),
+        "notebooks": ([NOTEBOOKS], {}),
+        "project": (["tests/project", f"--ignore={NOTEBOOKS}"], {}),
     },
     # A sample of the cases of every test but those that start processes or compile the most.
     "quick": {

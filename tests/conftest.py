@@ -1,9 +1,10 @@
 """Settings that have to be made before any framework is imported, and the option `--sample`."""
 
 import collections
-import gc
 import hashlib
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -12,8 +13,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # and `python -m tests` gives the Keras tests those of oneDNN.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
-# The frameworks keep millions of objects, which the collector would otherwise walk again and again.
-gc.set_threshold(200_000, 50, 100)
+# For this process, and for those that the tests start.
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 
 
 def pytest_addoption(parser):
@@ -34,7 +37,3 @@ def pytest_collection_modifyitems(config, items):
             dropped.add(item)
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]
-
-
-def pytest_sessionfinish():
-    gc.freeze()

@@ -10,6 +10,11 @@ import numpy as np
 import keras_pooling
 from keras_pooling import layers, ops
 from tests import reference
+from tests.frameworks import EAGER, JAX, JIT
+
+FRAMEWORK = next(adapter for adapter in EAGER if adapter.name == keras.backend.backend())
+QUICKEST = JIT if FRAMEWORK is JAX else FRAMEWORK
+"""Eager JAX compiles each op for each shape, which takes longer than compiling the whole call."""
 
 LAYOUTS = ("channels_last", "channels_first")
 SIZES = {1: (13,), 2: (7, 9), 3: (5, 4, 6)}

@@ -10,7 +10,7 @@ import pytest
 
 from keras_pooling import from_keras, layers, to_keras, use_engine
 from keras_pooling.models.rebuilding import layers_within
-from tests.keras.catalogue import CASES, LAYOUTS, every_layer, host, samples, tied
+from tests.keras.catalogue import CASES, LAYOUTS, QUICKEST, every_layer, host, samples, tied
 from tests.keras.export import zoo
 
 X = tied((3, 12, 10, 2)) / 4
@@ -36,7 +36,7 @@ def is_stock(model):
 def twinned(layout, policy="float32", dtype="float32"):
     model = every_layer(layout, dtype, dtype=policy)
     twin, x = to_keras(model), samples(layout, dtype)
-    return twin, outputs(twin, x), outputs(model, x)
+    return twin, *(outputs(QUICKEST.compiled(each), x) for each in (twin, model))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -6,10 +6,8 @@ import pytest
 
 from keras_pooling import layers, use_engine
 from tests import reference
-from tests.frameworks import EAGER
-from tests.keras.catalogue import LAYOUTS, host, tied
+from tests.keras.catalogue import FRAMEWORK, LAYOUTS, QUICKEST, host, tied
 
-FRAMEWORK = next(adapter for adapter in EAGER if adapter.name == keras.backend.backend())
 STEPS = 40
 STRETCHES = [slice(*ends) for ends in [(0, 40), (0, 17), (29, 40), (8, 11), (39, 40), (0, 1)]]
 MASK = np.array([np.isin(np.arange(STEPS), np.r_[stretch]) for stretch in [*STRETCHES, slice(0)]])
@@ -23,11 +21,11 @@ def padded(channels):
     return np.where(MASK[..., None], tied((len(MASK), STEPS, channels)), np.nan).astype("float32")
 
 
-def check(layer, mode, windows, x):
+def check(layer, mode, windows, x, adapter=FRAMEWORK):
     order = (0, 1, 2) if layer.data_format == "channels_last" else (0, 2, 1)
     dy = tied((len(x), windows, x.shape[-1]), 1)
     arrays = (a.transpose(order).copy() for a in (dy, x))
-    (y,), dx = FRAMEWORK.vjp(lambda cells: layer(cells, mask=MASK[: len(x)]), *arrays)
+    (y,), dx = adapter.vjp(lambda cells: layer(cells, mask=MASK[: len(x)]), *arrays)
     values, gradient = np.zeros(dy.shape), np.zeros(x.shape)
     for i, stretch in enumerate(STRETCHES):
         result = KINDS[mode][1](x[i : i + 1, stretch], windows)
@@ -45,7 +43,7 @@ def check(layer, mode, windows, x):
 def test_values_and_gradients(windows, channels, layout, mode, engine):
     layer = KINDS[mode][0](windows, layout, follow_mask=True)
     with use_engine(engine):
-        check(layer, mode, windows, padded(channels))
+        check(layer, mode, windows, padded(channels), QUICKEST)
 
 
 @pytest.mark.parametrize("engine", ["numba", "numpy", "portable"])
@@ -67,7 +65,7 @@ def test_second_derivatives(mode):
     def slope(x):
         return FRAMEWORK.pull(lambda x: [keras.ops.sum(layer(x, mask=MASK) ** 2) / 2], x, one)[1]
 
-    _, second = FRAMEWORK.vjp(slope, v, x)
+    _, second = QUICKEST.vjp(slope, v, x)
     for i, stretch in enumerate(STRETCHES):
         own, direction = alone(x[i : i + 1, stretch], 4), v[i : i + 1, stretch]
         moved = alone(x[i : i + 1, stretch].astype(float) + direction / 64, 4).values

@@ -9,10 +9,8 @@ import pytest
 
 from keras_pooling import layers, to_keras
 from tests import reference
-from tests.frameworks import EAGER
-from tests.keras.catalogue import LAYOUTS, SIZES, host, samples, tied
+from tests.keras.catalogue import FRAMEWORK, LAYOUTS, QUICKEST, SIZES, host, samples, tied
 
-FRAMEWORK = next(adapter for adapter in EAGER if adapter.name == keras.backend.backend())
 REDUCERS = {
     "GlobalMaxPooling": functools.partial(np.max, axis=0),
     "GlobalAveragePooling": functools.partial(np.mean, axis=0),
@@ -39,7 +37,7 @@ def test_a_mask_hides_even_nan_and_an_empty_sample_gives_zero(kind, rank, layout
     kept = mask[..., None] if layout == "channels_last" else mask[:, None]
     x = np.where(kept, samples(layout)[rank - 1] - 5, np.nan).astype("float32")
     layer = made(kind, rank, data_format=layout)
-    (y,), dx = FRAMEWORK.vjp(lambda x: layer(x, mask=mask), np.ones((3, 4), "float32"), x)
+    (y,), dx = QUICKEST.vjp(lambda x: layer(x, mask=mask), np.ones((3, 4), "float32"), x)
     np.testing.assert_allclose(y, reference.global_pool(x, REDUCERS[kind], mask, layout), 1e-5)
     assert np.isfinite(dx).all() and dx.any() and not (dx * ~kept).any()
 
@@ -110,7 +108,7 @@ def test_second_derivatives_match_finite_differences(kind):
         return FRAMEWORK.pull(lambda x: [keras.ops.sum(layer(x, mask=mask) ** 3)], x, one)[1]
 
     one = keras.ops.ones(())
-    (first,), second = FRAMEWORK.vjp(slope, v.astype("float32"), x.astype("float32"))
+    (first,), second = QUICKEST.vjp(slope, v.astype("float32"), x.astype("float32"))
     for at in np.ndindex(x.shape):
         e = np.zeros(x.shape)
         e[at] = step

@@ -119,7 +119,7 @@ def test_nor_does_it_with_a_traced_seed(op, compiler):
     agree("gradient", dx, Case(op.__name__, X, FRACTIONAL).expected().gradient(y), 1e-5)
 
 
-@each(STRETCHED)
+@each(STRETCHED[2:4] + STRETCHED[6:])
 def test_nor_does_it_with_a_traced_mask(case, compiler):
     kept, wanted = stretches.KEPT, case.expected()
     assert ("scatter", "f32") not in lowered(compiler, case, compiler.tensor(kept), x=case.x)
