@@ -18,8 +18,10 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*,examples]'
 	touch $@
 
+# pip takes two minutes over these 140 packages. uv keeps the torch that is already there.
 .venv/dev: pyproject.toml .venv/has-torch
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@ $(BACKENDS:%=.venv/demo-%)
 
 .venv-oldest/bin/python:

@@ -49,8 +49,8 @@ SUITES = {
         "ops": (OPS, {}),
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
         **on_each_backend("tests/keras"),
-        "notebooks": ([NOTEBOOKS], {}),
         "project": (["tests/project", f"--ignore={NOTEBOOKS}"], {}),
+        "notebooks": ([NOTEBOOKS], {}),
     },
     # A sample of the cases of every test but those that start processes or compile the most.
     "quick": {
