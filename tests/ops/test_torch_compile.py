@@ -96,6 +96,24 @@ def test_a_small_model_runs_the_kernels_under_inductor():
     assert noted == ["ARGMAX", "ARGMAX", "SUM", "NORM", "NORM_SLOPE", "SPREAD", "PLACE", "PLACE"]
 
 
+def test_inductor_compiles_tables_and_the_sampler_at_open_sizes():
+    def model(x):
+        drawn = ops.fractional_average_pool(x.detach(), output_size=4, seed=1)
+        return ops.max_pool(x, 300, padding="same"), drawn
+
+    def results(function, x):
+        y, drawn = function(x)
+        return [y, drawn, *torch.autograd.grad(y, x, y)]
+
+    compiled = torch.compile(model, dynamic=True, fullgraph=True)
+    for size in 650, 1001:
+        x = torch.randn(2, size, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        with use_engine("numpy"):
+            wanted = results(model, x)
+        with use_engine("portable"):
+            torch.testing.assert_close(results(compiled, x), wanted)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_stock_ops_are_one_graph_too(op):
     with use_engine("portable"):

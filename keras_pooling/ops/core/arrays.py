@@ -97,6 +97,10 @@ class Arrays(Protocol):
     def constant(self, x: Array) -> Array:
         """`x` with no gradient."""
 
+    def opaque(self, x: Array) -> Array:
+        """The integers `x`, of which a compiler is to make no formula."""
+        return x
+
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array: ...
 
     def transpose(self, x: Array, order: Sequence[int]) -> Array: ...

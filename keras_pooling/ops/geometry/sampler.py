@@ -32,6 +32,7 @@ def mix(x: Array, modulus: Array) -> Array:
 def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
     """A permutation of the 31-bit words, chosen by `key`."""
     modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
+    x = xp.opaque(x)  # a formula would grow several times over in each round
     for constant in ROUNDS:
         x = mix(x + key + constant, modulus)
     return x

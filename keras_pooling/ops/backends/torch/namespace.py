@@ -96,6 +96,11 @@ class TorchArrays(NumPyLike):
     def constant(self, x: Array) -> Array:
         return x.detach()
 
+    def opaque(self, x: Array) -> Array:
+        # Inductor makes one formula of all arithmetic on a range, up to a `where`.
+        compiled = torch.compiler.is_compiling() and not unstable.exporting()
+        return torch.where(x < 0, x, x) if compiled else x
+
     def transpose(self, x: Array, order: Sequence[int]) -> Array:
         return x.permute(*order)
 
@@ -106,7 +111,8 @@ class TorchArrays(NumPyLike):
         return x.clamp(max=y)
 
     def maximum(self, x: Array, y: Any) -> Array:
-        return x.clamp(min=y)
+        # Inductor fails to divide a formula that holds the `Max` of a position and 0.
+        return (self.opaque(x) if type(y) is int else x).clamp(min=y)
 
     def at_least(self, x: Array, floor: float) -> Array:
         # A runtime's `Clip` may drop NaN.
