@@ -5,6 +5,7 @@ gaps, and each channel of each sample places them by a random number of its own.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -102,14 +103,20 @@ def _listing(xp: Arrays, sample: Array, room: Size, length: Size, width: int) ->
     return listing(ip, start, start * 0 + width)
 
 
-def _overlap(n: Size, m: Size, width: int, dtype: str) -> int | None:
+@dataclass(frozen=True)
+class _Overlap:
     """How many windows may hold one cell. Starts are a cell apart or more, but for rounding."""
-    if type(n) is not int or type(m) is not int:
-        return None
-    if dtype in dtypes.HALVES and n > 2**15:  # positions may overflow
-        return m
-    roundings = 4  # of `i`, of its sum, of the pitch and of their product
-    return min(m, width + 2 + int(roundings * n * float(ml_dtypes.finfo(dtype).eps)))
+
+    width: int
+    dtype: str
+
+    def most(self, xp: Arrays, size: Size, length: Size) -> Size:
+        roundings = 4  # of `i`, of its sum, of the pitch and of their product
+        exact = min(int(1 / float(ml_dtypes.finfo(self.dtype).eps)) // roundings, AXIS_LIMIT - 1)
+        most = size // exact + (self.width + 2)
+        if self.dtype in dtypes.HALVES:  # past 2**15 cells positions may overflow, and all may meet
+            most = most + size // (2**15 + 1) * length
+        return most - xp.positive(most - length)
 
 
 def _pool(
@@ -155,8 +162,7 @@ def _pool(
     planes = (batch * channels, *sizes, 1)
     source = entry.Input(backend, xp, xp.reshape(x, planes), planes, 1, sizes)
     axes = tuple(
-        Axis(None, n, m, k, overlap=_overlap(n, m, k, dtype))
-        for n, m, k in zip(sizes, lengths, widths)
+        Axis(None, n, m, k, overlap=_Overlap(k, dtype)) for n, m, k in zip(sizes, lengths, widths)
     )
     made = source.maximum(axes, listings, return_indices=indexed)
     if not indexed:

@@ -1,6 +1,7 @@
 """Compiled programs: they reach the kernels with no Python, or else hold the right stock ops."""
 
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -21,9 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import torch_nn
 from keras_pooling.ops import adaptive
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.engines import numba
 from keras_pooling.ops.engines.numba import graphs, planning
-from keras_pooling.ops.geometry import sampler
+from keras_pooling.ops.geometry import covers, sampler, sliding, tables
 from tests import spies
 from tests.conformance import Case, agree, check, data, numpy_dtype
 from tests.engines import stretches
@@ -149,12 +151,65 @@ def test_the_search_would_find_a_scatter(compiler):
     assert ("scatter", "f32") in lowered(compiler, lambda x, i: ops.max_unpool(x, i, 30), indices)
 
 
+def scatters_in(graph):
+    whole = graph.as_graph_def()
+    nodes = [*whole.node, *(node for part in whole.library.function for node in part.node_def)]
+    return {node.op for node in nodes if re.search("Segment|Scatter", node.op)}
+
+
 @each(REGULAR + LISTED + STRETCHED[2:4])
 def test_no_gradient_of_two_orders_scatters_in_a_plain_tensorflow_graph(case):
     function = GRAPH.compiled(with_gradient(GRAPH, lambda x: with_gradient(GRAPH, case)(x)[1]))
     graph = function.get_concrete_function(case.x).graph
     kinds = {op.type for op in graph.get_operations()}
-    assert len(kinds) > 3 and not any("Segment" in kind or "Scatter" in kind for kind in kinds)
+    assert len(kinds) > 3 and not scatters_in(graph)
+
+
+WIDE = {"pool_size": (70, 2), "strides": (6, 1), "dilation_rate": (4, 3), **SAME}
+OPEN = tf.TensorSpec((None, None, None, 3))
+
+
+@pytest.mark.parametrize("op", ["max_pool", "average_pool"])
+@pytest.mark.parametrize("adapter", [GRAPH, XLA], ids=str)
+def test_nor_does_that_of_wide_dilated_windows_at_open_sizes(op, adapter):
+    both = with_gradient(adapter, Case(op, X, WIDE))
+    with use_engine("portable"):
+        function = adapter.compiled(both).get_concrete_function(OPEN)
+    assert not scatters_in(function.graph)
+    for shape in (2, 24, 22, 3), (1, 400, 4, 3):
+        x = data(np.random.default_rng(0), shape, "float32")
+        wanted, (_, dx) = Case(op, x, WIDE).expected(), function(tf.constant(x))
+        agree("gradient", dx.numpy(), wanted.gradient(wanted.values), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("adapter", [GRAPH, XLA], ids=str)
+def test_nor_does_that_of_the_fractional_pooling_of_torch_at_open_sizes(dtype, adapter):
+    def pool(x, samples):
+        return torch_nn.fractional_max_pool2d(x, (3, 2), None, 0.75, _random_samples=samples)
+
+    rng, specs = np.random.default_rng(0), [tf.TensorSpec((2, 3, None, None), dtype)]
+    with use_engine("portable"):
+        both = adapter.compiled(with_gradient(adapter, pool))
+        function = both.get_concrete_function(*specs, tf.TensorSpec((2, 3, 2)))
+    assert not scatters_in(function.graph)
+    for size in 9, 3000:  # bfloat16 rounds many of the longer axis's starts to one cell
+        x, samples = data(rng, (2, 3, size, 4), dtype), rng.random((2, 3, 2), "float32")
+        with use_engine("numpy"):
+            _, wanted = TORCH.call(with_gradient(TORCH, pool), x, samples)
+        agree("gradient", function(tf.constant(x), tf.constant(samples))[1].numpy(), wanted)
+
+
+def test_the_windows_over_each_cell_of_an_open_axis():
+    shapes = itertools.product((1, 2, 5), (1, 2, 3, 4), (1, 2, 6), ("valid", "same", "causal"))
+    for (size, stride, dilation, padding), n in itertools.product(shapes, (25, 26, 31)):
+        (axis,) = sliding.axes(HOST, sliding.rules(1, size, stride, padding, dilation), (n,))
+        over = [[] for _ in range(n)]
+        for i, (start, count, _) in enumerate(zip(*tables.host_table(axis))):
+            for tap in range(count):
+                over[start + tap * axis.dilation].append(i)
+        first, count, _ = covers.Covers(axis.rule, axis.period).table(HOST, axis.length, n)
+        assert [[a + t * axis.period for t in range(c)] for a, c in zip(first, count)] == over
 
 
 class Noting(TorchDispatchMode):
@@ -198,12 +253,13 @@ def test_nor_does_that_of_the_fractional_pooling_of_torch(dtype, compiler):
     [
         ("max_pool", {"pool_size": 3, "strides": 2, "dilation_rate": 2, **SAME}),
         ("average_pool", {"pool_size": 300, "strides": 2, **SAME}),
+        ("max_pool", {"pool_size": 150, "strides": 3, "dilation_rate": 2, **SAME}),
         ("fractional_average_pool", {"output_size": 4, "overlapping": True, "seed": 1}),
         ("adaptive_max_pool", {"output_size": 13}),
     ],
 )
 def test_stock_ops_serve_many_sizes_in_one_torch_program(op, options):
-    """It is what `torch.compile` gets on a GPU. Only the very wide window may scatter."""
+    """It is what `torch.compile` gets on a GPU."""
     programs = []
 
     def noting(graph, _):
@@ -224,7 +280,7 @@ def test_stock_ops_serve_many_sizes_in_one_torch_program(op, options):
         agree("values", y.detach().numpy(), wanted.values, 1e-5)
         agree("gradient", dx.numpy(), wanted.gradient(wanted.values), 1e-4)
     _, backward = programs
-    assert bool(re.search("scatter_add|index_add", backward)) == (op == "average_pool")
+    assert not re.search("scatter_add|index_add|index_put", backward)
 
 
 def test_make_fx_gets_stock_ops():

@@ -30,6 +30,14 @@ class Rule(Protocol):
     def __hash__(self) -> int: ...
 
 
+class Overlap(Protocol):
+    """A hashable bound on how many windows hold one cell, which may follow an open size."""
+
+    def most(self, xp: Arrays, size: Size, length: Size) -> Size: ...
+
+    def __hash__(self) -> int: ...
+
+
 class Axis(NamedTuple):
     rule: Rule | None
     """None where the table is data: a *listing*, the starts stacked on the counts."""
@@ -38,15 +46,17 @@ class Axis(NamedTuple):
     length: Size
     """Windows."""
     span: int | None
-    """No window holds more cells than this. None if that depends on an unknown size."""
+    """No window holds more cells than this. None if that depends on an unknown size.
+
+    On an axis that `covering` made from an `overlap`, it may be an open size itself."""
     dilation: int = 1
     """The distance between two cells of a window."""
     period: int = 1
     """Windows this far apart have starts that are equal modulo `dilation`."""
     shared: int | None = None
     """If the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
-    overlap: int | None = None
-    """Of other listed windows, if it is known: no cell lies in more of them than this."""
+    overlap: Overlap | None = None
+    """Of other listed windows, unless they pile."""
     piles: bool = False
     """Of a box's only axis: neighbours share one cell at most, but many may be that cell alone."""
 

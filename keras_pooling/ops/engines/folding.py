@@ -7,6 +7,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.engines.slicing import UNROLLED, State
+from keras_pooling.ops.geometry.covers import Covers
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import along, namespace
 
@@ -25,7 +26,9 @@ def unfolds(axis: Axis) -> bool:
         return False
     if axis.static:
         return axis.length * axis.span <= _MOST_COPIES * axis.size
-    return not isinstance(axis.rule, Sliding) or axis.rule.size <= _MOST_COPIES * axis.rule.stride
+    if isinstance(axis.rule, Sliding):
+        return axis.rule.size <= _MOST_COPIES * axis.rule.stride
+    return not isinstance(axis.rule, Covers)
 
 
 def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Array, Array]:
@@ -35,11 +38,14 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     """
     ip = namespace(xp, table.start)
     span: Size = axis.span
+    loose = type(span) is int and span > UNROLLED and not axis.static  # it may far exceed the axis
     if span is None and not xp.open_sizes:  # such windows are spread evenly over the axis
         span = axis.size // axis.length + 2
-    elif span is None or (not axis.static and span > UNROLLED and xp.open_sizes):
+    elif span is None or (loose and xp.open_sizes):
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
         span = ip.cast(ip.maximum(longest, 1), ip.index)
+    elif loose and isinstance(axis.rule, Covers):
+        span = span - xp.positive(span - axis.size)
     start, count = (ip.cast(row, ip.index)[..., None] for row in (table.start, table.count))
     taps = ip.arange(span)
     *samples, length = ip.shape(table.start)

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Axis, Table
-from keras_pooling.ops.geometry.tables import along, covering, namespace
+from keras_pooling.ops.geometry.covers import covering
+from keras_pooling.ops.geometry.tables import along, namespace
 
 
 def windows_over(

@@ -18,14 +18,8 @@ from keras_pooling.ops.engines.norms import norms
 from keras_pooling.ops.engines.slicing import UNROLLED, State
 from keras_pooling.ops.engines.winners import corners, pick, place, recode
 from keras_pooling.ops.geometry.anywhere import is_anywhere
-from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.tables import (
-    along,
-    covering,
-    divided,
-    has_bounded_overlap,
-    tables_of,
-)
+from keras_pooling.ops.geometry.covers import covering
+from keras_pooling.ops.geometry.tables import along, divided, tables_of
 
 
 def run(
@@ -183,12 +177,6 @@ def spreads_by_slices(xp: Arrays, windows: Windows) -> bool:
 def has_plain_gradient(xp: Arrays, windows: Windows) -> bool:
     """Whether to leave the gradient to the framework, and not to `PLACE` and `SPREAD`.
 
-    That of slices holds no scatter. And with no bound on the overlap, a scatter is the only way.
+    That of slices holds no scatter, and unpooling has no other way than one.
     """
-    sliced = [bool(slicing.slide_of(xp, axis)) for axis in windows.axes]
-    # At a symbolic size, a window too wide for slices would make each cell gather hundreds.
-    wide = not xp.open_sizes and any(
-        isinstance(axis.rule, Sliding) and not (axis.static or slices)
-        for axis, slices in zip(windows.axes, sliced)
-    )
-    return all(sliced) or wide or is_anywhere(windows) or not has_bounded_overlap(windows)
+    return is_anywhere(windows) or all(slicing.slide_of(xp, axis) for axis in windows.axes)

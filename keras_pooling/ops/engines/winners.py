@@ -9,7 +9,8 @@ from keras_pooling.ops.core.windows import Axis, Table, Windows
 from keras_pooling.ops.engines import piles, slicing
 from keras_pooling.ops.engines.folding import unfold
 from keras_pooling.ops.geometry.anywhere import is_anywhere
-from keras_pooling.ops.geometry.tables import along, covering, has_bounded_overlap
+from keras_pooling.ops.geometry.covers import covering
+from keras_pooling.ops.geometry.tables import along
 
 _MOST_SLICES = 32
 """A cell that lies in more windows of an axis gathers them, which keeps the program short."""
@@ -83,7 +84,7 @@ def place(xp: Arrays, y: Array, windows: Windows, tables: Sequence[Table], winne
 
     A scatter on a GPU adds in any order, so cells gather instead wherever their windows are known.
     """
-    if xp is not HOST and not is_anywhere(windows) and has_bounded_overlap(windows):
+    if xp is not HOST and not is_anywhere(windows):
         return _gathered(xp, y, windows, tables, winners)
     inside, cells = _inside(xp, windows, _positions(xp, winners, windows, tables))
     values = xp.where(inside, _flattened(xp, windows, y), 0)

@@ -70,4 +70,4 @@ def listed_axis(xp: Arrays, size: Size, length: int) -> Axis:
     """The axis for those listings, whose stretches may have any size up to its own."""
     size = axis(xp, size, length).size
     span = min(size, size // length + 2) if type(size) is int else None
-    return Axis(None, size, length, span, overlap=length, piles=True)
+    return Axis(None, size, length, span, piles=True)

@@ -105,33 +105,3 @@ def transposed(axis: Axis, table: Table) -> tuple[Axis, Table]:
     start = order[np.minimum(low, axis.length - 1)].astype(np.int32)
     flipped = Axis(None, axis.length, axis.size, int(count.max()), axis.period, axis.dilation)
     return flipped, Table(start, count, count)
-
-
-def has_bounded_overlap(windows: Windows) -> bool:
-    """Whether `covering` can tell how many windows a cell may lie in, on every axis."""
-    return all(
-        (axis.shared, axis.overlap) != (None, None)
-        or (axis.rule is not None and (axis.static or axis.dilation == 1))
-        for axis in windows.axes
-    )
-
-
-def covering(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table, Array | None]:
-    """`transposed` for any table, but a cell that no window holds is given one.
-
-    Also returns which cells are really held, or None if all are.
-    """
-    ip = namespace(xp, table.start)
-    if ip is HOST and table.start.ndim == 1:
-        flipped, (start, count, _) = transposed(axis, table)
-    else:
-        cells = ip.cast(ip.arange(axis.size), "int32")
-        first, stop = (ip.cast(row, "int32") for row in (table.start, table.start + table.count))
-        ended = ip.rank_in(stop, cells)
-        start = ip.minimum(ended, ip.asarray(axis.length - 1, ip.dtype(ended)))
-        flipped, count = axis.flipped(), ip.rank_in(first, cells) - ended
-        flipped = flipped._replace(span=flipped.span or axis.overlap)
-    if axis.shared is not None or (ip is HOST and count.all()):
-        return flipped, Table(start, count, count), None
-    filled = ip.maximum(count, 1)
-    return flipped, Table(start, filled, filled), count > 0
