@@ -116,7 +116,7 @@ class _Overlap:
         most = size // exact + (self.width + 2)
         if self.dtype in dtypes.HALVES:  # past 2**15 cells positions may overflow, and all may meet
             most = most + size // (2**15 + 1) * length
-        return most - xp.positive(most - length)
+        return xp.smaller(most, length)
 
 
 def _pool(

@@ -75,6 +75,10 @@ class Arrays(Protocol):
     def positive(self, size: Size) -> Size:
         """`max(size, 0)`, as a size."""
 
+    def smaller(self, a: Size, b: Size) -> Size:
+        """`min(a, b)`, as a size."""
+        return a - self.positive(a - b)
+
     def fixed(self, size: Size) -> Size:
         """`size` as an int, where the windows of a trace cannot follow it."""
 

@@ -45,7 +45,7 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
         span = ip.cast(ip.maximum(longest, 1), ip.index)
     elif loose and isinstance(axis.rule, Covers):
-        span = span - xp.positive(span - axis.size)
+        span = xp.smaller(span, axis.size)
     start, count = (ip.cast(row, ip.index)[..., None] for row in (table.start, table.count))
     taps = ip.arange(span)
     *samples, length = ip.shape(table.start)
