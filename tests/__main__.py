@@ -2,10 +2,9 @@
 
 import argparse
 import os
-import re
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+
+from tests import runner
 
 
 def on_each_backend(*arguments):
@@ -91,66 +90,11 @@ SUITES = {
         **on_each_backend("tests/keras", "--ignore=tests/keras/export", *NEWER_KERAS),
     },
 }
-# The runs share the cores, so idle threads must not spin; and the programs that XLA compiles here
-# are too small to repay LLVM's optimiser.
-SETTINGS = {
-    "KERAS_BACKEND": "jax",
-    "PYTHONDONTWRITEBYTECODE": "",  # `make` installs none, and many processes import the same
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "XLA_FLAGS": "--xla_backend_optimization_level=0",
-}
-# One line for each test, which ends in the run's percentage.
-PYTEST = ["-m", "pytest", "-q", "-o", "verbosity_test_cases=1", "-p", "no:cacheprovider"]
-OUTCOME = re.compile(r"\S+::.* (PASSED|SKIPPED|XFAIL|XPASS|FAILED|ERROR)\b.*\[ *(\d+%)\]$")
-
-
-def say(text):
-    sys.stdout.write(f"{text}\n")  # in one piece, since several threads speak
-    sys.stdout.flush()
-
-
-def run(name, arguments, variables, progress):
-    """One pytest process, which keeps `progress[name]` up to date while it lasts."""
-    progress[name], lines, failures = "0%", [], 0
-    with subprocess.Popen(
-        [sys.executable, *PYTEST, "--color=no", *arguments],
-        env={**os.environ, **SETTINGS, **variables},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as process:
-        for line in process.stdout:
-            if outcome := OUTCOME.match(line):
-                failures += outcome[1] in ("FAILED", "ERROR")
-                progress[name] = outcome[2] + (f" ({failures} failed)" if failures else "")
-            if not outcome or outcome[1] in ("FAILED", "ERROR"):
-                lines.append(line.rstrip("\n"))
-    del progress[name]
-    if process.returncode:
-        say("\n".join([f"{name}: failed with status {process.returncode}", *lines]))
-    else:
-        say(f"{name}: {lines[-1]}")
-    return process.returncode
-
-
-def main(runs, workers, interval=30):
-    """Whether any run failed. Says how far the runs are every `interval` seconds."""
-    progress = {}
-    with ThreadPoolExecutor(workers) as pool:
-        futures = [pool.submit(run, name, *given, progress) for name, given in runs.items()]
-        try:
-            while wait(futures, interval).not_done:
-                for name, state in progress.copy().items():
-                    say(f"  {name}: {state}")
-        finally:
-            pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no further run
-    return any(future.result() for future in futures)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests", description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="all")
-    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()), help="runs at a time")
+    parser.add_argument("--jobs", type=int, default=runner.WORKERS, help="runs at a time")
     options = parser.parse_args()
-    sys.exit(main(SUITES[options.suite], options.jobs))
+    sys.exit(runner.run_all(SUITES[options.suite], options.jobs))
