@@ -53,7 +53,7 @@ def draw_regions(
     overlapping = arguments.flag("overlapping", overlapping)
     goal = fractional.target(2, None, None, boundaries)
     for axis, size in enumerate((height, width)):
-        fractional.length(HOST, goal, axis, size)  # refuses the edges of another size
+        fractional.output_size(HOST, goal, axis, size)  # refuses the edges of another size
     rows, columns = goal.boundaries or ()
     style = {"facecolor": colors.to_rgba(color, alpha=0.35), "edgecolor": color, "linewidth": 1.5}
 

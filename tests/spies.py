@@ -5,16 +5,16 @@ import ctypes
 from unittest import mock
 
 from keras_pooling.ops.core import caching
-from keras_pooling.ops.engines.numba import graphs, planning
+from keras_pooling.ops.engines.numba.runtime import plan_directory, planning
 
 _EXECUTE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
 def forget_plans():
     """Empties the directory in which programs find their plans."""
-    graphs._directory.entries = ctypes.addressof(graphs._NO_ENTRIES)
-    graphs._retired.extend(graphs._entries)
-    graphs._entries.clear()
+    plan_directory._directory.entries = ctypes.addressof(plan_directory._NO_ENTRIES)
+    plan_directory._retired.extend(plan_directory._entries)
+    plan_directory._entries.clear()
     caching._kept.clear()  # torch's way in keeps its plans there
 
 

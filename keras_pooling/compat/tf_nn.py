@@ -267,10 +267,10 @@ def max_pool_with_argmax(
     with renamed(inputs="input", pool_size="ksize"):
         source, form = _source(input, data_format, 2, "MaxPooling")
         xp, windows = source.xp, []
-        for label, value in (("ksize", ksize), ("strides", strides)):
-            spatial, channel = tf_arguments.window(label, value, form)
+        for cell_index, value in (("ksize", ksize), ("strides", strides)):
+            spatial, channel = tf_arguments.window(cell_index, value, form)
             if channel != 1:
-                raise refusal(label, "must be 1 on the channel axis", value)
+                raise refusal(cell_index, "must be 1 on the channel axis", value)
             windows.append(spatial)
         rules = sliding.rules(2, windows[0], windows[1], tf_arguments.padding(padding, form))
         axes = sliding.axes(xp, rules, source.sizes)
@@ -309,7 +309,7 @@ def _fractional(
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     overlapping = arguments.flag("overlapping", overlapping)
     goal = fractional.Target(ratios, None, None)
-    lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
+    lengths = tuple(fractional.output_size(xp, goal, a, n) for a, n in enumerate(sizes))
     edges: Any
     if pair is None:  # any sampler with TensorFlow's distribution will do, and ours runs in graphs
         seeds = draws.seed(xp)
@@ -317,7 +317,7 @@ def _fractional(
         draw = Draw(pseudo_random, overlapping, per_sample=False)
         regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[0])
     else:
-        if not xp.open_sizes or all(type(n) is int for n in sizes):
+        if not xp.dynamic_sizes or all(type(n) is int for n in sizes):
             sizes, lengths = (tuple(map(_number, group)) for group in (sizes, lengths))
             edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
         else:  # only a TensorFlow graph gets here, and its own op can draw for it

@@ -7,7 +7,7 @@ from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
-from keras_pooling.ops.engines.folding import unfold
+from keras_pooling.ops.engines.portable.gathers import unfold
 from keras_pooling.ops.geometry.tables import along, tables_of
 
 
@@ -16,7 +16,7 @@ class Stage(NamedTuple):
 
     first: int
     axes: tuple[Axis, ...]
-    listings: Sequence[Array] = ()
+    runtime_tables: Sequence[Array] = ()
     draw: Draw | None = None
 
 
@@ -25,9 +25,13 @@ def reduce(source: entry.Input, stages: Sequence[Stage], average: bool) -> Array
     if average and source.xp.dtype(x) in dtypes.INTEGERS:
         return _truncated_mean(source, stages)
     # The last axes go first, which keeps the first maximum in row-major order.
-    for first, axes, listings, draw in sorted(stages, key=lambda stage: -stage.first):
+    for first, axes, runtime_tables, draw in sorted(stages, key=lambda stage: -stage.first):
         part = source._replace(x=x, first=first)
-        x = part.average(axes, listings, draw) if average else part.maximum(axes, listings, draw)
+        x = (
+            part.average(axes, runtime_tables, draw)
+            if average
+            else part.maximum(axes, runtime_tables, draw)
+        )
     return x
 
 
@@ -35,8 +39,8 @@ def _truncated_mean(source: entry.Input, stages: Sequence[Stage]) -> Array:
     """In integers throughout: the kernels sum in floats, which round above 2**24."""
     xp, ndim = source.xp, len(source.shape)
     total, cells = xp.cast(source.x, xp.index), 1
-    for first, axes, listings, draw in stages:
-        tables = tables_of(xp, Windows(first, axes, draw=draw), listings)
+    for first, axes, runtime_tables, draw in stages:
+        tables = tables_of(xp, Windows(first, axes, draw=draw), runtime_tables)
         for dim, (axis, table) in enumerate(zip(axes, tables), first):
             taken, real = unfold(xp, total, dim, axis, table)
             total = xp.sum(xp.where(real, taken, 0), dim + 1)

@@ -18,16 +18,16 @@ from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis
-from keras_pooling.ops.geometry.tables import listing, namespace
+from keras_pooling.ops.geometry.tables import namespace, runtime_table
 
 __all__ = ["fractional_max_pool2d", "fractional_max_pool3d"]
 
 
-def _lengths(
+def _output_sizes(
     xp: Arrays, sizes: tuple[Size, ...], output_size: Any, output_ratio: Any
 ) -> tuple[Size, ...]:
     if output_size is not None:
-        return entry.open_sizes(xp, "output_size", output_size, len(sizes))
+        return entry.dynamic_sizes(xp, "output_size", output_size, len(sizes))
     if output_ratio is None:
         raise refusal("output_size", "or `output_ratio` must be given", output_size)
 
@@ -77,7 +77,7 @@ def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) 
     return ip.reshape(ip.cast(rows[:batch], dtype), (shape[0] * channels, rank))
 
 
-def _listing(xp: Arrays, sample: Array, room: Size, length: Size, width: int) -> Array:
+def _runtime_table(xp: Arrays, sample: Array, room: Size, length: Size, width: int) -> Array:
     """`length` windows for each row of `sample`. The last starts at `room`, and none later."""
     ip = namespace(xp, sample) if type(room) is type(length) is int else xp
     dtype = namespace(xp, sample).dtype(sample)
@@ -100,7 +100,7 @@ def _listing(xp: Arrays, sample: Array, room: Size, length: Size, width: int) ->
     # Rounding can take a start past the end, and the kernels check nothing.
     last = ip.asarray(room, ip.index)
     start = ip.sort(ip.where(i < length - 1, ip.minimum(ip.maximum(start, 0), last), last))
-    return listing(ip, start, start * 0 + width)
+    return runtime_table(ip, start, start * 0 + width)
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,13 @@ class _Overlap:
     width: int
     dtype: str
 
-    def most(self, xp: Arrays, size: Size, length: Size) -> Size:
+    def most(self, xp: Arrays, input_size: Size, output_size: Size) -> Size:
         roundings = 4  # of `i`, of its sum, of the pitch and of their product
         exact = min(int(1 / float(ml_dtypes.finfo(self.dtype).eps)) // roundings, AXIS_LIMIT - 1)
-        most = size // exact + (self.width + 2)
+        most = input_size // exact + (self.width + 2)
         if self.dtype in dtypes.HALVES:  # past 2**15 cells positions may overflow, and all may meet
-            most = most + size // (2**15 + 1) * length
-        return xp.smaller(most, length)
+            most = most + input_size // (2**15 + 1) * output_size
+        return xp.smaller(most, output_size)
 
 
 def _pool(
@@ -137,9 +137,9 @@ def _pool(
             f"shorter than 2**31. Received: input.shape={tuple(x.shape)}"
         )
     batch, channels = (1, *lead)[-2:]
-    sizes = sizes if xp.open_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
+    sizes = sizes if xp.dynamic_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
     widths = arguments.sizes("kernel_size", kernel_size, rank)
-    lengths = _lengths(xp, sizes, output_size, output_ratio)
+    lengths = _output_sizes(xp, sizes, output_size, output_ratio)
     indexed = arguments.flag("return_indices", return_indices)
 
     def too_large() -> Exception:
@@ -155,8 +155,8 @@ def _pool(
     samples = _samples(xp, samples, (batch, channels, rank), dtype)
     columns = (1, 0) if rank == 2 else (0, 1, 2)  # in 2-D, torch reads the width's number first
     with np.errstate(all="ignore"):  # float16 overflows on long axes
-        listings = [
-            _listing(xp, samples[:, column : column + 1], n - k, m, k)
+        runtime_tables = [
+            _runtime_table(xp, samples[:, column : column + 1], n - k, m, k)
             for column, n, m, k in zip(columns, sizes, checked, widths)
         ]
     planes = (batch * channels, *sizes, 1)
@@ -164,7 +164,7 @@ def _pool(
     axes = tuple(
         Axis(None, n, m, k, overlap=_Overlap(k, dtype)) for n, m, k in zip(sizes, lengths, widths)
     )
-    made = source.maximum(axes, listings, return_indices=indexed)
+    made = source.maximum(axes, runtime_tables, return_indices=indexed)
     if not indexed:
         return xp.reshape(made, (*lead, *lengths))
     y, cells = (xp.reshape(part, (*lead, *lengths)) for part in made)

@@ -28,6 +28,17 @@ from keras_pooling.layers.fractional import (
     FractionalMaxPooling2D,
     FractionalMaxPooling3D,
 )
+from keras_pooling.layers.global_pooling import (
+    GeneralizedMeanPooling1D,
+    GeneralizedMeanPooling2D,
+    GeneralizedMeanPooling3D,
+    GlobalAveragePooling1D,
+    GlobalAveragePooling2D,
+    GlobalAveragePooling3D,
+    GlobalMaxPooling1D,
+    GlobalMaxPooling2D,
+    GlobalMaxPooling3D,
+)
 from keras_pooling.layers.pyramid import (
     SpatialPyramidPooling1D,
     SpatialPyramidPooling2D,
@@ -45,33 +56,22 @@ from keras_pooling.layers.regular import (
     MaxPooling3D,
 )
 from keras_pooling.layers.unpool import MaxUnpooling1D, MaxUnpooling2D, MaxUnpooling3D
-from keras_pooling.layers.whole import (
-    GeneralizedMeanPooling1D,
-    GeneralizedMeanPooling2D,
-    GeneralizedMeanPooling3D,
-    GlobalAveragePooling1D,
-    GlobalAveragePooling2D,
-    GlobalAveragePooling3D,
-    GlobalMaxPooling1D,
-    GlobalMaxPooling2D,
-    GlobalMaxPooling3D,
-)
 
 # isort: split
 # Keras's short names, so that a change of import is all that a model needs. They are imported
 # because editors show no arguments for a name that is assigned.
+from keras_pooling.layers.global_pooling import GlobalAveragePooling1D as GlobalAvgPool1D
+from keras_pooling.layers.global_pooling import GlobalAveragePooling2D as GlobalAvgPool2D
+from keras_pooling.layers.global_pooling import GlobalAveragePooling3D as GlobalAvgPool3D
+from keras_pooling.layers.global_pooling import GlobalMaxPooling1D as GlobalMaxPool1D
+from keras_pooling.layers.global_pooling import GlobalMaxPooling2D as GlobalMaxPool2D
+from keras_pooling.layers.global_pooling import GlobalMaxPooling3D as GlobalMaxPool3D
 from keras_pooling.layers.regular import AveragePooling1D as AvgPool1D
 from keras_pooling.layers.regular import AveragePooling2D as AvgPool2D
 from keras_pooling.layers.regular import AveragePooling3D as AvgPool3D
 from keras_pooling.layers.regular import MaxPooling1D as MaxPool1D
 from keras_pooling.layers.regular import MaxPooling2D as MaxPool2D
 from keras_pooling.layers.regular import MaxPooling3D as MaxPool3D
-from keras_pooling.layers.whole import GlobalAveragePooling1D as GlobalAvgPool1D
-from keras_pooling.layers.whole import GlobalAveragePooling2D as GlobalAvgPool2D
-from keras_pooling.layers.whole import GlobalAveragePooling3D as GlobalAvgPool3D
-from keras_pooling.layers.whole import GlobalMaxPooling1D as GlobalMaxPool1D
-from keras_pooling.layers.whole import GlobalMaxPooling2D as GlobalMaxPool2D
-from keras_pooling.layers.whole import GlobalMaxPooling3D as GlobalMaxPool3D
 
 __all__ = [
     "AdaptiveAveragePooling1D",

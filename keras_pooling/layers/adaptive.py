@@ -28,7 +28,7 @@ class AdaptivePooling(WindowPooling):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "follow_mask": self.follow_mask}
 
-    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+    def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         return [m or n for n, m in zip(sizes, self.output_size)]
 
     def _bound(self, training: Any) -> Pool:

@@ -24,9 +24,9 @@ if keras.backend.backend() == "tensorflow":
 bound: Any = functools.partial
 """Binds an op to a layer's arguments, unless those hold an array or draw anew."""
 if keras.backend.backend() == "torch":
-    from keras_pooling.ops.backends.torch import repeating
+    from keras_pooling.ops.backends.torch import call_cache
 
-    bound = repeating.bound
+    bound = call_cache.bound
 
 
 def step(training: Any) -> contextlib.AbstractContextManager[None]:
@@ -98,7 +98,7 @@ class SpatialPooling(Pooling):
     def _resized(self, shape: Sequence[int | None], sizes: Sequence[int | None]) -> Shape:
         return (*shape[: self._spatial.start], *sizes, *shape[self._spatial.stop :])
 
-    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+    def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         """The output's spatial sizes."""
         raise NotImplementedError
 
@@ -111,5 +111,5 @@ class SpatialPooling(Pooling):
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
         shape = self._checked(input_shape)
-        shape = self._resized(shape, self._lengths(shape[self._spatial]))
+        shape = self._resized(shape, self._output_sizes(shape[self._spatial]))
         return (shape, shape) if self.return_indices else shape

@@ -44,9 +44,11 @@ class BlurPooling(WindowPooling):
     def _rules(self) -> tuple[blur.Blur, ...]:
         return blur.rules(self.rank, self.pool_size, self.strides)
 
-    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+    def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         rules = self._rules()
-        return [n and rules[a].length(blur.checked(HOST, rules, a, n)) for a, n in enumerate(sizes)]
+        return [
+            n and rules[a].output_size(blur.checked(HOST, rules, a, n)) for a, n in enumerate(sizes)
+        ]
 
     def _bound(self, training: Any) -> Pool:
         return bound(ops.blur_pool, **self._arguments())

@@ -50,7 +50,7 @@ class ChannelPooling(Pooling):
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Shape:
         shape, axis = list(input_shape), self._axis
         rules = sliding.rules(1, self.pool_size, self.strides)
-        shape[axis] = shape[axis] and sliding.static_axis(rules, 0, shape[axis]).length
+        shape[axis] = shape[axis] and sliding.static_axis(rules, 0, shape[axis]).output_size
         return tuple(shape)
 
     def call(self, inputs: Array, training: Any = None) -> Array:

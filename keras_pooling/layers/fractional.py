@@ -117,11 +117,11 @@ class FractionalPooling(WindowPooling):
             self.rank, self.pooling_ratio, self.output_size, self.boundaries, self.rounding
         )
 
-    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+    def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         goal = self._target()
         fixed = self.output_size or [len(row) - 1 for row in self.boundaries or ()]
         return [
-            fractional.length(HOST, goal, a, n) if n else fixed[a] if fixed else None
+            fractional.output_size(HOST, goal, a, n) if n else fixed[a] if fixed else None
             for a, n in enumerate(sizes)
         ]
 

@@ -85,14 +85,14 @@ def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False)
     return keras.ops.cast(pool(x) / filled(share, reached, 1), dtype)
 
 
-def follows(layer: SpatialPooling, follow_mask: Any, lengths: Sequence[int | None]) -> bool:
+def follows(layer: SpatialPooling, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
     """Reads `follow_mask`, for a layer that pools to these lengths."""
     if not arguments.flag("follow_mask", follow_mask):
         return False
     if layer.rank > 1:
         raise arguments.refusal("follow_mask", "is for 1-D layers alone", follow_mask)
-    if not all(length and length <= MOST_FOLLOWING for length in lengths):
-        rule = f"needs a fixed number of windows up to {MOST_FOLLOWING}, not {tuple(lengths)}"
+    if not all(length and length <= MOST_FOLLOWING for length in output_sizes):
+        rule = f"needs a fixed number of windows up to {MOST_FOLLOWING}, not {tuple(output_sizes)}"
         raise arguments.refusal("follow_mask", rule, follow_mask)
     return True
 
@@ -184,7 +184,7 @@ class WindowPooling(SpatialPooling):
         if not applies(self, mask):
             return None
         if isinstance(inputs, keras.KerasTensor):  # real masks travel with the real tensors
-            (length,) = self._lengths(tuple(inputs.shape)[self._spatial])
+            (length,) = self._output_sizes(tuple(inputs.shape)[self._spatial])
             pooled = DeferredMask(length)(inputs)
         else:
             kept = cells(self, inputs, mask)

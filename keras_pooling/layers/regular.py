@@ -41,9 +41,9 @@ class RegularPooling(WindowPooling):
     def _rules(self) -> tuple[sliding.Sliding, ...]:
         return sliding.rules(self.rank, *(getattr(self, name) for name in _WINDOWS))
 
-    def _lengths(self, sizes: Shape) -> Sequence[int | None]:
+    def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         rules = self._rules()
-        return [n and sliding.static_axis(rules, a, n).length for a, n in enumerate(sizes)]
+        return [n and sliding.static_axis(rules, a, n).output_size for a, n in enumerate(sizes)]
 
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())

@@ -10,10 +10,10 @@ from keras_pooling.layers import (
     blur,
     channel,
     fractional,
+    global_pooling,
     pyramid,
     regular,
     unpool,
-    whole,
 )
 from keras_pooling.layers.base import Pooling
 from keras_pooling.models import counterparts, twins
@@ -127,7 +127,7 @@ class _ToKeras(Rebuilder):
         if any(mask_of(x) is not None or id(x) in self._masked for x in tensors):
             self.check_mask(layer)
         floating = all(x.dtype in dtypes.FLOATS for x in tensors[:1])
-        fits = floating or isinstance(layer, whole.GlobalMaxPooling)
+        fits = floating or isinstance(layer, global_pooling.GlobalMaxPooling)
         if fits and (stock := counterparts.stock_layer(layer, inputs, name, self._draw)):
             return stock
         if not tensors or None in counterparts.needed_sizes(layer, tensors):
@@ -171,7 +171,7 @@ class _ToKeras(Rebuilder):
             return _cast(self._unpooled(layer, x, *others), dtype)
         if isinstance(layer, pyramid.SpatialPyramidPooling):
             return _cast(counterparts.as_pyramid(layer, x, kind), dtype)
-        if isinstance(layer, whole.GlobalPooling):
+        if isinstance(layer, global_pooling.GlobalPooling):
             return _cast(counterparts.globally(layer, x), dtype)
         if isinstance(layer, blur.BlurPooling):
             return _cast(twins.blurred(x, layer._spatial.start, layer._rules()), dtype)
@@ -189,7 +189,7 @@ class _ToKeras(Rebuilder):
     def _unpooled(self, layer: Any, values: Any, indices: Any, like: Any = None) -> Any:
         sizes = layer.output_size or like.shape[layer._spatial]
         _, box = self._boxes.get(id(indices), (None, None))
-        box = box if box and box.windows.sizes == sizes else None
+        box = box if box and box.windows.input_sizes == sizes else None
         if box is None and values.shape[0] is None:
             reason = "its indices do not come straight from the pooling that it undoes"
             raise _no_twin(layer, reason, "Give the model an `Input` with a fixed `batch_size`")

@@ -11,10 +11,10 @@ from keras_pooling.layers import (
     adaptive,
     channel,
     fractional,
+    global_pooling,
     pyramid,
     regular,
     unpool,
-    whole,
 )
 from keras_pooling.models import twins
 from keras_pooling.models.twins import Box
@@ -28,7 +28,7 @@ from keras_pooling.ops.geometry import sliding
 def needed_sizes(layer: Any, tensors: list[Any]) -> list[int | None]:
     if isinstance(layer, channel.ChannelPooling):
         return [tensors[0].shape[layer._axis]]
-    if isinstance(layer, whole.GlobalPooling):
+    if isinstance(layer, global_pooling.GlobalPooling):
         return []
     flattens = isinstance(layer, unpool.MaxUnpooling | pyramid.SpatialPyramidPooling)
     return [n for x in tensors for n in x.shape[slice(1, None) if flattens else layer._spatial]]
@@ -40,7 +40,7 @@ def stock_layer(layer: Any, x: Any, name: str, draw: int) -> keras.Layer | None:
     options = {"data_format": layer.data_format, "dtype": policy, "name": name}
     if layer.return_indices:
         return None
-    if isinstance(layer, whole.GlobalMaxPooling | whole.GlobalAveragePooling):
+    if isinstance(layer, global_pooling.GlobalMaxPooling | global_pooling.GlobalAveragePooling):
         stock = getattr(keras.layers, f"Global{kind}Pooling{layer.rank}D")
         return stock(keepdims=layer.keepdims, **options)
     if isinstance(layer, regular.MaxPooling | regular.AveragePooling):
@@ -60,7 +60,7 @@ def stock_layer(layer: Any, x: Any, name: str, draw: int) -> keras.Layer | None:
         return None
     stock = getattr(keras.layers, f"Adaptive{kind}Pooling{layer.rank}D", None)
     if isinstance(layer, adaptive.AdaptivePooling) and stock:
-        lengths: Any = tuple(layer._lengths(sizes))
+        lengths: Any = tuple(layer._output_sizes(sizes))
         if all(map(_keras_places_right, sizes, lengths)):
             return stock(lengths if layer.rank > 1 else lengths[0], **options)
     return box_of(layer, x.shape, draw).as_one_layer(kind, policy, name)
@@ -86,7 +86,7 @@ def box_of(layer: Any, shape: tuple[int, ...], draw: int) -> Box:
         return Box.of(Windows(dim, sliding.axes(HOST, rules, (shape[dim],))))
     first, sizes = layer._spatial.start, shape[layer._spatial]
     if isinstance(layer, adaptive.AdaptivePooling):
-        return _adaptive_box(first, sizes, layer._lengths(sizes))
+        return _adaptive_box(first, sizes, layer._output_sizes(sizes))
     if isinstance(layer, regular.RegularPooling):
         counts = getattr(layer, "count_include_pad", False)
         rules = tuple(rule._replace(count_include_pad=counts) for rule in layer._rules())
@@ -98,7 +98,7 @@ def box_of(layer: Any, shape: tuple[int, ...], draw: int) -> Box:
         how = Draw(layer.pseudo_random, layer.overlapping, per_sample=False)
         seeds = np.array([layer.seed, 0 if layer.deterministic else draw], np.int32)
         regions = fractional_windows.drawn(HOST, layer._target(), sizes, seeds, how, None)
-    return Box.of(Windows(first, regions.axes, draw=regions.draw), regions.listings)
+    return Box.of(Windows(first, regions.axes, draw=regions.draw), regions.runtime_tables)
 
 
 def _adaptive_box(first: int, sizes: Any, lengths: Any) -> Box:
@@ -108,7 +108,7 @@ def _adaptive_box(first: int, sizes: Any, lengths: Any) -> Box:
 
 def globally(layer: Any, x: Any) -> Any:
     dims = tuple(range(x.ndim))[layer._spatial]
-    if isinstance(layer, whole.GeneralizedMeanPooling):
+    if isinstance(layer, global_pooling.GeneralizedMeanPooling):
         y = twins.generalized_mean(x, dims, float(layer.p.numpy()), layer.epsilon)
         return y if layer.keepdims else keras.ops.squeeze(y, dims)
     return keras.ops.mean(x, dims, layer.keepdims)

@@ -11,12 +11,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Table, Windows
-from keras_pooling.ops.geometry import blur, grids
-from keras_pooling.ops.geometry.tables import along, tables_of, transposed
+from keras_pooling.ops.geometry import blur, grids, stock_windows
+from keras_pooling.ops.geometry.tables import along, tables_of, transposed_on_host
 
 
 class Box(NamedTuple):
@@ -26,9 +25,9 @@ class Box(NamedTuple):
     tables: Sequence[Table]
 
     @classmethod
-    def of(cls, windows: Windows, listings: Sequence[Array] = ()) -> "Box":
-        windows, listings = grids.regularised(windows, listings)
-        return cls(windows, tables_of(HOST, windows, listings))
+    def of(cls, windows: Windows, runtime_tables: Sequence[Array] = ()) -> "Box":
+        windows, runtime_tables = grids.regularised(windows, runtime_tables)
+        return cls(windows, tables_of(HOST, windows, runtime_tables))
 
     def last_first(self) -> list[tuple[int, Any, Table]]:
         """Each axis of the input, with its windows and their table."""
@@ -42,11 +41,11 @@ class Box(NamedTuple):
         return stock(*options, data_format=layout, dtype=dtype, name=name)
 
     def as_one_layer(self, kind: str, dtype: Any, name: str | None = None) -> keras.Layer | None:
-        padding = stencils.named_padding(self.windows)
-        if padding is None or self.windows.divisor or stencils.counts_padding(self.windows):
+        padding = stock_windows.named_padding(self.windows)
+        if padding is None or self.windows.divisor or stock_windows.counts_padding(self.windows):
             return None
         rules: list[Any] = [axis.rule for axis in self.windows.axes]
-        sizes, strides = [rule.size for rule in rules], [rule.stride for rule in rules]
+        sizes, strides = [rule.window_size for rule in rules], [rule.stride for rule in rules]
         return self.layer(kind, dtype, sizes, strides, padding, name=name)
 
 
@@ -63,11 +62,14 @@ def pooled(x: Any, box: Box, kind: str, dtype: Any) -> Any:
             grid, divisor = grids.Grid(cells.ravel(), *[cells.shape[1]] * 2), table.divisor
             if box.windows.divisor:
                 divisor = np.array(box.windows.divisor if dim == box.windows.first else 1)
-            scale = grid.size / divisor
-        if not np.array_equal(grid.cells, np.arange(axis.size)):
+            scale = grid.window_size / divisor
+        if not np.array_equal(grid.cells, np.arange(axis.input_size)):
             x = ops.take(x, grid.cells, axis=dim)
         sizes, strides = [1] * box.windows.rank, [1] * box.windows.rank
-        sizes[dim - box.windows.first], strides[dim - box.windows.first] = grid.size, grid.stride
+        sizes[dim - box.windows.first], strides[dim - box.windows.first] = (
+            grid.window_size,
+            grid.stride,
+        )
         # In int8 a pooling op's input may get its output's range, which scaled cells would exceed.
         x = _times(box.layer(kind, dtype, sizes, strides)(_times(x, real, dim)), scale, dim)
     return x
@@ -94,16 +96,16 @@ def across_channels(x: Any, box: Box, kind: str) -> Any:
 def with_indices(x: Any, box: Box) -> tuple[Any, Any]:
     """The maxima, and the least position of a cell that equals each."""
     indices, ndim = None, x.ndim
-    radices = box.windows._replace(indexed=True).radices
+    index_strides = box.windows._replace(indexed=True).index_strides
     for dim, axis, table in box.last_first():
         cells, _ = grids.side_by_side(axis, table)
-        positions = _beside(cells * radices[dim - box.windows.first], dim, ndim)
+        positions = _beside(cells * index_strides[dim - box.windows.first], dim, ndim)
         if indices is not None:
             positions = ops.take(indices, cells, axis=dim) + positions
         values = ops.take(x, cells, axis=dim)
         x = ops.max(values, axis=dim + 1)
         wins = ops.equal(values, ops.expand_dims(x, dim + 1))
-        past_the_end = np.array(math.prod(box.windows.sizes), np.int32)
+        past_the_end = np.array(math.prod(box.windows.input_sizes), np.int32)
         indices = ops.cast(ops.min(ops.where(wins, positions, past_the_end), dim + 1), "int32")
     return x, indices
 
@@ -173,9 +175,11 @@ def _windows_over(box: Box) -> tuple[np.ndarray, np.ndarray]:
     """For each cell, a row of flat window numbers; and its own position, or -1 for a repeat."""
     windows, real = np.zeros((1, 1), np.int32), np.ones((1, 1), bool)
     for axis, table in zip(box.windows.axes, box.tables):
-        flipped, cover = transposed(axis, table)
-        rows, held = grids.side_by_side(flipped, cover)
+        transposed_axis, cover = transposed_on_host(axis, table)
+        rows, held = grids.side_by_side(transposed_axis, cover)
         shape = len(windows) * len(rows), -1
-        windows = (windows[:, None, :, None] * axis.length + rows.clip(0)[:, None]).reshape(shape)
+        windows = (windows[:, None, :, None] * axis.output_size + rows.clip(0)[:, None]).reshape(
+            shape
+        )
         real = (real[:, None, :, None] & held[:, None]).reshape(shape)
     return windows, np.where(real, np.arange(len(real), dtype=np.int32)[:, None], -1)

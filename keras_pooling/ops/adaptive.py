@@ -12,8 +12,8 @@ from keras_pooling.ops.geometry import adaptive
 
 
 def _axes(source: entry.Input, output_size: OptionalSizes) -> tuple[Axis, ...]:
-    lengths = arguments.optional_sizes("output_size", output_size, source.rank)
-    return tuple(adaptive.axis(source.xp, n, m) for n, m in zip(source.sizes, lengths))
+    output_sizes = arguments.optional_sizes("output_size", output_size, source.rank)
+    return tuple(adaptive.axis(source.xp, n, m) for n, m in zip(source.sizes, output_sizes))
 
 
 @overload
@@ -103,7 +103,7 @@ def stretch_pool(
 ) -> Any:
     """The maxima, with the options of `adaptive_max_pool`, or else the means. Not public."""
     source = entry.spatial(inputs, data_format, "AdaptivePooling")
-    axes = (adaptive.listed_axis(source.xp, source.sizes[0], source.xp.shape(windows)[-1]),)
+    axes = (adaptive.runtime_axis(source.xp, source.sizes[0], source.xp.shape(windows)[-1]),)
     return (
         source.maximum(axes, (windows,), **options) if selects else source.average(axes, (windows,))
     )

@@ -46,5 +46,5 @@ def blur_pool(
         sizes = [n + 2 * cells for n, cells in zip(sizes, copied)]
     for stage in blur.stages(rules):
         axes = blur.axes(xp, stage, sizes)
-        x, sizes = source._replace(x=x).average(axes), [axis.length for axis in axes]
+        x, sizes = source._replace(x=x).average(axes), [axis.output_size for axis in axes]
     return xp.cast(x, dtype)

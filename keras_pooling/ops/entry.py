@@ -78,7 +78,7 @@ class Input(NamedTuple):
     def maximum(
         self,
         axes: tuple[Axis, ...],
-        listings: Sequence[Array] = (),
+        runtime_tables: Sequence[Array] = (),
         draw: Draw | None = None,
         *,
         propagate_nans: Any = True,
@@ -88,19 +88,19 @@ class Input(NamedTuple):
         skip_nans = not arguments.flag("propagate_nans", propagate_nans)
         windows = Windows(self.first, axes, skip_nans, indexed=indexed, draw=draw)
         primitive = Primitive.ARGMAX if indexed else Primitive.MAX
-        results = self.backend.run(primitive, windows, (self.x,), listings)
+        results = self.backend.run(primitive, windows, (self.x,), runtime_tables)
         return tuple(results) if indexed else results[0]
 
     def average(
         self,
         axes: tuple[Axis, ...],
-        listings: Sequence[Array] = (),
+        runtime_tables: Sequence[Array] = (),
         draw: Draw | None = None,
         *,
         divisor: int | None = None,
     ) -> Array:
         windows = Windows(self.first, axes, divisor=divisor, draw=draw)
-        return self.backend.run(Primitive.SUM, windows, (self.x,), listings)[0]
+        return self.backend.run(Primitive.SUM, windows, (self.x,), runtime_tables)[0]
 
 
 def _checked(
@@ -141,13 +141,13 @@ def channels(inputs: Any, data_format: Any, layer: str) -> Input:
     return Input(backend, xp, x, shape, first, (shape[first],))
 
 
-def open_sizes(
+def dynamic_sizes(
     xp: Arrays, name: str, value: Any, rank: int, most: int = arguments.SIZE_LIMIT
 ) -> tuple[Size, ...]:
-    """A size argument whose entries may be sizes that a trace leaves open."""
+    """A size argument whose entries may be dynamic sizes."""
     read = []
     for given in arguments.per_axis(name, value, rank):
-        size = xp.open_size(given)
+        size = xp.dynamic_size(given)
         size = arguments.whole(given, 1, most) if size is None else size
         if size is None:
             limit = "2**24" if most == arguments.SIZE_LIMIT else most

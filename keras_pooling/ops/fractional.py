@@ -191,10 +191,10 @@ def fractional_boundaries(
             xp = backend.arrays(value)
     if seed is None:
         xp = backends.tracer() or xp
-    sizes = entry.open_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
-    wanted = entry.open_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
+    sizes = entry.dynamic_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
+    wanted = entry.dynamic_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
     goal = fractional.Target(None, wanted, None)
-    lengths = tuple(fractional.length(xp, goal, a, n) for a, n in enumerate(sizes))
+    lengths = tuple(fractional.output_size(xp, goal, a, n) for a, n in enumerate(sizes))
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     edges = edges_of(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
     return tuple(map(xp.asarray, edges))

@@ -12,7 +12,7 @@ from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.norms import norms
+from keras_pooling.ops.engines.portable.norms import norms
 from keras_pooling.ops.geometry import sliding
 
 _AS_A_MAXIMUM = 2**60

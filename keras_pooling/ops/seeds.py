@@ -51,7 +51,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
         raise refusal("seed", _RULE, seed)
     read = []
     for part in parts:
-        if not hasattr(part, "dtype") and (size := xp.open_size(part)) is not None:
+        if not hasattr(part, "dtype") and (size := xp.dynamic_size(part)) is not None:
             part = xp.asarray(size)  # a Python int that a compiler has made an argument
         part = _known(xp, part, seed)
         if not hasattr(part, "dtype"):

@@ -11,7 +11,7 @@ from keras_pooling.ops.core.arrays import Array, ArrayT, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.geometry.anywhere import Anywhere
+from keras_pooling.ops.geometry.unpooling import Unpooling
 
 
 def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
@@ -74,13 +74,13 @@ def max_unpool(
     """
     source = entry.spatial(inputs, data_format, "MaxUnpooling")
     xp, x, dtype = source.xp, source.x, source.xp.dtype(source.x)
-    sizes = entry.open_sizes(xp, "output_size", output_size, source.rank)
-    axes = tuple(Axis(Anywhere(), n, m, None) for n, m in zip(sizes, source.sizes))
+    sizes = entry.dynamic_sizes(xp, "output_size", output_size, source.rank)
+    axes = tuple(Axis(Unpooling(), n, m, None) for n, m in zip(sizes, source.sizes))
     operands = (
         xp.cast(x, "int32") if dtype == "bool" else x,
         _indices(source, indices, math.prod(sizes)),
     )
     (y,) = source.backend.run(
-        Primitive.PLACE, Windows(source.first, axes, indexed=True), operands, ()
+        Primitive.SCATTER_ADD, Windows(source.first, axes, indexed=True), operands, ()
     )
     return xp.cast(y, dtype)

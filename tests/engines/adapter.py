@@ -11,7 +11,7 @@ SINGLE_PRIMITIVE_OPS = tuple(op for op in conformance.OPS if op not in ("lp_pool
 
 
 class Engine(NumPy):
-    """`run(primitive, windows, operands, listings)` takes and gives NumPy arrays."""
+    """`run(primitive, windows, operands, runtime tables)` takes and gives NumPy arrays."""
 
     differentiable = True
 
@@ -25,13 +25,13 @@ class Engine(NumPy):
 
     def pull(self, function, x, dy):
         results = function(x)
-        primitive, windows, (_, *winners), listings = self.spy.call_args.args
-        if primitive.derivative is Primitive.PICK:
-            y, *winners = self.run(Primitive.ARGMAX, windows, [x], listings)
+        primitive, windows, (_, *winners), runtime_tables = self.spy.call_args.args
+        if primitive.derivative is Primitive.GATHER:
+            y, *winners = self.run(Primitive.ARGMAX, windows, [x], runtime_tables)
             if not windows.skip_nans:
-                (picked,) = self.run(Primitive.PICK, windows, [x, *winners], listings)
+                (picked,) = self.run(Primitive.GATHER, windows, [x, *winners], runtime_tables)
                 conformance.agree(f"{self}: pick", picked, y)
-        return results, self.run(primitive.transpose, windows, [dy, *winners], listings)[0]
+        return results, self.run(primitive.transpose, windows, [dy, *winners], runtime_tables)[0]
 
     def check(self, case):
         conformance.check(case, self, gradient=case.op in SINGLE_PRIMITIVE_OPS)

@@ -90,10 +90,10 @@ class HostQueue:
 def engine(offset=0):
     """`offset` elements lie before each operand, as in a view."""
 
-    def run(primitive, windows, operands, listings):
+    def run(primitive, windows, operands, runtime_tables):
         queue = HostQueue()
         buffers = [queue.upload(operand, offset) for operand in operands]
-        return [np.array(b.owner) for b in cuda.run(primitive, windows, buffers, listings)]
+        return [np.array(b.owner) for b in cuda.run(primitive, windows, buffers, runtime_tables)]
 
     return Engine("emulated CUDA", run)
 
@@ -141,7 +141,7 @@ def main(seed, count):
     for case in conformance.random_cases(seed + 1, count // 3, ops=SINGLE_PRIMITIVE_OPS):
         engine().check(case)
     assert "libasan" in os.environ["LD_PRELOAD"]
-    print(*sorted({v.op if v.file == "gather" else v.file for v in LAUNCHED}))
+    print(*sorted({v.op if v.file == "reduce" else v.file for v in LAUNCHED}))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
-struct Index { unsigned x; };
-static Index blockIdx, blockDim;
-static thread_local Index threadIdx;
+struct ThreadIndex { unsigned x; };
+static ThreadIndex blockIdx, blockDim;
+static thread_local ThreadIndex threadIdx;
 static pthread_barrier_t barrier;
 
 inline void __syncthreads() { pthread_barrier_wait(&barrier); }

@@ -185,14 +185,14 @@ def test_the_channels_last_format_is_pooled_in_place(on_torch):
     np.testing.assert_array_equal(y.permute(0, 2, 3, 1), ops.max_pool(X, 2))
 
 
-def captured(primitive, windows, operands, listings):
+def captured(primitive, windows, operands, runtime_tables):
     """A primitive's results from a graph, after a warm-up on another stream and an eviction."""
     arrays = [cupy.asarray(operand) for operand in operands]
     cupy.cuda.Stream.null.synchronize()
 
     def run(stream):
         queue = cuda.Queue(0, stream.ptr)
-        return cuda.run(primitive, windows, [queue.describe(a) for a in arrays], listings)
+        return cuda.run(primitive, windows, [queue.describe(a) for a in arrays], runtime_tables)
 
     side, capturing = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
     run(side)

@@ -20,20 +20,23 @@ from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning, records
 from keras_pooling.ops.engines.cuda.variants import Variant
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.anywhere import Anywhere
+from keras_pooling.ops.geometry.unpooling import Unpooling
 from tests.conformance import DTYPES, FLOATS
 
 
 def variants_of(primitive, dtype, rank, channels, size, stride, side=40, **flags):
     rules = sliding.rules(rank, size, stride, "same")
     windows = Windows(1, sliding.axes(HOST, rules, (side,) * rank), **flags)
-    planner = planning.Planner(primitive, windows, (2**6, *windows.sizes, channels), ())
+    planner = planning.Planner(primitive, windows, (2**6, *windows.input_sizes, channels), ())
     return {launch.variant for launch in planner.build(dtype, windows.winner_dtype, True).launches}
 
 
 def variants():
     """Each type on the loops that need the most registers, and float32 on every kind of loop."""
-    found, primitives = {Variant("cover"), Variant("draw")}, [p for p in Primitive if not p.is_norm]
+    found, primitives = (
+        {Variant("transpose"), Variant("draw")},
+        [p for p in Primitive if not p.is_norm],
+    )
     for primitive, channels in itertools.product(primitives, (1, 16)):
         for dtype in FLOATS if primitive.backward or primitive.reads_winners else DTYPES:
             if channels > 1 or dtype in (*FLOATS, "uint8", "int64"):
@@ -43,8 +46,8 @@ def variants():
         found |= variants_of(primitive, "float32", 3, channels, 3, 2, side=2**11, indexed=True)
     found |= variants_of(Primitive.ARGMAX, "float16", 2, 16, 3, 2, skip_nans=True)
     for side, dtype in (8, "int8"), (2**11, "float32"):
-        windows = Windows(1, (Axis(Anywhere(), side, 4, None),) * 3, indexed=True)
-        planner = planning.Planner(Primitive.PLACE, windows, (1, 4, 4, 4, 16), ())
+        windows = Windows(1, (Axis(Unpooling(), side, 4, None),) * 3, indexed=True)
+        planner = planning.Planner(Primitive.SCATTER_ADD, windows, (1, 4, 4, 4, 16), ())
         found |= {
             launch.variant for launch in planner.build(dtype, windows.winner_dtype, True).launches
         }
@@ -81,7 +84,15 @@ def test_emulated_kernels_match_the_reference_under_the_sanitizers():
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {"cover", "drift", "max", "pick", "place", "spread", "sum"} <= set(done.stdout.split())
+    assert {
+        "transpose",
+        "displacement",
+        "max",
+        "gather",
+        "scatter_add",
+        "sum_transpose",
+        "sum",
+    } <= set(done.stdout.split())
     assert "draw" in done.stdout.split()
 
 
@@ -143,5 +154,5 @@ def test_a_long_window_is_shared_among_threads(primitive):
 
 def test_the_gradient_of_a_long_fractional_average_stays_in_float32():
     axes, draw = (Axis(None, 5000, 3000, 3, shared=1),), Draw(False, True, False)
-    _, spread = launches_of(Primitive.SPREAD, axes, (1, 3000, 8), (1,), draw=draw)
+    _, spread = launches_of(Primitive.SUM_TRANSPOSE, axes, (1, 3000, 8), (1,), draw=draw)
     assert spread.variant.work == "float32"

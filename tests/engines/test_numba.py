@@ -14,7 +14,8 @@ import pytest
 
 from keras_pooling import ops, use_engine
 from keras_pooling.ops.engines import numba, threads
-from keras_pooling.ops.engines.numba import choosing, gathering, planning, tiles
+from keras_pooling.ops.engines.numba.kernels import window_kernel
+from keras_pooling.ops.engines.numba.runtime import loop_choice, planning, tiles
 from tests import conformance
 from tests.conformance import Case
 from tests.engines import stretches
@@ -26,12 +27,12 @@ NUMBA = Engine("numba", numba.run)
 @pytest.fixture
 def variants(monkeypatch):
     """The gathering kernels that a test has reached, with tiles of a few cells."""
-    limits = {"SMALL": 0, "JOB": 300, "WOVEN_TILE": 1000, "SEPARABLE_TILE": 1500, "BAND": 100}
+    limits = {"SMALL": 0, "JOB": 300, "INTERLEAVED_TILE": 1000, "SEPARABLE_TILE": 1500, "BAND": 100}
     for name, value in limits.items():
-        monkeypatch.setattr(choosing, name, value)
-    reached, kernel = set(), gathering.kernel
+        monkeypatch.setattr(loop_choice, name, value)
+    reached, kernel = set(), window_kernel.kernel
     monkeypatch.setattr(
-        gathering, "kernel", lambda variant: reached.add(variant) or kernel(variant)
+        window_kernel, "kernel", lambda variant: reached.add(variant) or kernel(variant)
     )
     planning.plan.cache_clear()
     yield reached
@@ -62,7 +63,7 @@ def overlapping(size):
 
 
 def test_a_long_regular_axis_has_the_table_of_a_short_one(variants, monkeypatch):
-    monkeypatch.setattr(tiles, "FOLDED", 0)
+    monkeypatch.setattr(tiles, "LONG_AXIS", 0)
     rng = np.random.default_rng(4)
     for channels, size, stride, dilation, padding in [
         (1, 3, 2, 1, "same"),
@@ -78,7 +79,7 @@ def test_a_long_regular_axis_has_the_table_of_a_short_one(variants, monkeypatch)
         NUMBA.check(Case("average_pool", x, {**options, "count_include_pad": True}, dy=x.ravel()))
     image = conformance.data(rng, (1, 31, 37, 8), "float32")
     NUMBA.check(Case("max_pool", image, {"pool_size": 3, "strides": 2, "padding": "same"}))
-    assert variants and all(variant.folded for variant in variants)
+    assert variants and all(variant.short_tables for variant in variants)
 
 
 def test_slabs_that_windows_share_are_reduced_once(variants):
@@ -89,17 +90,17 @@ def test_slabs_that_windows_share_are_reduced_once(variants):
         *(Case(op, volume, options) for op in ("max_pool", "average_pool")),
     ):
         NUMBA.check(case)
-    staged = {(v.form.op, v.woven) for v in variants if v.staged}
-    assert staged == set(itertools.product(("max", "sum"), (False, True)))
+    buffered = {(v.form.op, v.interleaved) for v in variants if v.buffered}
+    assert buffered == set(itertools.product(("max", "sum"), (False, True)))
 
 
 def test_random_cases_on_every_loop(variants):
     for case in [*cases(37, 0, 100), *cases(3, 1, 60), *overlapping((13, 11))]:
         NUMBA.check(case)
-    loops = {(v.form.op, v.separable > 0, v.woven) for v in variants}
-    for op in ("max", "sum", "spread"):
+    loops = {(v.form.op, v.separable > 0, v.interleaved) for v in variants}
+    for op in ("max", "sum", "sum_transpose"):
         assert {(op, a, b) for a in (False, True) for b in (False, True)} <= loops
-    assert ("place", False, False) in loops
+    assert ("scatter_add", False, False) in loops
 
 
 @pytest.mark.parametrize("op", ["max_pool", "average_pool"])
@@ -118,7 +119,7 @@ def test_a_lone_plane_is_woven_from_bands(variants, op, shape, options):
     extra = {"return_indices": True} if op == "max_pool" else {"count_include_pad": True}
     NUMBA.check(Case(op, x, {**options, **extra}, dy=np.arange(-8, 9) / 4))
     assert variants
-    assert all(variant.woven for variant in variants)
+    assert all(variant.interleaved for variant in variants)
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(1, 1), (1, 2), (3, 2), (5, 3)])
@@ -136,12 +137,12 @@ def test_vectors_run_along_the_rows_of_few_channels(variants, channels, stride):
         if channels == 3:
             NUMBA.check(Case("max_pool", x, {**options, "return_indices": True}))
     ops_reached = {v.form.op for v in variants if v.form.stride == stride}
-    assert ops_reached == {"max", "sum", "spread"}
+    assert ops_reached == {"max", "sum", "sum_transpose"}
 
 
 @pytest.mark.parametrize("misalignment", [0, 1])
 def test_a_large_result_is_written_past_the_cache(variants, monkeypatch, misalignment):
-    monkeypatch.setattr(choosing, "STREAMED", 0)
+    monkeypatch.setattr(loop_choice, "STREAMED", 0)
 
     def shifted(shape, dtype, empty=numba.empty):
         size = math.prod(shape)
@@ -150,7 +151,7 @@ def test_a_large_result_is_written_past_the_cache(variants, monkeypatch, misalig
     monkeypatch.setattr(numba, "empty", shifted)
     x = conformance.data(np.random.default_rng(0), (2, 7, 9, 64), "float32", "special")
     NUMBA.check(Case("max_pool", x, {"pool_size": 2}))
-    assert {v.form.op for v in variants if v.form.streams} == {"max", "place"}
+    assert {v.form.op for v in variants if v.form.streams} == {"max", "scatter_add"}
 
 
 @pytest.mark.parametrize(
@@ -256,4 +257,4 @@ def test_large_windows_on_many_channels_are_swept(variants, shape, dtype):
 def test_each_sample_has_its_own_stretch(variants):
     for case in stretches.cases():
         NUMBA.check(case)
-    assert {v.form.op for v in variants} >= {"max", "sum", "spread"}
+    assert {v.form.op for v in variants} >= {"max", "sum", "sum_transpose"}

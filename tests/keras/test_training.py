@@ -22,7 +22,10 @@ def test_fit_runs_the_numba_kernels_forward_and_backward():
     model.compile("sgd", "mse")
     with spies.kernel_runs(calls.append):
         model.fit(tied((6, 11, 11, 2)), tied((6, 5, 5, 4)), batch_size=2, verbose=0)
-    assert calls == [Primitive.ARGMAX, Primitive.SUM, Primitive.SPREAD, Primitive.PLACE] * 3
+    assert (
+        calls
+        == [Primitive.ARGMAX, Primitive.SUM, Primitive.SUM_TRANSPOSE, Primitive.SCATTER_ADD] * 3
+    )
 
 
 class Own(keras.Layer):
@@ -38,7 +41,7 @@ def test_every_loop_of_keras_runs_the_kernels_from_a_layer_of_the_users():
     x, y = tied((5, 8, 2)), tied((5, 4, 4))
     model(x)  # on torch, building runs the layer
     for loop, arguments, wanted in [
-        (model.fit, (x, y), [Primitive.ARGMAX, Primitive.PLACE]),
+        (model.fit, (x, y), [Primitive.ARGMAX, Primitive.SCATTER_ADD]),
         (model.evaluate, (x, y), [Primitive.MAX]),
         (model.predict, (x,), [Primitive.MAX]),
     ]:

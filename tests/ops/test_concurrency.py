@@ -13,7 +13,8 @@ import torch
 
 import keras_pooling
 from keras_pooling import ops
-from keras_pooling.ops.engines.numba import planning, records
+from keras_pooling.ops.engines.numba.kernels import records
+from keras_pooling.ops.engines.numba.runtime import planning
 from tests.conformance import agree, data
 from tests.frameworks import EAGER, JIT, NUMPY, TORCH
 

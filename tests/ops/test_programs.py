@@ -24,8 +24,8 @@ from keras_pooling.compat import torch_nn
 from keras_pooling.ops import adaptive
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.engines import numba
-from keras_pooling.ops.engines.numba import graphs, planning
-from keras_pooling.ops.geometry import covers, sampler, sliding, tables
+from keras_pooling.ops.engines.numba.runtime import plan_directory, planning
+from keras_pooling.ops.geometry import sampler, sliding, tables, transposed
 from tests import spies
 from tests.conformance import Case, agree, check, data, numpy_dtype
 from tests.engines import stretches
@@ -208,7 +208,9 @@ def test_the_windows_over_each_cell_of_an_open_axis():
         for i, (start, count, _) in enumerate(zip(*tables.host_table(axis))):
             for tap in range(count):
                 over[start + tap * axis.dilation].append(i)
-        first, count, _ = covers.Covers(axis.rule, axis.period).table(HOST, axis.length, n)
+        first, count, _ = transposed.TransposedSliding(axis.rule, axis.period).table(
+            HOST, axis.output_size, n
+        )
         assert [[a + t * axis.period for t in range(c)] for a, c in zip(first, count)] == over
 
 
@@ -300,7 +302,10 @@ def test_a_warm_call_runs_no_python_and_draws_for_itself(adapter):
     ]
     with use_engine("numba"), mock.patch.object(sampler, "draw", None):
         np.asarray(function(x, adapter.tensor(np.array([4, 0], "int32")))[1])
-        with mock.patch.object(graphs, "_planned", None), mock.patch.object(numba, "run", None):
+        with (
+            mock.patch.object(plan_directory, "_planned", None),
+            mock.patch.object(numba, "run", None),
+        ):
             for draw, result in enumerate(wanted, 1):
                 y, dx = function(x, adapter.tensor(np.array([4, draw], "int32")))
                 agree("values", np.asarray(y), result.values)
@@ -327,7 +332,7 @@ def open_graph():
 
 
 def test_plans_come_and_go_while_threads_use_them(monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_PLANS", 3)
+    monkeypatch.setattr(plan_directory, "MOST_PLANS", 3)
     monkeypatch.setattr(planning, "plan", planning.Plan)  # so that the directory alone keeps them
     function = open_graph()
 
@@ -339,7 +344,7 @@ def test_plans_come_and_go_while_threads_use_them(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(300))) == [True] * 300
     function(np.ones((1, 99, 4), "float32"))
-    assert len(graphs._entries) == 3 and len(graphs._retired) <= 2
+    assert len(plan_directory._entries) == 3 and len(plan_directory._retired) <= 2
 
 
 @pytest.mark.parametrize("adapter", [GRAPH, JIT], ids=str)
@@ -407,7 +412,7 @@ def test_the_fused_norm(adapter, scale, shape):
         for size, stride in (2, 2), (3, 2), (9, 1):
             options = {"pool_size": size, "strides": stride, **SAME}
             check(Case("lp_pool", x, options, dy=np.arange(-8, 9) / 4), adapter)
-    assert set(noted) == ({"NORM", "NORM_SLOPE"} if adapter.differentiable else {"NORM"})
+    assert set(noted) == ({"NORM", "NORM_GRADIENT"} if adapter.differentiable else {"NORM"})
 
 
 def in_host_memory(op):

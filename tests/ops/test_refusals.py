@@ -229,11 +229,11 @@ def test_bad_sizes_for_boundaries(name, sizes, lengths):
     [
         (Primitive.MAX, [5]),
         (Primitive.SUM, [7]),
-        (Primitive.SPREAD, [2]),
-        (Primitive.PLACE, [4, 3]),
-        (Primitive.PLACE, [3, 2]),
-        (Primitive.PICK, [5, 3]),
-        (Primitive.PICK, [6, 4]),
+        (Primitive.SUM_TRANSPOSE, [2]),
+        (Primitive.SCATTER_ADD, [4, 3]),
+        (Primitive.SCATTER_ADD, [3, 2]),
+        (Primitive.GATHER, [5, 3]),
+        (Primitive.GATHER, [6, 4]),
     ],
 )
 def test_no_kernel_runs_on_an_operand_of_the_wrong_shape(primitive, lengths, name):

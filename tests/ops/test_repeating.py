@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from keras_pooling import ops, use_engine
 from keras_pooling.ops import entry
-from keras_pooling.ops.backends.torch import repeating
+from keras_pooling.ops.backends.torch import call_cache
 from tests.conformance import Case, agree, data
 from tests.spies import kernel_runs
 
@@ -31,7 +31,7 @@ MORE_THAN_KERNELS = [
 
 
 def warm(case):
-    pool = repeating.bound(getattr(ops, case.op), **case.options)
+    pool = call_cache.bound(getattr(ops, case.op), **case.options)
     pool(torch.tensor(case.x))
     return pool
 

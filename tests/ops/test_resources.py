@@ -11,7 +11,7 @@ from keras_pooling import ops, use_engine
 from keras_pooling.compat import tf_nn
 from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines import threads
-from keras_pooling.ops.engines.numba import planning
+from keras_pooling.ops.engines.numba.runtime import planning
 
 
 def test_the_caches_share_one_bound_on_their_bytes():

@@ -17,6 +17,6 @@ def test_the_demo_learns_on_the_engine_that_it_names(tmp_path, monkeypatch, caps
     assert float(re.search(r"Held-out accuracy: +([\d.]+)%", printed)[1]) >= 95
     assert "Engine in training: numba:" in printed
     layers, steps = 2, 44 * demo.EPOCHS
-    assert primitives.count(Primitive.PLACE) == layers * steps  # only a backward pass places
+    assert primitives.count(Primitive.SCATTER_ADD) == layers * steps  # only a backward pass places
     assert "(1, 32, 32, 32, 4) to (1, 22, 22, 22, 4)" in printed
     assert imread(tmp_path / "out" / "regions.png")[..., :3].std() > 0.1

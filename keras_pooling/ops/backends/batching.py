@@ -22,22 +22,24 @@ def merge(
     windows: Windows,
     size: Size,
 ) -> Merged:
-    """`arrays` are the operands and then the listings; `dims` says where each is mapped."""
+    """`arrays` are the operands and then the runtime tables; `dims` says where each is mapped."""
 
     def in_front(x: Array, dim: int | None) -> Array:
         if dim is None:
             return xp.broadcast(xp.asarray(x), (size, *x.shape))
         return xp.transpose(x, [dim, *(d for d in range(x.ndim) if d != dim)])
 
-    operands, shared_axes = primitive.operands, windows.listing_axes
+    operands, shared_axes = primitive.operands, windows.runtime_table_rank
     merged = [in_front(x, dim) for x, dim in zip(arrays[:operands], dims)]
     batch = merged[0].shape[1]
-    listings = list(arrays[operands:])
-    if any(dim is not None or t.ndim > shared_axes for t, dim in zip(listings, dims[operands:])):
-        for t, dim in zip(listings, dims[operands:]):
+    runtime_tables = list(arrays[operands:])
+    if any(
+        dim is not None or t.ndim > shared_axes for t, dim in zip(runtime_tables, dims[operands:])
+    ):
+        for t, dim in zip(runtime_tables, dims[operands:]):
             t = in_front(t, dim)
             t = t if t.ndim == shared_axes + 2 else t[:, None]
             merged.append(xp.broadcast(t, (size, batch, *t.shape[-shared_axes:])))
-        listings = []
+        runtime_tables = []
     joined = [xp.reshape(x, (size * batch, *x.shape[2:])) for x in merged]
-    return Merged(joined + listings, lambda y: xp.reshape(y, (size, batch, *y.shape[1:])))
+    return Merged(joined + runtime_tables, lambda y: xp.reshape(y, (size, batch, *y.shape[1:])))

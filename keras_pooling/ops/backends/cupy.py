@@ -32,18 +32,21 @@ def site(x: Array) -> Site:
 
 
 def run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     x = operands[0]
     engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
     with x.device:
         if engine == "portable" or primitive.is_norm:
-            return portable.run(_ARRAYS, primitive, windows, operands, listings)
+            return portable.run(_ARRAYS, primitive, windows, operands, runtime_tables)
         queue = cuda.Queue(x.device.id, cupy.cuda.get_current_stream().ptr)
         buffers = [queue.describe(cupy.asarray(a, order="C")) for a in operands]
         tables = [
             t if isinstance(t, np.ndarray) else queue.describe(cupy.ascontiguousarray(t))
-            for t in listings
+            for t in runtime_tables
         ]
         made = cuda.run(primitive, windows, buffers, tables)
         return [buffer.owner.view(dtypes.numpy_dtype(buffer.dtype)) for buffer in made]

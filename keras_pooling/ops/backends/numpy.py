@@ -39,8 +39,8 @@ def run(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[np.ndarray],
-    listings: Sequence[np.ndarray],
+    runtime_tables: Sequence[np.ndarray],
 ) -> Sequence[np.ndarray]:
     engine, _ = engines.choose(_SITE, HOST.dtype(operands[0]), engines.requested())
     engine = "numpy" if engine == "portable" else engine
-    return engines.load(engine).run(primitive, windows, operands, listings)
+    return engines.load(engine).run(primitive, windows, operands, runtime_tables)

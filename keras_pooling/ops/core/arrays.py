@@ -35,7 +35,7 @@ class Arrays(Protocol):
     """The widest integer type."""
     word: str
     """A type whose products are right in their low 31 bits."""
-    open_sizes: bool
+    dynamic_sizes: bool
     """Whether an array's values can decide the size of another."""
 
     def shape(self, x: Array) -> tuple[Size, ...]: ...
@@ -54,7 +54,7 @@ class Arrays(Protocol):
     def records(self, x: Array) -> bool:
         """Whether a gradient with respect to `x` may be wanted."""
 
-    def narrow_index(self) -> str:
+    def small_index_dtype(self) -> str:
         """The type for a large array of positions that int32 could hold."""
 
     def slices(self, static: bool = True) -> bool:
@@ -82,7 +82,7 @@ class Arrays(Protocol):
     def fixed(self, size: Size) -> Size:
         """`size` as an int, where the windows of a trace cannot follow it."""
 
-    def open_size(self, value: Any) -> Size | None:
+    def dynamic_size(self, value: Any) -> Size | None:
         """`value` as a size, if it is the framework's stand-in for one."""
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:

@@ -15,7 +15,7 @@ class NumPyLike(Arrays):
 
     index = "int64"
     word = "int64"
-    open_sizes = False
+    dynamic_sizes = False
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -38,7 +38,7 @@ class NumPyLike(Arrays):
     def records(self, x: Array) -> bool:
         return False
 
-    def narrow_index(self) -> str:
+    def small_index_dtype(self) -> str:
         return "int32"
 
     def slices(self, static: bool = True) -> bool:
@@ -66,7 +66,7 @@ class NumPyLike(Arrays):
     def fixed(self, size: Size) -> Size:
         return size
 
-    def open_size(self, value: Any) -> Size | None:
+    def dynamic_size(self, value: Any) -> Size | None:
         return None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:

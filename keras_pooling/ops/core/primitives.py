@@ -17,17 +17,17 @@ class Primitive(enum.Enum):
     MAX = "window_max"
     """`(x) -> (maxima)`."""
     ARGMAX = "window_argmax"
-    """`(x) -> (maxima, winners)`. Its derivative is `PICK`."""
-    PICK = "pick"
+    """`(x) -> (maxima, winners)`. Its derivative is `GATHER`."""
+    GATHER = "gather"
     """`(x, winners) -> (the cell that won each window)`."""
-    PLACE = "place"
+    SCATTER_ADD = "scatter_add"
     """`(y, winners) -> (each value added to the cell that won)`."""
     SUM = "window_sum"
     """`(x) -> (each window's sum over its divisor)`."""
-    SPREAD = "spread"
+    SUM_TRANSPOSE = "sum_transpose"
     """`(y) -> (each value, over its divisor, added to every cell of its window)`."""
     NORM = "window_norm"
-    NORM_SLOPE = "norm_slope"
+    NORM_GRADIENT = "norm_gradient"
     NORM_TANGENT = "norm_tangent"
     """`(x) -> (2-norms)`; its gradient `(y, norms, x) -> (cells)`; and that one's transpose. They
     are a short cut for float32. `numba` has kernels for the first two, and all else is left to the
@@ -37,23 +37,23 @@ class Primitive(enum.Enum):
 
     @functools.cached_property
     def is_norm(self) -> bool:
-        return self in (Primitive.NORM, Primitive.NORM_SLOPE, Primitive.NORM_TANGENT)
+        return self in (Primitive.NORM, Primitive.NORM_GRADIENT, Primitive.NORM_TANGENT)
 
     @functools.cached_property
     def backward(self) -> bool:
         """Whether it goes from windows to cells."""
-        return self in (Primitive.PLACE, Primitive.SPREAD, Primitive.NORM_SLOPE)
+        return self in (Primitive.SCATTER_ADD, Primitive.SUM_TRANSPOSE, Primitive.NORM_GRADIENT)
 
     @functools.cached_property
     def reads_winners(self) -> bool:
-        return self is Primitive.PICK or self is Primitive.PLACE
+        return self is Primitive.GATHER or self is Primitive.SCATTER_ADD
 
     @functools.cached_property
     def operands(self) -> int:
         return 3 if self.is_norm and self is not Primitive.NORM else 1 + self.reads_winners
 
     def split(self, args: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        """The operands, and the listings that follow them."""
+        """The operands, and the runtime tables that follow them."""
         return args[: self.operands], args[self.operands :]
 
     @functools.cached_property
@@ -63,7 +63,7 @@ class Primitive(enum.Enum):
 
     @functools.cached_property
     def derivative(self) -> "Primitive":
-        return Primitive.PICK if self is Primitive.MAX or self is Primitive.ARGMAX else self
+        return Primitive.GATHER if self is Primitive.MAX or self is Primitive.ARGMAX else self
 
     @functools.cached_property
     def transpose(self) -> "Primitive":
@@ -72,12 +72,12 @@ class Primitive(enum.Enum):
 
 
 _TRANSPOSES = {
-    Primitive.PICK: Primitive.PLACE,
-    Primitive.PLACE: Primitive.PICK,
-    Primitive.SUM: Primitive.SPREAD,
-    Primitive.SPREAD: Primitive.SUM,
-    Primitive.NORM_SLOPE: Primitive.NORM_TANGENT,
-    Primitive.NORM_TANGENT: Primitive.NORM_SLOPE,
+    Primitive.GATHER: Primitive.SCATTER_ADD,
+    Primitive.SCATTER_ADD: Primitive.GATHER,
+    Primitive.SUM: Primitive.SUM_TRANSPOSE,
+    Primitive.SUM_TRANSPOSE: Primitive.SUM,
+    Primitive.NORM_GRADIENT: Primitive.NORM_TANGENT,
+    Primitive.NORM_TANGENT: Primitive.NORM_GRADIENT,
 }
 
 
@@ -85,7 +85,9 @@ def results(
     primitive: Primitive, windows: Windows, shape: Sequence[Size], dtype: str
 ) -> tuple[tuple[Size, ...], tuple[str, ...]]:
     """The shape that a primitive's results share, and their types."""
-    shape = windows.shape(shape, windows.sizes if primitive.backward else windows.lengths)
+    shape = windows.shape(
+        shape, windows.input_sizes if primitive.backward else windows.output_sizes
+    )
     if primitive is Primitive.ARGMAX:
         return shape, (dtype, windows.winner_dtype)
     return shape, (dtypes.averaged(dtype) if primitive is Primitive.SUM else dtype,)
@@ -95,22 +97,27 @@ def check(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[tuple[int, ...]],
-    listings: Sequence[tuple[int, ...]],
+    runtime_tables: Sequence[tuple[int, ...]],
 ) -> tuple[int, ...]:
     """Refuses shapes that the kernels, which check no bounds, would overrun.
 
-    Returns each listing's number of rows.
+    Returns each runtime table's number of rows.
     """
     given = operands[0]
-    cells, pooled = windows.shape(given, windows.sizes), windows.shape(given, windows.lengths)
+    cells, pooled = (
+        windows.shape(given, windows.input_sizes),
+        windows.shape(given, windows.output_sizes),
+    )
     for shape, wanted in zip(operands, (pooled if primitive.backward else cells, pooled, cells)):
         if shape != wanted or len(shape) < windows.stop:
             raise ValueError(
                 f"An operand of `{primitive.value}`, such as a gradient, must have shape {wanted}. "
                 f"Received: shape={shape}"
             )
-    rows = [(2 + windows.draw.per_sample,)] if windows.draw else [(2, m) for m in windows.lengths]
-    for shape, row in zip(listings, rows):
+    rows = (
+        [(2 + windows.draw.per_sample,)] if windows.draw else [(2, m) for m in windows.output_sizes]
+    )
+    for shape, row in zip(runtime_tables, rows):
         if shape not in (row, (1, *row), (given[0], *row)):
             raise ValueError(f"Per-sample windows must match the batch. Received: shape={given}")
-    return tuple(math.prod(shape[: -windows.listing_axes]) for shape in listings)
+    return tuple(math.prod(shape[: -windows.runtime_table_rank]) for shape in runtime_tables)

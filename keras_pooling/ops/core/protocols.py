@@ -46,7 +46,7 @@ class Backend(Protocol):
         primitive: Primitive,
         windows: Windows,
         operands: Sequence[Array],
-        listings: Sequence[Array],
+        runtime_tables: Sequence[Array],
     ) -> Sequence[Array]:
         """A primitive on the engine that suits the first operand, with derivatives attached."""
 
@@ -62,7 +62,7 @@ class Engine(Protocol[Buffer]):
         primitive: Primitive,
         windows: Windows,
         operands: Sequence[Buffer],
-        listings: Sequence[Buffer | np.ndarray],
+        runtime_tables: Sequence[Buffer | np.ndarray],
         outputs: Sequence[Buffer] | None = None,
     ) -> Sequence[Buffer]:
         """The primitive's results, written to `outputs` if those are given."""

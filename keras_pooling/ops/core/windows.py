@@ -25,30 +25,30 @@ class Table(NamedTuple):
 class Rule(Protocol):
     """A hashable recipe for a table."""
 
-    def table(self, xp: Arrays, size: Size, length: Size) -> Table: ...
+    def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table: ...
 
     def __hash__(self) -> int: ...
 
 
 class Overlap(Protocol):
-    """A hashable bound on how many windows hold one cell, which may follow an open size."""
+    """A hashable bound on how many windows hold one cell, which may follow an dynamic size."""
 
-    def most(self, xp: Arrays, size: Size, length: Size) -> Size: ...
+    def most(self, xp: Arrays, input_size: Size, output_size: Size) -> Size: ...
 
     def __hash__(self) -> int: ...
 
 
 class Axis(NamedTuple):
     rule: Rule | None
-    """None where the table is data: a *listing*, the starts stacked on the counts."""
-    size: Size
+    """None where the table is data: a *runtime table*, the starts stacked on the counts."""
+    input_size: Size
     """Cells in the input."""
-    length: Size
+    output_size: Size
     """Windows."""
-    span: int | None
+    window_size: int | None
     """No window holds more cells than this. None if that depends on an unknown size.
 
-    On an axis that `covering` made from an `overlap`, it may be an open size itself."""
+    On an axis that `transposed_table` made from an `overlap`, it may be an dynamic size itself."""
     dilation: int = 1
     """The distance between two cells of a window."""
     period: int = 1
@@ -57,26 +57,26 @@ class Axis(NamedTuple):
     """If the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
     overlap: Overlap | None = None
     """Of other listed windows, unless they pile."""
-    piles: bool = False
+    repeats: bool = False
     """Of a box's only axis: neighbours share one cell at most, but many may be that cell alone."""
 
-    def flipped(self) -> "Axis":
+    def transposed(self) -> "Axis":
         """Of a listed axis, that of its transposed table: each cell holds the windows over it."""
-        span = None if self.shared is None else self.shared + 1
-        return Axis(None, self.length, self.size, span)
+        window_size = None if self.shared is None else self.shared + 1
+        return Axis(None, self.output_size, self.input_size, window_size)
 
     @property
     def static(self) -> bool:
-        return type(self.size) is int and type(self.length) is int
+        return type(self.input_size) is int and type(self.output_size) is int
 
     @property
-    def extent(self) -> int | None:
+    def dilated_size(self) -> int | None:
         """The most cells from a window's first to its last."""
-        return None if self.span is None else (self.span - 1) * self.dilation + 1
+        return None if self.window_size is None else (self.window_size - 1) * self.dilation + 1
 
 
 class Draw(NamedTuple):
-    """How fractional windows are drawn. The one listing is then int32 seeds, not a table.
+    """How fractional windows are drawn. The one runtime table is then int32 seeds, not a table.
 
     Its last axis holds the seed, the draw number and, with `per_sample`, the sample's number.
     """
@@ -100,8 +100,8 @@ class Windows(NamedTuple):
     draw: Draw | None = None
 
     @property
-    def listing_axes(self) -> int:
-        """Of a listing that all samples share. One more, in front, gives each its own."""
+    def runtime_table_rank(self) -> int:
+        """Of a runtime table that all samples share. One more, in front, gives each its own."""
         return 1 if self.draw else 2
 
     @property
@@ -113,30 +113,30 @@ class Windows(NamedTuple):
         return self.first + len(self.axes)
 
     @property
-    def sizes(self) -> tuple[Size, ...]:
-        return tuple(axis.size for axis in self.axes)
+    def input_sizes(self) -> tuple[Size, ...]:
+        return tuple(axis.input_size for axis in self.axes)
 
     @property
-    def lengths(self) -> tuple[Size, ...]:
-        return tuple(axis.length for axis in self.axes)
+    def output_sizes(self) -> tuple[Size, ...]:
+        return tuple(axis.output_size for axis in self.axes)
 
     @property
     def local(self) -> bool:
         """Whether a winner is one byte, its offset in its window, or else its flat position."""
-        extents = (axis.extent or math.inf for axis in self.axes)
+        extents = (axis.dilated_size or math.inf for axis in self.axes)
         return not self.indexed and math.prod(extents) <= BYTE_VALUES
 
     @property
     def winner_dtype(self) -> str:
         if self.local:
             return "uint8"
-        cells = math.prod(size for size in self.sizes if type(size) is int)
+        cells = math.prod(size for size in self.input_sizes if type(size) is int)
         return "int32" if cells <= 2**31 else "int64"
 
     @property
-    def radices(self) -> tuple[Size, ...]:
+    def index_strides(self) -> tuple[Size, ...]:
         """A winner is the sum over the axes of its coordinate times this."""
-        bases = [axis.extent for axis in self.axes] if self.local else self.sizes
+        bases = [axis.dilated_size for axis in self.axes] if self.local else self.input_sizes
         return tuple(math.prod(bases[a + 1 :]) for a in range(self.rank))
 
     @property
@@ -146,14 +146,16 @@ class Windows(NamedTuple):
     @property
     def all_sizes(self) -> list[Size]:
         """Each axis's size and then its length, as `with_sizes` takes them."""
-        return [size for axis in self.axes for size in (axis.size, axis.length)]
+        return [size for axis in self.axes for size in (axis.input_size, axis.output_size)]
 
     def with_sizes(self, sizes: Sequence[Size]) -> "Windows":
         pairs = zip(self.axes, sizes[::2], sizes[1::2])
-        return self._replace(axes=tuple(axis._replace(size=n, length=m) for axis, n, m in pairs))
+        return self._replace(
+            axes=tuple(axis._replace(input_size=n, output_size=m) for axis, n, m in pairs)
+        )
 
-    def without_open_sizes(self) -> "Windows":
-        """With None for each size that a trace leaves open, so that it outlives the trace."""
+    def without_dynamic_sizes(self) -> "Windows":
+        """With None for each dynamic size, so that it outlives the trace."""
         return self.with_sizes([size if type(size) is int else None for size in self.all_sizes])
 
     def shape(self, like: Sequence[Size], pooled: Sequence[Size]) -> tuple[Size, ...]:

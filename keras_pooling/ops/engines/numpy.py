@@ -19,16 +19,18 @@ def run(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[np.ndarray],
-    listings: Sequence[np.ndarray],
+    runtime_tables: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray] | None = None,
 ) -> Sequence[np.ndarray]:
-    primitives.check(primitive, windows, [x.shape for x in operands], [t.shape for t in listings])
+    primitives.check(
+        primitive, windows, [x.shape for x in operands], [t.shape for t in runtime_tables]
+    )
     x = operands[0]
     if x.size == 0:
         shape, types = primitives.results(primitive, windows, x.shape, HOST.dtype(x))
         return [np.empty(shape, dtypes.numpy_dtype(dtype)) for dtype in types]
     with np.errstate(all="ignore"):
-        made = portable.run(HOST, primitive, windows, operands, listings)
+        made = portable.run(HOST, primitive, windows, operands, runtime_tables)
     for output, result in zip(outputs or (), made):
         np.copyto(output, result)
     # A broadcast is a read-only view, which a framework cannot borrow.

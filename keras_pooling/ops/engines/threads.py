@@ -46,7 +46,7 @@ def count() -> int:
     return int(value)
 
 
-class Lender(NamedTuple):
+class BorrowedThreads(NamedTuple):
     """A library's OpenMP team. It spins for milliseconds after each op, and would starve ours."""
 
     library: str
@@ -59,8 +59,10 @@ def _parallel(library: str) -> int:
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def team(wanted: int, lender: Lender | None) -> tuple[int, int]:
+def team(wanted: int, borrowed: BorrowedThreads | None) -> tuple[int, int]:
     """The address of `GOMP_parallel` and its team's size, if it can lend `wanted` threads."""
-    if lender and 1 < wanted <= lender.size and os.getpid() == _PROCESS:  # none survives a fork
-        return _parallel(lender.library), lender.size  # a smaller team would end the spare threads
+    forked = os.getpid() != _PROCESS  # the child of a fork has none of those threads
+    if borrowed and 1 < wanted <= borrowed.size and not forked:
+        # The whole team is used, because OpenMP would end the threads that a smaller one left out.
+        return _parallel(borrowed.library), borrowed.size
     return 0, 0

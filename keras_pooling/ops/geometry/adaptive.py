@@ -9,48 +9,50 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.tables import listing
+from keras_pooling.ops.geometry.tables import runtime_table
 
 
 @dataclass(frozen=True)
 class Adaptive:
-    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
-        i = xp.arange(length)
-        start = i * size // length
-        count = ((i + 1) * size + (length - 1)) // length - start
+    def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
+        i = xp.arange(output_size)
+        start = i * input_size // output_size
+        count = ((i + 1) * input_size + (output_size - 1)) // output_size - start
         return Table(start, count, count)
 
 
-def axis(xp: Arrays, size: Size, length: int | None) -> Axis:
-    """With no `length`, each cell is a window."""
-    if length is None:
+def axis(xp: Arrays, size: Size, output_size: int | None) -> Axis:
+    """With no `output_size`, each cell is a window."""
+    if output_size is None:
         return sliding.axes(xp, (Sliding(1, 1),), (size,))[0]
     size = xp.fixed(size)
     if type(size) is int:
-        span = size // length if size % length == 0 else min(size, size // length + 2)
-        return Axis(Adaptive(), size, length, span)
+        window_size = (
+            size // output_size if size % output_size == 0 else min(size, size // output_size + 2)
+        )
+        return Axis(Adaptive(), size, output_size, window_size)
     size = xp.require_size(size, lambda: refusal("inputs", "must have a cell on each axis", 0))
-    return Axis(Adaptive(), size, length, None)
+    return Axis(Adaptive(), size, output_size, None)
 
 
 MOST_FOLLOWING = 2**15
 """The most windows over a stretch, so that its table can be worked out in int32."""
 
 
-def over_stretches(xp: Arrays, kept: Array, length: int) -> Array:
-    """A listing for each row of `kept`, of windows from its first true step to its last.
+def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
+    """A runtime table for each row of `kept`, of windows from its first true step to its last.
 
     A row with none gets the last step alone.
     """
     _, n = xp.shape(kept)
-    steps, i = xp.cast(xp.arange(n), "int32"), xp.cast(xp.arange(length + 1), "int32")
+    steps, i = xp.cast(xp.arange(n), "int32"), xp.cast(xp.arange(output_size + 1), "int32")
     flags, last = xp.cast(kept, "int32"), xp.asarray(n - 1, "int32")
     first = last - xp.max(flags * (last - steps), 1)
     size = (xp.maximum(xp.max(flags * steps, 1) - first, 0) + 1)[:, None]
     # `i * size` may not fit.
-    whole, rest = first[:, None] + i * (size // length), i * (size % length)
-    start, stop = whole + rest // length, whole + (rest + (length - 1)) // length
-    return listing(xp, start[:, :-1], stop[:, 1:] - start[:, :-1])
+    whole, rest = first[:, None] + i * (size // output_size), i * (size % output_size)
+    start, stop = whole + rest // output_size, whole + (rest + (output_size - 1)) // output_size
+    return runtime_table(xp, start[:, :-1], stop[:, 1:] - start[:, :-1])
 
 
 def unbroken(xp: Arrays, kept: Array) -> np.ndarray | None:
@@ -66,8 +68,8 @@ def unbroken(xp: Arrays, kept: Array) -> np.ndarray | None:
     return rows if (runs == 1).all() else None
 
 
-def listed_axis(xp: Arrays, size: Size, length: int) -> Axis:
-    """The axis for those listings, whose stretches may have any size up to its own."""
-    size = axis(xp, size, length).size
-    span = min(size, size // length + 2) if type(size) is int else None
-    return Axis(None, size, length, span, piles=True)
+def runtime_axis(xp: Arrays, size: Size, output_size: int) -> Axis:
+    """The axis for those runtime tables, whose stretches may have any size up to its own."""
+    size = axis(xp, size, output_size).input_size
+    window_size = min(size, size // output_size + 2) if type(size) is int else None
+    return Axis(None, size, output_size, window_size, repeats=True)

@@ -17,8 +17,8 @@ class MirroredPairs:
 
     stride: int
 
-    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
-        start = xp.minimum(xp.maximum(xp.arange(length) * self.stride - 1, 0), size - 2)
+    def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
+        start = xp.minimum(xp.maximum(xp.arange(output_size) * self.stride - 1, 0), input_size - 2)
         return Table(start, start * 0 + 2, start * 0 + 2)
 
 
@@ -28,21 +28,21 @@ Step: TypeAlias = Sliding | MirroredPairs
 class Blur(NamedTuple):
     """The rule for one axis."""
 
-    size: int
+    window_size: int
     stride: int
 
     @property
     def margin(self) -> int:
         """The cells that are reflected at each end."""
-        return (self.stride + self.size - 2) // 2
+        return (self.stride + self.window_size - 2) // 2
 
-    def length(self, n: Size) -> Size:
-        return (n + (2 * self.margin - self.size + self.stride)) // self.stride
+    def output_size(self, n: Size) -> Size:
+        return (n + (2 * self.margin - self.window_size + self.stride)) // self.stride
 
     @property
     def copied(self) -> int:
         """The cells to reflect at each end before the steps: none, at strides up to 2."""
-        return self.margin if self.margin > self.size // 2 else 0
+        return self.margin if self.margin > self.window_size // 2 else 0
 
     def steps(self) -> list[Step]:
         """With no copy, each two steps make up for one cell of the margin.
@@ -51,15 +51,17 @@ class Blur(NamedTuple):
         step the margin would repeat its neighbour, and a mean that skips padding is the same.
         """
         pair = Sliding(2, 1), Sliding(2, 1, pads=(0, 0) if self.copied else (1, 1))
-        *steps, last = [pair[i % 2] for i in range(self.size - 1)] or [Sliding(1, 1)]
-        if not self.copied and 2 * self.margin == self.size:  # a cell is left, and one step
+        *steps, last = [pair[i % 2] for i in range(self.window_size - 1)] or [Sliding(1, 1)]
+        if not self.copied and 2 * self.margin == self.window_size:  # a cell is left, and one step
             return [*steps, MirroredPairs(self.stride)]
         return [*steps, last._replace(stride=self.stride)]
 
 
 def rules(rank: int, pool_size: Any, strides: Any) -> tuple[Blur, ...]:
     """One rule per axis, from the op's arguments."""
-    return tuple(Blur(rule.size, rule.stride) for rule in sliding.rules(rank, pool_size, strides))
+    return tuple(
+        Blur(rule.window_size, rule.stride) for rule in sliding.rules(rank, pool_size, strides)
+    )
 
 
 def stages(rules: tuple[Blur, ...]) -> list[tuple[Step, ...]]:
@@ -81,11 +83,11 @@ def axes(xp: Arrays, stage: tuple[Step, ...], sizes: Sequence[Size]) -> tuple[Ax
 def checked(xp: Arrays, rules: tuple[Blur, ...], a: int, n: Size) -> Size:
     """`n`, if axis `a` has enough cells to reflect and to fill a window."""
     rule = rules[a]
-    least = max(rule.margin + 1, rule.size - 2 * rule.margin)
+    least = max(rule.margin + 1, rule.window_size - 2 * rule.margin)
 
     def error() -> Exception:
         cells = f", not {n}" if type(n) is int else ""
         text = f"needs {least} cells on pooled axis {a} at a stride of {rule.stride}{cells}"
-        return refusal("pool_size", text, tuple(r.size for r in rules))
+        return refusal("pool_size", text, tuple(r.window_size for r in rules))
 
     return xp.require(xp.at_most(least, n), n, error)

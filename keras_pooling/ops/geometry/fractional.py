@@ -1,4 +1,4 @@
-"""Fractional windows: from a ratio, an output size or given edges, to axes and listings."""
+"""Fractional windows: from a ratio, an output size or given edges, to axes and runtime tables."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Draw
-from keras_pooling.ops.geometry.tables import between, listing, namespace
+from keras_pooling.ops.geometry.tables import between, namespace, runtime_table
 
 
 class Target(NamedTuple):
@@ -60,7 +60,7 @@ def _boundaries(value: Any, rank: int) -> tuple[Array, ...]:
     return tuple(read)
 
 
-def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
+def output_size(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     """The number of windows on axis `a`, or a refusal if its `n` cells cannot have them."""
     cells = (
         f"the {n} cells of pooled axis {a}" if type(n) is int else f"the size of pooled axis {a}"
@@ -101,7 +101,7 @@ def length(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
 def _quotient(xp: Arrays, n: Size, ratio: float, parts: int = 1) -> Size:
     """`floor(parts * float32(n) / float32(ratio))`, which is TensorFlow's rule for one part."""
     ratio = float(np.float32(ratio))
-    if type(n) is not int and not xp.open_sizes:
+    if type(n) is not int and not xp.dynamic_sizes:
         return _symbolic_quotient(xp, n, ratio, parts)
     # A float64 quotient rounds to the float32 one, even where a compiler multiplies by the
     # reciprocal.
@@ -130,7 +130,7 @@ class Regions(NamedTuple):
     """Fractional windows, ready for a primitive."""
 
     axes: tuple[Axis, ...]
-    listings: tuple[Array, ...]
+    runtime_tables: tuple[Array, ...]
     draw: Draw | None = None
 
 
@@ -151,7 +151,7 @@ def drawn(
 def _axes(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> tuple[Axis, ...]:
     axes = []
     for a, n in enumerate(sizes):
-        m = length(xp, goal, a, n)
+        m = output_size(xp, goal, a, n)
         if goal.output_size is not None:
             # Reading the size through the checked length keeps the check in a graph.
             n, m = n + (m - goal.output_size[a]), goal.output_size[a]
@@ -163,18 +163,18 @@ _known_axes: Any = functools.lru_cache(maxsize=256)(_axes)
 
 
 def _axis(n: Size, m: Size, widest: int | None, overlapping: bool) -> Axis:
-    span = None if widest is None else widest + overlapping
-    return Axis(None, n, m, span, shared=int(overlapping))
+    window_size = None if widest is None else widest + overlapping
+    return Axis(None, n, m, window_size, shared=int(overlapping))
 
 
 def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:
     """The windows between the caller's edges."""
     assert goal.boundaries is not None
-    axes, listings = [], []
-    if not xp.open_sizes:  # edges fit one size alone
+    axes, runtime_tables = [], []
+    if not xp.dynamic_sizes:  # edges fit one size alone
         sizes = tuple(map(arguments.plain, map(xp.fixed, sizes)))
     for a, (edges, n) in enumerate(zip(goal.boundaries, sizes)):
-        ip, checked = namespace(xp, edges), length(xp, goal, a, n)
+        ip, checked = namespace(xp, edges), output_size(xp, goal, a, n)
         m = ip.shape(edges)[0] - 1
         axes.append(_axis(n, m, _widest(goal, a, edges, n, m), overlapping))
         if type(checked) is not int:
@@ -188,8 +188,8 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
             edges, i = xp.cast(edges, xp.index), xp.arange(m + 1)
             edges = xp.where(_rise(xp, edges, n), edges, xp.where(i < m, i, n))
         start, count, _ = between(xp, edges, n, overlapping)
-        listings.append(listing(namespace(xp, start), start, count))
-    return Regions(tuple(axes), tuple(listings))
+        runtime_tables.append(runtime_table(namespace(xp, start), start, count))
+    return Regions(tuple(axes), tuple(runtime_tables))
 
 
 def _rise(xp: Arrays, edges: Array, n: Size) -> Array:

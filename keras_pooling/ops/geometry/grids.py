@@ -9,35 +9,39 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table, Windows
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.geometry.anywhere import is_anywhere
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import host_table, tables_of
+from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 
-def known_tables(windows: Windows, listings: Sequence[Array]) -> list[Table] | None:
+def known_tables(windows: Windows, runtime_tables: Sequence[Array]) -> list[Table] | None:
     """The tables, if they are on the host and all samples share them."""
-    shared = all(isinstance(t, np.ndarray) and t.ndim == windows.listing_axes for t in listings)
-    return tables_of(HOST, windows, listings) if shared and windows.static else None
+    shared = all(
+        isinstance(t, np.ndarray) and t.ndim == windows.runtime_table_rank for t in runtime_tables
+    )
+    return tables_of(HOST, windows, runtime_tables) if shared and windows.static else None
 
 
-def regularised(windows: Windows, listings: Sequence[Array]) -> tuple[Windows, Sequence[Array]]:
+def regularised(
+    windows: Windows, runtime_tables: Sequence[Array]
+) -> tuple[Windows, Sequence[Array]]:
     """The same windows under regular rules, if they happen to be regular on every axis."""
-    if all(isinstance(axis.rule, Sliding) for axis in windows.axes) or is_anywhere(windows):
-        return windows, listings
-    tables = known_tables(windows, listings) or []
+    if all(isinstance(axis.rule, Sliding) for axis in windows.axes) or is_unpooling(windows):
+        return windows, runtime_tables
+    tables = known_tables(windows, runtime_tables) or []
     axes = [_regular(axis, table) for axis, table in zip(windows.axes, tables)]
     if not axes or None in axes:
-        return windows, listings
+        return windows, runtime_tables
     return windows._replace(axes=tuple(filter(None, axes)), draw=None), ()
 
 
 def _regular(axis: Axis, table: Table) -> Axis | None:
     size = int(table.count[0])
-    stride = int(table.start[1]) if axis.length > 1 else size
+    stride = int(table.start[1]) if axis.output_size > 1 else size
     overhang = size - int(table.count[-1])  # the last of overlapping regions lacks a cell
     if stride < 1 or overhang < 0:
         return None
-    found = sliding.static_axis((Sliding(size, stride, pads=(0, overhang)),), 0, axis.size)
+    found = sliding.static_axis((Sliding(size, stride, pads=(0, overhang)),), 0, axis.input_size)
     return found if np.array_equal(host_table(found), table) else None
 
 
@@ -45,7 +49,7 @@ class Grid(NamedTuple):
     """An axis's windows are those of this size and stride, without padding, over `cells`."""
 
     cells: np.ndarray
-    size: int
+    window_size: int
     stride: int
 
 
@@ -58,11 +62,11 @@ def side_by_side(axis: Axis, table: Table) -> tuple[np.ndarray, np.ndarray]:
 def for_maxima(axis: Axis, table: Table) -> Grid:
     """A repeated cell changes no maximum, so it can stand in for padding too."""
     cells, _ = side_by_side(axis, table)
-    rule, span = axis.rule, cells.shape[1]
+    rule, window_size = axis.rule, cells.shape[1]
     if isinstance(rule, Sliding) and rule.dilation == 1:
-        before, _ = rule.padding(HOST, axis.size, axis.length)
-        reach = (axis.length - 1) * rule.stride + rule.size
+        before, _ = rule.padding(HOST, axis.input_size, axis.output_size)
+        reach = (axis.output_size - 1) * rule.stride + rule.window_size
         if reach <= cells.size:
-            padded = np.clip(np.arange(reach, dtype=np.int32) - before, 0, axis.size - 1)
-            return Grid(padded, rule.size, rule.stride)
-    return Grid(cells.ravel(), span, span)
+            padded = np.clip(np.arange(reach, dtype=np.int32) - before, 0, axis.input_size - 1)
+            return Grid(padded, rule.window_size, rule.stride)
+    return Grid(cells.ravel(), window_size, window_size)

@@ -79,7 +79,7 @@ def draw(
     xp: Arrays,
     seed: tuple[Array, ...],
     sizes: tuple[Size, ...],
-    lengths: tuple[Size, ...],
+    output_sizes: tuple[Size, ...],
     pseudo_random: bool,
     samples: Size | None = None,
 ) -> tuple[Array, ...]:
@@ -92,5 +92,5 @@ def draw(
     key = _stream(xp, *seed)
     return tuple(
         _edges(xp, key, axis, n, m, pseudo_random)
-        for axis, (n, m) in enumerate(zip(sizes, lengths))
+        for axis, (n, m) in enumerate(zip(sizes, output_sizes))
     )

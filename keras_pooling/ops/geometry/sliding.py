@@ -15,7 +15,7 @@ from keras_pooling.ops.geometry.tables import host_table
 class Sliding(NamedTuple):
     """The rule for one axis."""
 
-    size: int
+    window_size: int
     stride: int
     dilation: int = 1
     pads: tuple[int, int] | None = (0, 0)
@@ -24,37 +24,37 @@ class Sliding(NamedTuple):
     count_include_pad: bool = False
 
     @property
-    def extent(self) -> int:
-        return (self.size - 1) * self.dilation + 1
+    def dilated_size(self) -> int:
+        return (self.window_size - 1) * self.dilation + 1
 
-    def length(self, n: Size) -> Size:
+    def output_size(self, n: Size) -> Size:
         # No numerator here is negative in a valid case: ONNX rounds integer division to zero.
         stride = self.stride
         if self.pads is None:
             return (n + (stride - 1)) // stride
         before, after = self.pads
-        room = before + after - self.extent
+        room = before + after - self.dilated_size
         if self.ceil_mode:  # round up, but start no window past the input
             room = min(room + stride - 1, before - 1)
         return (n + (room + stride)) // stride
 
-    def padding(self, xp: Arrays, n: Size, length: Size) -> tuple[Size, Size]:
+    def padding(self, xp: Arrays, n: Size, output_size: Size) -> tuple[Size, Size]:
         if self.pads is not None:
             return self.pads
-        total = xp.positive((length - 1) * self.stride + self.extent - n)
+        total = xp.positive((output_size - 1) * self.stride + self.dilated_size - n)
         return total // 2, total - total // 2
 
-    def table(self, xp: Arrays, size: Size, length: Size) -> Table:
-        before, after = self.padding(xp, size, length)
-        origin = xp.arange(length) * self.stride - before
+    def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
+        before, after = self.padding(xp, input_size, output_size)
+        origin = xp.arange(output_size) * self.stride - before
 
         def taps_before(limit: Size) -> Any:
             reach = xp.maximum(-origin + limit, 0) + (self.dilation - 1)
-            return xp.minimum(reach // self.dilation, self.size)
+            return xp.minimum(reach // self.dilation, self.window_size)
 
         skipped = taps_before(0)
-        count = taps_before(size) - skipped
-        divisor = taps_before(size + after) if self.count_include_pad else count
+        count = taps_before(input_size) - skipped
+        divisor = taps_before(input_size + after) if self.count_include_pad else count
         return Table(origin + skipped * self.dilation, count, divisor)
 
 
@@ -119,21 +119,25 @@ def _axis(xp: Arrays, made: tuple[Sliding, ...], a: int, n: Size) -> Axis:
     cells = f"the {n} cells of pooled axis {a}" if static else f"pooled axis {a}"
 
     def too_large() -> Exception:
-        text = f"leaves no output: a window that spans {rule.extent} does not fit {cells}"
-        return refusal("pool_size", text, tuple(r.size for r in made))
+        text = f"leaves no output: a window that spans {rule.dilated_size} does not fit {cells}"
+        return refusal("pool_size", text, tuple(r.window_size for r in made))
 
     def too_sparse() -> Exception:
         text = f"makes a window that holds no cell: it steps over {cells}"
         return refusal("dilation_rate", text, tuple(r.dilation for r in made))
 
-    length = rule.length(n)
-    if static and length >= AXIS_LIMIT:
+    output_size = rule.output_size(n)
+    if static and output_size >= AXIS_LIMIT:
         raise refusal("padding", "must leave an output axis shorter than 2**31", rule.pads)
-    length = xp.require_size(length, too_large)
+    output_size = xp.require_size(output_size, too_large)
     dilation = rule.dilation
-    span = min(rule.size, -(-n // dilation)) if static else rule.size
-    axis = Axis(rule, n, length, span, dilation, dilation // math.gcd(dilation, rule.stride))
+    window_size = min(rule.window_size, -(-n // dilation)) if static else rule.window_size
+    axis = Axis(
+        rule, n, output_size, window_size, dilation, dilation // math.gcd(dilation, rule.stride)
+    )
     if dilation > 1 and rule.pads != (0, 0) and not (static and dilation <= n):
-        table = host_table(axis) if static else rule.table(xp, n, length)
-        axis = axis._replace(length=xp.require(xp.min(table.count, 0) > 0, length, too_sparse))
+        table = host_table(axis) if static else rule.table(xp, n, output_size)
+        axis = axis._replace(
+            output_size=xp.require(xp.min(table.count, 0) > 0, output_size, too_sparse)
+        )
     return axis

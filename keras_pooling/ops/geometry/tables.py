@@ -12,27 +12,27 @@ from keras_pooling.ops.core.windows import Axis, Table, Windows
 from keras_pooling.ops.geometry import sampler
 
 
-def tables_of(xp: Arrays, windows: Windows, listings: Sequence[Array]) -> list[Table]:
+def tables_of(xp: Arrays, windows: Windows, runtime_tables: Sequence[Array]) -> list[Table]:
     """Each axis's table: in NumPy where it is known, and in `xp` otherwise."""
     if windows.draw:
-        return _drawn(xp, windows, listings[0])
-    if listings:
-        return [Table(t[..., 0, :], t[..., 1, :], t[..., 1, :]) for t in listings]
+        return _drawn(xp, windows, runtime_tables[0])
+    if runtime_tables:
+        return [Table(t[..., 0, :], t[..., 1, :], t[..., 1, :]) for t in runtime_tables]
     return [
-        host_table(axis) if axis.static else axis.rule.table(xp, axis.size, axis.length)
+        host_table(axis) if axis.static else axis.rule.table(xp, axis.input_size, axis.output_size)
         for axis in windows.axes
         if axis.rule is not None
     ]
 
 
 def edges_of(
-    xp: Arrays, seeds: Array, sizes: tuple[Size, ...], lengths: tuple[Size, ...], pseudo: bool
+    xp: Arrays, seeds: Array, sizes: tuple[Size, ...], output_sizes: tuple[Size, ...], pseudo: bool
 ) -> tuple[Array, ...]:
     """Each axis's drawn edges: NumPy arrays if nothing that they depend on is traced."""
-    known = isinstance(seeds, np.ndarray) and all(type(n) is int for n in (*sizes, *lengths))
+    known = isinstance(seeds, np.ndarray) and all(type(n) is int for n in (*sizes, *output_sizes))
     parts = range(seeds.shape[-1])
     seed = tuple(seeds[i] if len(seeds.shape) == 1 else seeds[:, i : i + 1] for i in parts)
-    return sampler.draw(HOST if known else xp, seed, sizes, lengths, pseudo)
+    return sampler.draw(HOST if known else xp, seed, sizes, output_sizes, pseudo)
 
 
 def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
@@ -46,8 +46,12 @@ def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
 
 def _drawn(xp: Arrays, windows: Windows, seeds: Array) -> list[Table]:
     assert windows.draw
-    edges = edges_of(xp, seeds, windows.sizes, windows.lengths, windows.draw.pseudo_random)
-    return [between(xp, row, n, windows.draw.overlapping) for row, n in zip(edges, windows.sizes)]
+    edges = edges_of(
+        xp, seeds, windows.input_sizes, windows.output_sizes, windows.draw.pseudo_random
+    )
+    return [
+        between(xp, row, n, windows.draw.overlapping) for row, n in zip(edges, windows.input_sizes)
+    ]
 
 
 def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> Array:
@@ -65,8 +69,8 @@ def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> 
 def along(xp: Arrays, row: Array, dim: int, ndim: int, dtype: str | None = None) -> Array:
     """A table's row, shaped to broadcast along `dim` of an array with `ndim` axes."""
     ip = namespace(xp, row)
-    *samples, length = ip.shape(row)
-    shape = [*samples, *[1] * (dim - len(samples)), length, *[1] * (ndim - dim - 1)]
+    *samples, output_size = ip.shape(row)
+    shape = [*samples, *[1] * (dim - len(samples)), output_size, *[1] * (ndim - dim - 1)]
     return xp.asarray(ip.reshape(row, shape), dtype)
 
 
@@ -75,17 +79,19 @@ def namespace(xp: Arrays, row: Array) -> Arrays:
     return HOST if isinstance(row, np.ndarray) else xp
 
 
-def listing(xp: Arrays, start: Array, count: Array) -> Array:
+def runtime_table(xp: Arrays, start: Array, count: Array) -> Array:
     return xp.cast(xp.stack([start, count], -2), "int32")
 
 
 @caching.cached(lambda table: sum(row.nbytes for row in table))
 def host_table(axis: Axis) -> Table:
     assert axis.rule is not None
-    return Table(*(row.astype(np.int32) for row in axis.rule.table(HOST, axis.size, axis.length)))
+    return Table(
+        *(row.astype(np.int32) for row in axis.rule.table(HOST, axis.input_size, axis.output_size))
+    )
 
 
-def transposed(axis: Axis, table: Table) -> tuple[Axis, Table]:
+def transposed_on_host(axis: Axis, table: Table) -> tuple[Axis, Table]:
     """For each cell, the windows that hold it: a table again, though a count may be 0.
 
     The table has to be on the host, and shared by the samples.
@@ -95,13 +101,15 @@ def transposed(axis: Axis, table: Table) -> tuple[Axis, Table]:
     def key(cell: np.ndarray) -> np.ndarray:
         if axis.dilation == 1:
             return cell
-        return cell % axis.dilation * np.int64(axis.size) + cell
+        return cell % axis.dilation * np.int64(axis.input_size) + cell
 
-    first, cells = key(table.start), key(np.arange(axis.size))
+    first, cells = key(table.start), key(np.arange(axis.input_size))
     order = np.argsort(first, kind="stable")
     last = first + (table.count - 1) * axis.dilation
     low = np.searchsorted(last[order], cells, "left")
     count = (np.searchsorted(first[order], cells, "right") - low).astype(np.int32)
-    start = order[np.minimum(low, axis.length - 1)].astype(np.int32)
-    flipped = Axis(None, axis.length, axis.size, int(count.max()), axis.period, axis.dilation)
-    return flipped, Table(start, count, count)
+    start = order[np.minimum(low, axis.output_size - 1)].astype(np.int32)
+    transposed_axis = Axis(
+        None, axis.output_size, axis.input_size, int(count.max()), axis.period, axis.dilation
+    )
+    return transposed_axis, Table(start, count, count)

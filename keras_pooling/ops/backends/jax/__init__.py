@@ -14,9 +14,9 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.geometry.anywhere import Anywhere
 from keras_pooling.ops.geometry.blur import MirroredPairs
 from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.unpooling import Unpooling
 
 
 def adopt(x: Any) -> Array:
@@ -32,7 +32,10 @@ def arrays(x: Array) -> Arrays:
 
 
 def run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     def pool(*args: Array) -> Sequence[Array]:
         return _run(primitive, windows, *primitive.split(args))
@@ -41,20 +44,23 @@ def run(
         kept = [
             None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)
         ]
-        return unstable.sharded_automatically(pool, operands[0], kept)(*operands, *listings)
-    return pool(*operands, *listings)
+        return unstable.sharded_automatically(pool, operands[0], kept)(*operands, *runtime_tables)
+    return pool(*operands, *runtime_tables)
 
 
 def _run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     name, x = engines.requested(), operands[0]
     if unstable.obstacle():
         engines.choose(site(x), x.dtype.name, name)  # refuses an engine that was named
-        return stock.run(primitive, windows, operands, listings)
+        return stock.run(primitive, windows, operands, runtime_tables)
     if not windows.static:
-        if all(isinstance(axis.rule, Sliding | Anywhere | MirroredPairs) for axis in windows.axes):
-            return stock.run(primitive, windows, operands, listings)
+        if all(isinstance(axis.rule, Sliding | Unpooling | MirroredPairs) for axis in windows.axes):
+            return stock.run(primitive, windows, operands, runtime_tables)
     elif name == "portable" or (isinstance(x, jax.core.Tracer) and exporting_onnx()):
-        return derivatives.apply_portable(primitive, windows, operands, listings)
-    return derivatives.apply(*operands, *listings, name=name, kind=primitive, windows=windows)
+        return derivatives.apply_portable(primitive, windows, operands, runtime_tables)
+    return derivatives.apply(*operands, *runtime_tables, name=name, kind=primitive, windows=windows)

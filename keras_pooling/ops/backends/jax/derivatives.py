@@ -23,27 +23,27 @@ from keras_pooling.ops.engines import portable
 
 
 def apply(*args: Array, **params: Any) -> Sequence[Array]:
-    """`args` are the operands and then the listings."""
+    """`args` are the operands and then the runtime tables."""
     return _primitive()(*args, **params)
 
 
 def apply_portable(
-    kind: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    kind: Primitive, windows: Windows, operands: Sequence[Array], runtime_tables: Sequence[Array]
 ) -> Sequence[Array]:
     """Stock ops alone, for tools that read a jaxpr. Only a derivative may hold our primitive."""
     if portable.has_plain_gradient(JAX, windows) or kind.is_norm:
-        return stock.run(kind, windows, operands, listings)
+        return stock.run(kind, windows, operands, runtime_tables)
 
     # `custom_jvp` traces its arguments, which would put the sampler of known regions in the graph.
-    known = listings if all(isinstance(a, np.ndarray) for a in listings) else ()
+    known = runtime_tables if all(isinstance(a, np.ndarray) for a in runtime_tables) else ()
 
     @jax.custom_jvp
-    def pool(x: Array, *listings: Array) -> Sequence[Array]:
-        return list(stock.run(kind, windows, [x], known or listings))
+    def pool(x: Array, *runtime_tables: Array) -> Sequence[Array]:
+        return list(stock.run(kind, windows, [x], known or runtime_tables))
 
     by_rules = functools.partial(apply, name="portable", kind=kind, windows=windows)
     pool.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(by_rules(*a)), args, tangents))
-    return pool(*operands, *listings)
+    return pool(*operands, *runtime_tables)
 
 
 _compiled = jax.jit(apply, static_argnames=("name", "kind", "windows"))

@@ -47,7 +47,7 @@ class JaxArrays(NumPyLike):
         # Such sizes serve only to infer shapes: `buffers.lowered` refuses them.
         return any(map(jax.export.is_symbolic_dim, (a, b))) or a <= b
 
-    def open_size(self, value: Any) -> Size | None:
+    def dynamic_size(self, value: Any) -> Size | None:
         return value if jax.export.is_symbolic_dim(value) else None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:

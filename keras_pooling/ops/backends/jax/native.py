@@ -15,9 +15,10 @@ from keras_pooling.ops.backends.jax import unstable
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.numba import code, compiler, graphs
-from keras_pooling.ops.engines.numba.code import Int, Ints, Record, Variable
-from keras_pooling.ops.engines.numba.records import Structure
+from keras_pooling.ops.engines.numba.codegen import code, compiler
+from keras_pooling.ops.engines.numba.codegen.code import Int, Ints, Record, Variable
+from keras_pooling.ops.engines.numba.kernels.records import Structure
+from keras_pooling.ops.engines.numba.runtime import plan_directory
 
 _TARGET = "keras_pooling"
 _METADATA = 1
@@ -108,7 +109,9 @@ def handle(version: tuple[int, int], address: Int) -> Int:
         details.message, details.code = message, _INVALID_ARGUMENT
         error.set(code.call(Record(_Api, frame.api).create_error, details.address))
 
-    request = graphs.Request(Ints(Record(_Scalar, Ints(frame.attributes.items)[0]).value)[0])
+    request = plan_directory.Request(
+        Ints(Record(_Scalar, Ints(frame.attributes.items)[0]).value)[0]
+    )
     for number in code.loop(0, frame.arguments.count):
         buffer = Record(_Buffer, Ints(frame.arguments.items)[number])
         request.add_shape(buffer.rank, Ints(buffer.shape).__getitem__)
@@ -130,9 +133,9 @@ def call(
     program: unstable.Program, kind: Primitive, windows: Windows
 ) -> Callable[..., Sequence[Array]]:
     _register()
-    operands, listings = kind.split(program.operands)
+    operands, runtime_tables = kind.split(program.operands)
     types, results = ([x.dtype.name for x in group] for group in (operands, program.results))
-    name = graphs.name_of(kind, windows, types, results, len(listings))
-    graphs.plan_ahead(name, [x.shape for x in program.operands])
+    name = plan_directory.name_of(kind, windows, types, results, len(runtime_tables))
+    plan_directory.plan_ahead(name, [x.shape for x in program.operands])
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.results]
     return functools.partial(jax.ffi.ffi_call(_TARGET, shapes), name=np.int64(name))

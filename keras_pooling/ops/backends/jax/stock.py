@@ -4,26 +4,28 @@ from collections.abc import Sequence
 
 import jax
 
-from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry import grids
+from keras_pooling.ops.geometry import grids, stock_windows
 from keras_pooling.ops.geometry.tables import divided, tables_of
 
 
 def run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    wide = portable.has_plain_gradient(JAX, windows) and not portable.spreads_by_slices(
+    wide = portable.has_plain_gradient(JAX, windows) and not portable.transposes_by_slices(
         JAX, windows
     )
-    if primitive is Primitive.SPREAD and wide:
-        return [_spread(operands[0], windows, listings)]
-    if primitive in (Primitive.NORM_SLOPE, Primitive.NORM_TANGENT):
+    if primitive is Primitive.SUM_TRANSPOSE and wide:
+        return [_sum_transpose(operands[0], windows, runtime_tables)]
+    if primitive in (Primitive.NORM_GRADIENT, Primitive.NORM_TANGENT):
         linear, _, x = operands
 
         def norms(x: Array) -> Array:
@@ -33,22 +35,24 @@ def run(
             return [jax.jvp(norms, (x,), (linear,))[1]]
         return list(jax.vjp(norms, x)[1](linear))
     if primitive in (Primitive.MAX, Primitive.SUM):
-        windows, listings = grids.regularised(windows, listings)
-    if primitive is Primitive.SUM and (axes := stencils.explicit(windows)):
+        windows, runtime_tables = grids.regularised(windows, runtime_tables)
+    if primitive is Primitive.SUM and (axes := stock_windows.explicit(windows)):
         return [_average(operands[0], windows, axes)]
-    return portable.run(JAX, primitive, windows, operands, listings)
+    return portable.run(JAX, primitive, windows, operands, runtime_tables)
 
 
-def _average(x: Array, windows: Windows, axes: Sequence[stencils.Stencil]) -> Array:
-    dtype, others = dtypes.averaged(x.dtype.name), [stencils.Stencil(1, 1, 0, 0)] * x.ndim
+def _average(x: Array, windows: Windows, axes: Sequence[stock_windows.StockAxis]) -> Array:
+    dtype, others = dtypes.averaged(x.dtype.name), [stock_windows.StockAxis(1, 1, 0, 0)] * x.ndim
     sizes, strides, before, after = zip(*windows.shape(others, axes))
     x = JAX.cast(x, dtypes.widened(dtype))
     total = jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, tuple(zip(before, after)))
     return JAX.cast(divided(JAX, windows, total, tables_of(JAX, windows, ())), dtype)
 
 
-def _spread(y: Array, windows: Windows, listings: Sequence[Array]) -> Array:
+def _sum_transpose(y: Array, windows: Windows, runtime_tables: Sequence[Array]) -> Array:
     wide = JAX.ordered(y)
-    cells = jax.ShapeDtypeStruct(windows.shape(y.shape, windows.sizes), wide.dtype)
-    spread = jax.linear_transpose(lambda x: run(Primitive.SUM, windows, [x], listings)[0], cells)
+    cells = jax.ShapeDtypeStruct(windows.shape(y.shape, windows.input_sizes), wide.dtype)
+    spread = jax.linear_transpose(
+        lambda x: run(Primitive.SUM, windows, [x], runtime_tables)[0], cells
+    )
     return spread(wide)[0].astype(y.dtype)

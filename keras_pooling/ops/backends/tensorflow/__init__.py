@@ -70,7 +70,10 @@ def site(x: tf.Tensor) -> Site:
 
 
 def run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[tf.Tensor]:
     x = operands[0]
     engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
@@ -78,8 +81,8 @@ def run(
     if primitive is Primitive.NORM and engine == "numba":
         made = [derivatives.norms(windows, x)]
     elif engine != "portable" and not primitive.is_norm:
-        made = derivatives.apply(engine, primitive, windows, x, (*operands[1:], *listings))
+        made = derivatives.apply(engine, primitive, windows, x, (*operands[1:], *runtime_tables))
     else:
-        made = stock.run(primitive, windows, operands, listings)
+        made = stock.run(primitive, windows, operands, runtime_tables)
     shape, _ = primitives.results(primitive, windows, x.shape, x.dtype.name)
     return [TENSORFLOW.with_shape(result, shape) for result in made]

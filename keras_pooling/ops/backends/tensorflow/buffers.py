@@ -89,7 +89,10 @@ def renumbered() -> str | None:
 
 
 def _on_gpu(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[tf.Tensor]:
     """It runs on the device of the first operand."""
     from keras_pooling.ops.engines import cuda
@@ -105,7 +108,7 @@ def _on_gpu(
         return cuda.Buffer(cuda.capsule_pointer(owner), tuple(x.shape), x.dtype.name, owner, queue)
 
     buffers = [describe(x) for x in operands]
-    tables = [t.numpy() if tf.is_tensor(t) else t for t in listings]
+    tables = [t.numpy() if tf.is_tensor(t) else t for t in runtime_tables]
     # TensorFlow does not disclose its stream, so both sides wait for the device.
     unstable.wait_for_devices()
     made = cuda.run(primitive, windows, buffers, tables)

@@ -14,7 +14,7 @@ from keras_pooling.ops.core.windows import Windows
 def apply(
     engine: str, primitive: Primitive, windows: Windows, x: tf.Tensor, others: Sequence[Array]
 ) -> Sequence[tf.Tensor]:
-    """A primitive on the kernels. `others` are the winners, if it reads any, and the listings."""
+    """A primitive on the kernels. `others` are the winners, if it reads any, and the runtime tables."""
     if not x.dtype.is_floating or (tf.executing_eagerly() and not unstable.recording()):
         return buffers.run(engine, primitive, windows, x, others)
     # With no tape about, a gradient is unlikely. It would have to find the winners again.
@@ -60,7 +60,7 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
             def curvature(direction: tf.Tensor) -> Any:
                 return stock.pulled_back(slope_by_formula, [x, dy], direction)
 
-            return buffers.run("numba", Primitive.NORM_SLOPE, windows, dy, (y, x))[0], curvature
+            return buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (y, x))[0], curvature
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             dy = stock.shaped(dy, y.shape)

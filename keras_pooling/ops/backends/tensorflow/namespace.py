@@ -13,7 +13,7 @@ from keras_pooling.ops.backends.tensorflow.unstable import obstacle, recording, 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.host import NumPyLike
-from keras_pooling.ops.engines.shared import LONGEST_FLOAT32_SUM
+from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
 
 in_gradient = contextvars.ContextVar("in_gradient", default=False)
 """Whether the graph is differentiated. Inside a `custom_gradient`, no tape says so."""
@@ -37,7 +37,7 @@ def _known(shape: Sequence[Size]) -> list[int | None]:
 
 
 class TensorFlowArrays(NumPyLike):
-    open_sizes = True
+    dynamic_sizes = True
 
     def shape(self, x: Array) -> tuple[Size, ...]:
         return tuple(
@@ -62,7 +62,7 @@ class TensorFlowArrays(NumPyLike):
     def records(self, x: Array) -> bool:
         return x.dtype.is_floating and (bool(obstacle()) or recording())
 
-    def narrow_index(self) -> str:
+    def small_index_dtype(self) -> str:
         # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
         on_gpu = tf.config.get_visible_devices("GPU") and not under_xla()
         return "int64" if on_gpu and self._stays() else "int32"
@@ -88,7 +88,7 @@ class TensorFlowArrays(NumPyLike):
         with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[str(error())])]):
             return tf.identity(self.asarray(size, "int64"))
 
-    def open_size(self, value: Any) -> Size | None:
+    def dynamic_size(self, value: Any) -> Size | None:
         scalar = tf.is_symbolic_tensor(value) and value.dtype.is_integer and value.shape.rank == 0
         return tf.cast(value, tf.int64) if scalar else None
 
@@ -171,7 +171,7 @@ class TensorFlowArrays(NumPyLike):
         return tf.reduce_max(x, axis)
 
     def min(self, x: Array, axis: int) -> Array:
-        if x.dtype == tf.int64 and self.narrow_index() == "int64":  # which has no GPU kernel
+        if x.dtype == tf.int64 and self.small_index_dtype() == "int64":  # which has no GPU kernel
             return -tf.reduce_max(-x, axis)
         return tf.reduce_min(x, axis)
 

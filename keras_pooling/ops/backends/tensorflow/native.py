@@ -1,6 +1,6 @@
 """Our TensorFlow op, whose CPU kernel is C code against TensorFlow's C API for plug-ins.
 
-Its inputs are a primitive's operands, its listings, and each pooled axis's size and length.
+Its inputs are a primitive's operands, its runtime tables, and each pooled axis's size and length.
 """
 
 import ctypes
@@ -13,8 +13,9 @@ from llvmlite import binding
 from keras_pooling.ops.backends.tensorflow import unstable
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.numba import code, compiler, graphs
-from keras_pooling.ops.engines.numba.code import Int, Ints, Record
+from keras_pooling.ops.engines.numba.codegen import code, compiler
+from keras_pooling.ops.engines.numba.codegen.code import Int, Ints, Record
+from keras_pooling.ops.engines.numba.runtime import plan_directory
 
 _OP = "KerasPooling"
 _DEFINITION = (
@@ -41,7 +42,11 @@ def create(construction: Int) -> Int:
 
 
 def compute(name: Int, context: Int) -> None:
-    status, request, slot = code.call("TF_NewStatus"), graphs.Request(name), code.stack_words(1)
+    status, request, slot = (
+        code.call("TF_NewStatus"),
+        plan_directory.Request(name),
+        code.stack_words(1),
+    )
 
     def is_fine() -> Int:
         return code.call("TF_GetCode", status) % _INT == 0
@@ -119,12 +124,12 @@ def call(
     sizes: tf.Tensor,
     results: Sequence[str],
 ) -> Sequence[tf.Tensor]:
-    """Adds the op to the graph. `args` are the operands and the listings."""
+    """Adds the op to the graph. `args` are the operands and the runtime tables."""
     with _registering:
         if not _registered.is_set():
             _register()
             _registered.set()
-    operands, listings = primitive.split(args)
+    operands, runtime_tables = primitive.split(args)
     types = [x.dtype.name for x in operands]
-    name = graphs.name_of(primitive, windows, types, results, len(listings))
+    name = plan_directory.name_of(primitive, windows, types, results, len(runtime_tables))
     return unstable.add_op(_OP, arguments=[*args, sizes], Tout=list(results), plan=name)

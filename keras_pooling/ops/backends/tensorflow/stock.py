@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends import stencils
 from keras_pooling.ops.backends.probing import exporting_onnx
 from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW as xp
 from keras_pooling.ops.backends.tensorflow.namespace import in_gradient
@@ -18,7 +17,7 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry import grids
+from keras_pooling.ops.geometry import grids, stock_windows
 from keras_pooling.ops.geometry.tables import tables_of
 
 _NEVER_OVERHANGS = 4
@@ -28,19 +27,22 @@ _MOST_COPIES = 16
 
 
 def run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[tf.Tensor]:
     x, reduces = operands[0], primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
     if primitive in (Primitive.MAX, Primitive.SUM):
-        windows, listings = grids.regularised(windows, listings)
+        windows, runtime_tables = grids.regularised(windows, runtime_tables)
     if not (reduces and x.dtype.is_floating) or _has_right_gradient(primitive, x, windows):
-        return _forward(primitive, windows, operands, listings)
-    traced, taped = [t for t in listings if tf.is_tensor(t)], xp.records(x)
+        return _forward(primitive, windows, operands, runtime_tables)
+    traced, taped = [t for t in runtime_tables if tf.is_tensor(t)], xp.records(x)
 
     @tf.custom_gradient
     def pool(x: tf.Tensor, *tensors: tf.Tensor) -> Any:
         given = iter(tensors)
-        own = [next(given) if tf.is_tensor(t) else t for t in listings]
+        own = [next(given) if tf.is_tensor(t) else t for t in runtime_tables]
 
         def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
             dx = _marked(True, _gradient, primitive, windows, tf.stop_gradient(x), dy, own)
@@ -58,14 +60,17 @@ def _marked(differentiated: bool, function: Callable[..., Any], *args: Any) -> A
 
 
 def _forward(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> list[tf.Tensor]:
     x = operands[0]
     if primitive is Primitive.MAX and x.dtype.is_floating and not under_xla():
-        return [tf.cast(_maxima(xp.ordered(x), windows, listings), x.dtype)]
+        return [tf.cast(_maxima(xp.ordered(x), windows, runtime_tables), x.dtype)]
     if primitive is Primitive.SUM:
-        return [_average(x, windows, listings)]
-    return list(portable.run(xp, primitive, windows, operands, listings))
+        return [_average(x, windows, runtime_tables)]
+    return list(portable.run(xp, primitive, windows, operands, runtime_tables))
 
 
 def _has_right_gradient(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
@@ -73,31 +78,35 @@ def _has_right_gradient(primitive: Primitive, x: tf.Tensor, windows: Windows) ->
     if primitive is Primitive.MAX and not under_xla():  # that of its maxima is wrong for ties
         return False
     if primitive is Primitive.SUM and (
-        _may_overhang(windows) or (under_xla() and stencils.tile(windows))
+        _may_overhang(windows) or (under_xla() and stock_windows.are_disjoint(windows))
     ):
         return False
     return _is_plain_average(primitive, x, windows) or portable.has_plain_gradient(xp, windows)
 
 
 def _gradient(
-    primitive: Primitive, windows: Windows, x: tf.Tensor, dy: tf.Tensor, listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    x: tf.Tensor,
+    dy: tf.Tensor,
+    runtime_tables: Sequence[Array],
 ) -> tf.Tensor:
-    """It reads open sizes and finds winners anew, since a saved gradient keeps only the inputs."""
+    """It reads dynamic sizes and finds winners anew, since a saved gradient keeps only the inputs."""
     pooled = slice(windows.first, windows.stop)
-    dy = shaped(dy, windows.shape(x.shape, windows.without_open_sizes().lengths))
+    dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
     if not windows.static:
         pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])
         windows = windows.with_sizes([size for pair in pairs for size in pair])
     with tf.GradientTape():  # under which regular windows are slices
         plain = portable.has_plain_gradient(xp, windows)
-    if plain and not (primitive is Primitive.SUM and portable.spreads_by_slices(xp, windows)):
+    if plain and not (primitive is Primitive.SUM and portable.transposes_by_slices(xp, windows)):
         return pulled_back(
-            lambda x: portable.run(xp, primitive, windows, [x], listings)[0], [x], dy
+            lambda x: portable.run(xp, primitive, windows, [x], runtime_tables)[0], [x], dy
         )[0]
     winners: Sequence[Array] = ()
     if primitive is not Primitive.SUM:
-        _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], listings)
-    return _linear(primitive.transpose, windows, dy, winners, listings)
+        _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], runtime_tables)
+    return _linear(primitive.transpose, windows, dy, winners, runtime_tables)
 
 
 def _linear(
@@ -105,16 +114,18 @@ def _linear(
     windows: Windows,
     x: tf.Tensor,
     winners: Sequence[Array],
-    listings: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> tf.Tensor:
     """A derivative, whose own gradient is its transpose. TensorFlow's would scatter."""
 
     @tf.custom_gradient
     def apply(x: tf.Tensor) -> Any:
-        (y,) = portable.run(xp, primitive, windows, [x, *winners], listings)
+        (y,) = portable.run(xp, primitive, windows, [x, *winners], runtime_tables)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            return _linear(primitive.transpose, windows, shaped(dy, y.shape), winners, listings)
+            return _linear(
+                primitive.transpose, windows, shaped(dy, y.shape), winners, runtime_tables
+            )
 
         return y, gradient
 
@@ -148,62 +159,67 @@ def _has_op(x: Array, windows: Windows) -> bool:
         and x.shape.rank == windows.rank + 2
         and 0 not in x.shape
     )
-    padding = stencils.named_padding(windows)
+    padding = stock_windows.named_padding(windows)
     if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
         axes: Any = windows.axes
-        fits = fits and all(a.static or a.rule.stride <= a.rule.size for a in axes)
+        fits = fits and all(a.static or a.rule.stride <= a.rule.window_size for a in axes)
     return fits and padding is not None
 
 
 def _pool(pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
-    rank, padding = windows.rank, str(stencils.named_padding(windows)).upper()
+    rank, padding = windows.rank, str(stock_windows.named_padding(windows)).upper()
     rules: list[Any] = [axis.rule for axis in windows.axes]
     if windows.first == 2:  # the CPU kernels are channels-last only
         x = tf.transpose(x, [0, *range(2, rank + 2), 1])
-    sizes, strides = [r.size for r in rules], [r.stride for r in rules]
+    sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
     if rank < 3 or under_xla() or exporting_onnx():
         y = pool(x, sizes, strides, padding)
     else:  # LiteRT has no 3-D pooling, so planes are pooled first and then the depth
         batch, depth, *plane, channels = xp.shape(x)
-        _, *pooled = windows.lengths
+        _, *pooled = windows.output_sizes
         y = xp.reshape(x, (batch * depth, *plane, channels))
         y = pool(y, sizes[1:], strides[1:], padding)
         y = xp.reshape(y, (batch, depth, pooled[0] * pooled[1], channels))
         y = pool(y, [sizes[0], 1], [strides[0], 1], padding)
-        y = xp.reshape(y, (batch, *windows.lengths, channels))
+        y = xp.reshape(y, (batch, *windows.output_sizes, channels))
     return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if windows.first == 2 else y
 
 
 def _is_plain_average(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
-    plain = windows.divisor is None and not stencils.counts_padding(windows)
-    fuses = under_xla() and stencils.tile(windows)  # then slices beat XLA's own average
+    plain = windows.divisor is None and not stock_windows.counts_padding(windows)
+    fuses = under_xla() and stock_windows.are_disjoint(
+        windows
+    )  # then slices beat XLA's own average
     return primitive is Primitive.SUM and plain and not fuses and _has_op(x, windows)
 
 
-def _average(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
+def _average(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> tf.Tensor:
     dtype = dtypes.averaged(x.dtype.name)
     x = tf.cast(x, dtypes.widened(dtype))
     if _is_plain_average(Primitive.SUM, x, windows):
         return tf.cast(_pool(tf.nn.avg_pool, x, windows), dtype)
-    return tf.cast(portable.averages(xp, x, windows, tables_of(xp, windows, listings)), dtype)
+    return tf.cast(portable.averages(xp, x, windows, tables_of(xp, windows, runtime_tables)), dtype)
 
 
-def _maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
+def _maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> tf.Tensor:
     """TensorFlow's own maxima wherever they are right, for they are much faster than selects."""
-    has_op, known = _has_op(x, windows), windows.static and not any(map(tf.is_tensor, listings))
+    has_op, known = (
+        _has_op(x, windows),
+        windows.static and not any(map(tf.is_tensor, runtime_tables)),
+    )
 
     def exact(x: tf.Tensor) -> tf.Tensor:
-        return portable.maxima(xp, x, windows, tables_of(xp, windows, listings), False)[0]
+        return portable.maxima(xp, x, windows, tables_of(xp, windows, runtime_tables), False)[0]
 
     def quick(x: tf.Tensor) -> tf.Tensor:
         if has_op:
             return _pool(tf.nn.max_pool, x, windows)
-        return portable.finite_maxima(xp, x, windows, tables_of(xp, windows, listings))
+        return portable.finite_maxima(xp, x, windows, tables_of(xp, windows, runtime_tables))
 
     if not (has_op or known) or 0 in x.shape:
         return exact(x)
     if windows.skip_nans:
-        return quick(x) if has_op else _skipping_maxima(x, windows, listings)
+        return quick(x) if has_op else _skipping_maxima(x, windows, runtime_tables)
     return tf.cond(  # the op drops NaN and raises -inf; one sum finds out whether there is any
         tf.abs(tf.reduce_sum(x)) < np.inf,
         # tf2onnx forgets the shape of what a branch captures.
@@ -212,15 +228,18 @@ def _maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Ten
     )
 
 
-def _skipping_maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) -> tf.Tensor:
+def _skipping_maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> tf.Tensor:
     """For each axis a gather and the pooling op, which skips NaN. Both have integer forms."""
-    tables = grids.known_tables(windows, listings)
-    modest = all((a.span or a.size) * a.length <= _MOST_COPIES * a.size for a in windows.axes)
+    tables = grids.known_tables(windows, runtime_tables)
+    modest = all(
+        (a.window_size or a.input_size) * a.output_size <= _MOST_COPIES * a.input_size
+        for a in windows.axes
+    )
     if not (tables and modest and x.dtype == tf.float32):
-        return portable.maxima(xp, x, windows, tables_of(xp, windows, listings), False)[0]
+        return portable.maxima(xp, x, windows, tables_of(xp, windows, runtime_tables), False)[0]
     for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
         grid = grids.for_maxima(axis, table)
-        if not np.array_equal(grid.cells, np.arange(axis.size)):
+        if not np.array_equal(grid.cells, np.arange(axis.input_size)):
             x = xp.take(x, grid.cells, dim)
         x = _pool_axis(x, dim, grid)
     return x
@@ -228,7 +247,7 @@ def _skipping_maxima(x: tf.Tensor, windows: Windows, listings: Sequence[Array]) 
 
 def _pool_axis(x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
     if x.shape.rank == 4 and dim in (1, 2):  # the op's own layout
-        size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.size, grid.stride))
+        size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.window_size, grid.stride))
         return tf.nn.max_pool2d(x, size, stride, "VALID")
     shape = xp.shape(x)
     rows = xp.reshape(x, (math.prod(shape[:dim]), 1, shape[dim], math.prod(shape[dim + 1 :])))
@@ -242,6 +261,7 @@ def _may_overhang(windows: Windows) -> bool:
     Without oneDNN, the gradient of TensorFlow's average counts that cell in.
     """
     axes: Any = windows.axes
-    return stencils.named_padding(windows) == "same" and any(
-        axis.rule.size > max(axis.size if axis.static else 0, _NEVER_OVERHANGS) for axis in axes
+    return stock_windows.named_padding(windows) == "same" and any(
+        axis.rule.window_size > max(axis.input_size if axis.static else 0, _NEVER_OVERHANGS)
+        for axis in axes
     )

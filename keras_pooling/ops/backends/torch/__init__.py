@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from keras_pooling.ops import engines
-from keras_pooling.ops.backends import stencils
-from keras_pooling.ops.backends.torch import derivatives, native, repeating, stock, unstable
+from keras_pooling.ops.backends.torch import call_cache, derivatives, native, stock, unstable
 from keras_pooling.ops.backends.torch.namespace import arrays as arrays
 from keras_pooling.ops.backends.torch.namespace import name_of
 from keras_pooling.ops.core.arguments import refusal
@@ -17,6 +16,7 @@ from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Site
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.geometry import stock_windows
 
 _WIDEST_FUSED = 2
 
@@ -48,7 +48,10 @@ def site(x: torch.Tensor) -> Site:
 
 
 def run(
-    primitive: Primitive, windows: Windows, operands: Sequence[Array], listings: Sequence[Array]
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[torch.Tensor]:
     x = operands[0]
     traced = arrays(x).tracing()
@@ -61,18 +64,21 @@ def run(
     if primitive is Primitive.NORM and engine == "numba":
         return [derivatives.norms(call, x)]
     if primitive.is_norm or (engine == "portable" and not _needs_our_gradient(call, x)):
-        return stock.run(primitive, windows, operands, listings)
-    args = (*operands, *listings)
+        return stock.run(primitive, windows, operands, runtime_tables)
+    args = (*operands, *runtime_tables)
     made = derivatives.apply(call, *args)
-    if (steps := repeating.watched.get()) is not None and len(args) == 1 and engine != "portable":
-        steps.append(repeating.Step(call, x, made))
+    if (steps := call_cache.watched.get()) is not None and len(args) == 1 and engine != "portable":
+        steps.append(call_cache.Step(call, x, made))
     return made
 
 
 def _fuses(primitive: Primitive, windows: Windows, x: torch.Tensor) -> bool:
     """Whether a compiler makes one pass of torch's own op, which a call to a kernel cannot beat."""
     forward = primitive is Primitive.MAX and not x.requires_grad
-    plain = stencils.tile(windows, _WIDEST_FUSED) and stencils.named_padding(windows) == "valid"
+    plain = (
+        stock_windows.are_disjoint(windows, _WIDEST_FUSED)
+        and stock_windows.named_padding(windows) == "valid"
+    )
     return plain and x.is_floating_point() and (forward or primitive is Primitive.SUM)
 
 

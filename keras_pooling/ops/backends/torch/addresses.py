@@ -42,9 +42,12 @@ def _lies_in(order: Sequence[int], form: Form) -> bool:
 
 @caching.cached(lambda prepared: prepared.plan.nbytes)
 def _prepared(
-    primitive: Primitive, windows: Windows, forms: Sequence[Form], listed: Sequence[Sequence[int]]
+    primitive: Primitive,
+    windows: Windows,
+    forms: Sequence[Form],
+    table_shapes: Sequence[Sequence[int]],
 ) -> _Prepared:
-    """Memory in the other layout is pooled as that. `listed` has the listings' shapes."""
+    """Memory in the other layout is pooled as that. `table_shapes` has the runtime tables' shapes."""
     order = list(range(len(forms[-1][0])))
     if len(order) == windows.rank + 2 and not _lies_in(order, forms[-1]):
         other = [0, order[-1], *order[1:-1]] if windows.first == 1 else [0, *order[2:], 1]
@@ -53,7 +56,7 @@ def _prepared(
     shapes = [tuple(shape[axis] for axis in order) for shape, _, _ in forms]
     types = tuple(name_of(dtype) for _, _, dtype in forms)
     numba: Any = engines.load("numba")
-    plan = numba.planning.plan(primitive, windows, (*shapes, *listed), types)
+    plan = numba.planning.plan(primitive, windows, (*shapes, *table_shapes), types)
     shape = [plan.shape[order.index(axis)] for axis in range(len(order))]
     results = [(shape, _strides(shape, order), getattr(torch, name)) for name in plan.types]
     return _Prepared(plan, None if all(_lies_in(order, f) for f in forms) else order, results)
@@ -63,12 +66,14 @@ def run(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[torch.Tensor],
-    listings: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> list[torch.Tensor]:
     numba: Any = engines.load("numba")
     forms = tuple([(x.shape, x.stride(), x.dtype) for x in operands])
-    listings = [np.ascontiguousarray(t, np.int32) for t in listings]
-    plan, order, results = _prepared(primitive, windows, forms, tuple([t.shape for t in listings]))
+    runtime_tables = [np.ascontiguousarray(t, np.int32) for t in runtime_tables]
+    plan, order, results = _prepared(
+        primitive, windows, forms, tuple([t.shape for t in runtime_tables])
+    )
     if order:
         operands = [x.permute(order).contiguous() for x in operands]
     made = [
@@ -77,6 +82,6 @@ def run(
     ]
     if plan.elements:
         buffers = [x.data_ptr() for x in (operands[0], made[0], *operands[1:], *made[1:])]
-        lender = threads.Lender(unstable.library(), torch.get_num_threads())
-        numba.execute(plan, buffers, [*map(numba.address, listings)], lender)
+        borrowed = threads.BorrowedThreads(unstable.library(), torch.get_num_threads())
+        numba.execute(plan, buffers, [*map(numba.address, runtime_tables)], borrowed)
     return made

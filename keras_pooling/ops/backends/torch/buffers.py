@@ -16,12 +16,12 @@ from keras_pooling.ops.core.windows import Windows
 def run(
     engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
 ) -> Sequence[torch.Tensor]:
-    """`args` are the operands and then the listings."""
+    """`args` are the operands and then the runtime tables."""
     if engine == "cuda":
         return _on_gpu(primitive, windows, args)
     if engine == "numba":
-        operands, listings = primitive.split(args)
-        return addresses.run(primitive, windows, _with_memory(operands), listings)
+        operands, runtime_tables = primitive.split(args)
+        return addresses.run(primitive, windows, _with_memory(operands), runtime_tables)
     host = [to_numpy(a) if torch.is_tensor(a) else a for a in args]
     made = engines.load(engine).run(primitive, windows, *primitive.split(host))
     return [_from_numpy(result) for result in made]
@@ -71,6 +71,6 @@ def _on_gpu(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Se
     stream = torch.cuda.current_stream(device)
     queue = cuda.Queue(stream.device_index, stream.cuda_stream, allocate)
     windows, operands, restored = as_stored(windows, _with_memory(args[: primitive.operands]))
-    listings = [describe(t) if torch.is_tensor(t) else t for t in args[primitive.operands :]]
-    made = cuda.run(primitive, windows, [describe(x) for x in operands], listings)
+    runtime_tables = [describe(t) if torch.is_tensor(t) else t for t in args[primitive.operands :]]
+    made = cuda.run(primitive, windows, [describe(x) for x in operands], runtime_tables)
     return [restored(buffer.owner) for buffer in made]

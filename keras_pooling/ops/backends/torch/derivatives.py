@@ -43,11 +43,11 @@ def _is_transformed(x: torch.Tensor) -> bool:
 
 
 def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]:
-    """`others` are the winners, if the primitive reads any, and the listings."""
+    """`others` are the winners, if the primitive reads any, and the runtime tables."""
     if unstable.is_batched_gradient(x):
-        operands, listings = call.primitive.split((x, *others))
-        listings = tuple(t.cpu().numpy() if torch.is_tensor(t) else t for t in listings)
-        return stock.run(call.primitive, call.windows, operands, listings)
+        operands, runtime_tables = call.primitive.split((x, *others))
+        runtime_tables = tuple(t.cpu().numpy() if torch.is_tensor(t) else t for t in runtime_tables)
+        return stock.run(call.primitive, call.windows, operands, runtime_tables)
     transformed = _is_transformed(x)
     if not (transformed or _is_recorded(x)):
         return call.run(x, *others)
@@ -67,7 +67,7 @@ class _Pooling(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         ctx.call, _, *others = inputs
-        kept = [*output[1:], *others]  # the winners, if any, and the listings
+        kept = [*output[1:], *others]  # the winners, if any, and the runtime tables
         ctx.others = len(others)
         ctx.on_host = [None if isinstance(a, torch.Tensor) else a for a in kept]
         tensors = [a if isinstance(a, torch.Tensor) else None for a in kept]
@@ -146,7 +146,7 @@ class _Norms(torch.autograd.Function):
             return dynamo.untraced(_Norms.backward, ctx, dy)
         (y, x), goes_on = ctx.saved_tensors, torch.is_grad_enabled()
         if not (goes_on or _is_transformed(dy) or unstable.is_batched_gradient(dy)):
-            return None, ctx.call.of(Primitive.NORM_SLOPE).run(dy, y, x)[0]
+            return None, ctx.call.of(Primitive.NORM_GRADIENT).run(dy, y, x)[0]
         with torch.enable_grad():
             (y,) = stock.run(Primitive.NORM, ctx.call.windows, [x], ())
         return None, torch.autograd.grad(y, x, dy, create_graph=goes_on)[0]

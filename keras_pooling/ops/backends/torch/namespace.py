@@ -68,7 +68,7 @@ class TorchArrays(NumPyLike):
     def fixed(self, size: Size) -> Size:
         return size if isinstance(size, torch.SymInt) and not unstable.exporting() else int(size)
 
-    def open_size(self, value: Any) -> Size | None:
+    def dynamic_size(self, value: Any) -> Size | None:
         return value if isinstance(value, torch.SymInt) else None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:

@@ -46,13 +46,13 @@ def compiling(x: torch.Tensor) -> bool:
 def call(
     engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
 ) -> Sequence[torch.Tensor]:
-    operands, listings = primitive.split([arrays(args[0]).asarray(a) for a in args])
+    operands, runtime_tables = primitive.split([arrays(args[0]).asarray(a) for a in args])
     windows, operands, restored = buffers.as_stored(windows, operands)
-    closed = windows.without_open_sizes()
+    closed = windows.without_dynamic_sizes()
     name = hashlib.sha256(repr(closed).encode()).hexdigest()[:16]
     _named[name] = closed
     sizes = [] if windows.static else windows.all_sizes
-    args = [*operands, *listings]
+    args = [*operands, *runtime_tables]
     made = torch.ops.keras_pooling.pool(args, engine, primitive.name, name, sizes)
     return [restored(y) for y in made]
 

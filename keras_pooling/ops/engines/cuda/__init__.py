@@ -76,7 +76,7 @@ def _on_device(queue: Queue, table: np.ndarray, copies: dict[int, Buffer]) -> Bu
 
 
 @caching.cached(lambda made: 2 * made[0].nbytes)
-def _listing(content: bytes) -> tuple[np.ndarray, dict[int, Buffer]]:
+def _runtime_table(content: bytes) -> tuple[np.ndarray, dict[int, Buffer]]:
     return np.frombuffer(content, np.int32), {}
 
 
@@ -91,11 +91,11 @@ def run(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Buffer],
-    listings: Sequence[Buffer | np.ndarray],
+    runtime_tables: Sequence[Buffer | np.ndarray],
     outputs: Sequence[Buffer] | None = None,
 ) -> Sequence[Buffer]:
     x, queue = operands[0], operands[0].queue
-    shapes = [array.shape for array in (*operands, *listings)]
+    shapes = [array.shape for array in (*operands, *runtime_tables)]
     samples = primitives.check(primitive, windows, *primitive.split(shapes))
     shape, types = primitives.results(primitive, windows, x.shape, x.dtype)
     with queue.current():
@@ -112,15 +112,17 @@ def run(
             buffers[name] = queue.allocate((size,), dtype)
             if fill is not None:
                 queue.fill(buffers[name], fill)
-        known = {"seed": 0, "draw": 0, "listing0": 0}
-        for a, listing in enumerate(listings):
-            if isinstance(listing, Buffer):
-                buffers[f"listing{a}"] = listing
-            elif windows.draw and _is_one_draw(listing):  # it travels in the kernel's argument
-                known["seed"], known["draw"] = np.ravel(listing)[:2].tolist()
+        known = {"seed": 0, "draw": 0, "runtime_table0": 0}
+        for a, runtime_table in enumerate(runtime_tables):
+            if isinstance(runtime_table, Buffer):
+                buffers[f"runtime_table{a}"] = runtime_table
+            elif windows.draw and _is_one_draw(
+                runtime_table
+            ):  # it travels in the kernel's argument
+                known["seed"], known["draw"] = np.ravel(runtime_table)[:2].tolist()
             else:
-                buffers[f"listing{a}"] = _on_device(
-                    queue, *_listing(listing.astype(np.int32).tobytes())
+                buffers[f"runtime_table{a}"] = _on_device(
+                    queue, *_runtime_table(runtime_table.astype(np.int32).tobytes())
                 )
         known |= {name: buffer.pointer for name, buffer in buffers.items()}
         for variant, threads, words in plan.launches:

@@ -3,8 +3,8 @@
 // A block has one axis of one sample, and takes its windows THREADS at a time.
 
 struct DrawnAxis {
-  int32* listing;  // for each sample, the windows' starts and then their counts
-  int32* covers;   // if wanted, the same for the cells: their first windows, then how many
+  int32* runtime_table;  // for each sample, the windows' starts and then their counts
+  int32* transposed_table;   // if wanted, the same for the cells: their first windows, then how many
   int64 cells, windows;
 };
 
@@ -29,18 +29,18 @@ DEVICE uint32 scramble(uint32 x, uint32 key) {
 }
 
 // A number that `wanted` of the windows' ranks lie below, by bisection. No two ranks are equal.
-DEVICE uint32 bar_for(int64 wanted, int64 windows, uint32 key) {
-  uint32 low = 0, high = WORD + 1, bar = 0;
+DEVICE uint32 threshold_for(int64 wanted, int64 windows, uint32 key) {
+  uint32 low = 0, high = WORD + 1, threshold = 0;
   for (int64 under = 0; under != wanted;) {
-    if (under < wanted) low = bar; else high = bar;
-    bar = low + (high - low) / 2;
+    if (under < wanted) low = threshold; else high = threshold;
+    threshold = low + (high - low) / 2;
     under = 0;
     for (int64 first = 0; first < windows; first += THREADS) {
       const int64 i = first + threadIdx.x;
-      under += __syncthreads_count(i < windows && scramble(uint32(i), key) < bar);
+      under += __syncthreads_count(i < windows && scramble(uint32(i), key) < threshold);
     }
   }
-  return bar;
+  return threshold;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
 
   const int64 n = axis.cells, m = axis.windows, narrow = n / m, wide = n % m;
   const int64 phase = scramble(key, key) % (2 * wide > m ? 2 * m - wide : m + wide);
-  const uint32 bar = p.pseudo_random ? 0 : bar_for(wide, m, key);
+  const uint32 threshold = p.pseudo_random ? 0 : threshold_for(wide, m, key);
   int64 wide_so_far = 0;
   for (int64 first = 0; first < m; first += THREADS) {
     const int64 i = first + threadIdx.x;
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
       start = i ? (n * i + phase) / m : 0;
       end = (n * (i + 1) + phase) / m;
     } else {
-      is_wide[threadIdx.x] = i < m && scramble(uint32(i), key) < bar;
+      is_wide[threadIdx.x] = i < m && scramble(uint32(i), key) < threshold;
       __syncthreads();
       start = narrow * i + wide_so_far;
       for (uint32 before = 0; before < threadIdx.x; ++before) start += is_wide[before];
@@ -73,14 +73,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
       wide_so_far += __syncthreads_count(is_wide[threadIdx.x]);
     }
     if (i < m) {
-      for (int64 cell = start; axis.covers && cell < end && cell < n; ++cell) {
+      for (int64 cell = start; axis.transposed_table && cell < end && cell < n; ++cell) {
         const bool shared = p.overlapping && cell == start && i > 0;
-        axis.covers[2 * sample * n + cell] = int32(i - shared);
-        axis.covers[(2 * sample + 1) * n + cell] = 1 + shared;
+        axis.transposed_table[2 * sample * n + cell] = int32(i - shared);
+        axis.transposed_table[(2 * sample + 1) * n + cell] = 1 + shared;
       }
       end += p.overlapping;
-      axis.listing[2 * sample * m + i] = int32(start);
-      axis.listing[(2 * sample + 1) * m + i] = int32((end < n ? end : n) - start);
+      axis.runtime_table[2 * sample * m + i] = int32(start);
+      axis.runtime_table[(2 * sample + 1) * m + i] = int32((end < n ? end : n) - start);
     }
   }
 }

@@ -11,23 +11,23 @@ struct AxisMap {
   int64 window_pitch;
   int64 sources, targets;
   int64 dilation;  // the distance between two sources of a target
-  int64 span;      // no target has more sources
+  int64 window_size;      // no target has more sources
   int64 ratio;     // of cells to windows, with 31 binary places
-  Divider radix;  // what a label counts for each cell of this axis
+  Divider index_stride;  // what an index counts for each cell of this axis
 };
 
-struct Gather {
+struct WindowArguments {
   const Source* source;
   const Winner* source_winners;
   Target* target;
   Winner* target_winners;
   AxisMap axes[3];
   int64 planes, channels;
-  int64 local;     // whether labels count from each window's first cell
+  int64 local;     // whether indices count from each window's first cell
   int64 divisor;   // of every sum, or 0 for the tables' divisors
   int64 run_pitch; // a thread's RUN targets are this far apart in their row
   int64 threads;
-  int64 first[6];  // the box of (sample, plane, i, j, k, channel) that this launch covers
+  int64 first[6];  // the box of (sample, plane, i, j, k, channel) that this launch transposed_table
   Divider extent[6];
 };
 
@@ -39,7 +39,7 @@ struct Position {
 DEVICE uint32 thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Neighbouring threads get neighbouring targets, whatever the layout.
-DEVICE Position locate(const Gather& p) {
+DEVICE Position locate(const WindowArguments& p) {
   uint32 n = thread_number();
   Position at;
   at.channel = (Offset(p.first[5]) + p.extent[5].split(n)) * LANES;
@@ -54,7 +54,7 @@ DEVICE Position locate(const Gather& p) {
 
 // The offset of element (i, j, 0, channel) among the sources, or among the targets.
 template <bool TARGETS>
-DEVICE Offset row_offset(const Gather& p, const Position& at, int32 i, int32 j) {
+DEVICE Offset row_offset(const WindowArguments& p, const Position& at, int32 i, int32 j) {
   const AxisMap &a = p.axes[0], &b = p.axes[1], &c = p.axes[2];
   Offset row = at.plane;
   if (RANK > 2) row = row * Offset(TARGETS ? a.targets : a.sources) + i;
@@ -63,7 +63,7 @@ DEVICE Offset row_offset(const Gather& p, const Position& at, int32 i, int32 j) 
 }
 
 template <int AXIS>
-DEVICE int32 origin(const Gather& p, const Position& at, int32 window) {
+DEVICE int32 origin(const WindowArguments& p, const Position& at, int32 window) {
   const AxisMap& axis = p.axes[AXIS];
   return AXIS < 3 - RANK ? 0 : axis.origins[at.sample * Offset(axis.window_pitch) + window];
 }

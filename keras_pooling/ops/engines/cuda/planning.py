@@ -11,12 +11,12 @@ import numpy as np
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.engines import shared
+from keras_pooling.ops.engines import kernel_layout
 from keras_pooling.ops.engines.cuda import records
 from keras_pooling.ops.engines.cuda.records import Address, AxisMap, Buffers, Word, divider
 from keras_pooling.ops.engines.cuda.variants import THREADS, Variant
-from keras_pooling.ops.geometry.anywhere import is_anywhere
-from keras_pooling.ops.geometry.tables import host_table, transposed
+from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
+from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 MOST_THREADS = 2**30
 """In one launch, so that a thread's number can be taken apart in 32 bits."""
@@ -35,7 +35,7 @@ _MOST_REREADS, _MOST_SOURCES = 12, 256
 this, or a thread would have more sources."""
 _ENOUGH_THREADS, _LONG_WINDOW = 2**16, 256
 """With fewer threads, windows longer than this are reduced in parts, and the parts in turn."""
-_NO_DRIFT = 0x80
+_NO_DISPLACEMENT = 0x80
 """Four of these bytes make an int32 far below any drift."""
 
 
@@ -77,12 +77,16 @@ def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int,
 
 def _loops(variant: Variant, axes: Sequence[AxisMap], channels: int, aligned: bool) -> Variant:
     """Chooses the loops of `gather.cu`, and the type to work in."""
-    work, spans = dtypes.widened(variant.source), [axis.span for axis in axes]
-    if variant.op in ("sum", "spread"):
-        work = shared.sum_type(work, math.prod(spans) if variant.op == "sum" else max(spans))
+    work, window_sizes = dtypes.widened(variant.source), [axis.window_size for axis in axes]
+    if variant.op in ("sum", "sum_transpose"):
+        work = kernel_layout.sum_type(
+            work, math.prod(window_sizes) if variant.op == "sum" else max(window_sizes)
+        )
     lanes = PACK_BYTES // dtypes.itemsize(variant.source)
     lanes = lanes if aligned and channels % lanes == 0 else 1
-    *_, rows, columns = (span if span <= _UNROLLED else 0 for span in (1, *spans))
+    *_, rows, columns = (
+        window_size if window_size <= _UNROLLED else 0 for window_size in (1, *window_sizes)
+    )
     run = 1
     if lanes == 1 and columns and axes[-1].targets >= _SHORTEST_RUN_ROW:
         run = 4 if 0 < rows * columns <= _FEW_LOADS else 2
@@ -93,10 +97,10 @@ class Planner:
     def __init__(
         self, primitive: Primitive, windows: Windows, shape: Sequence[int], samples: Sequence[int]
     ) -> None:
-        """`samples` has the number of rows of each listing."""
+        """`samples` has the number of rows of each runtime table."""
         self.primitive, self.windows, self.plan = primitive, windows, Plan()
         self.rows = [*samples] * windows.rank if windows.draw else samples
-        self.layout = shared.layout(windows, shape, samples)
+        self.layout = kernel_layout.layout(windows, shape, samples)
 
     def build(self, dtype: str, winner: str, aligned: bool) -> Plan:
         primitive, windows, layout = self.primitive, self.windows, self.layout
@@ -110,19 +114,21 @@ class Planner:
         )
         if dtype == "bool" or (reads and dtype in dtypes.INTEGERS):  # these sums wrap round
             dtype = f"uint{8 * dtypes.itemsize(dtype)}"
-        if primitive is Primitive.PICK:
-            variant = Variant("pick", source=dtype, target=dtype, winner=winner)
+        if primitive is Primitive.GATHER:
+            variant = Variant("gather", source=dtype, target=dtype, winner=winner)
             self._visit(variant, buffers, axes, layout)
             return self.plan
-        if is_anywhere(windows):
-            self.plan.scratch["drifts"] = Scratch(3 * 2, "int32", _NO_DRIFT)  # each axis, each side
-            found = Buffers(source_winners=winners, target=Address("drifts"))
-            self._visit(Variant("drift", winner=winner), found, axes, layout)
+        if is_unpooling(windows):
+            self.plan.scratch["displacements"] = Scratch(
+                3 * 2, "int32", _NO_DISPLACEMENT
+            )  # each axis, each side
+            found = Buffers(source_winners=winners, target=Address("displacements"))
+            self._visit(Variant("displacement", winner=winner), found, axes, layout)
         if primitive.backward:
             axes = [self._backward(a, axis, axes[a]) for a, axis in enumerate(windows.axes)]
-        op = shared.operation(primitive, windows, dtype)
+        op = kernel_layout.operation(primitive, windows, dtype)
         result = dtypes.averaged(dtype) if op == "sum" else dtype
-        whole = Variant("gather", op, dtype, result, dtype, winner, reads, writes)
+        whole = Variant("reduce", op, dtype, result, dtype, winner, reads, writes)
         if self._separable(axes) or any(map(self._is_long, range(windows.rank))):
             self._passes(whole, buffers, axes, aligned)
         else:
@@ -133,23 +139,29 @@ class Planner:
     def _add(self, variant: Variant, threads: int, argument: tuple[object, ...]) -> None:
         self.plan.launches.append(Launch(variant, threads, tuple(records.words(argument))))
 
-    def _listing(self, a: int) -> Address:
-        return Address(f"drawn{a}" if self.windows.draw else f"listing{a}")
+    def _runtime_table(self, a: int) -> Address:
+        return Address(f"drawn{a}" if self.windows.draw else f"runtime_table{a}")
 
     def _draw(self) -> None:
-        """One launch makes every axis's listing from the seeds and, backward, its transpose."""
+        """One launch makes every axis's runtime table from the seeds and, backward, its transpose."""
         windows, samples, axes = self.windows, self.layout.samples, [records.DrawnAxis()] * 3
         assert windows.draw
         for a, axis in enumerate(windows.axes):
-            listing = self._listing(a)
-            self.plan.scratch[listing.buffer] = Scratch(samples * 2 * axis.length, "int32")
-            covers: Word = 0
+            runtime_table = self._runtime_table(a)
+            self.plan.scratch[runtime_table.buffer] = Scratch(
+                samples * 2 * axis.output_size, "int32"
+            )
+            transposed_table: Word = 0
             if self.primitive.backward:
-                covers = Address(f"cover{a}")
-                self.plan.scratch[covers.buffer] = Scratch(samples * 2 * axis.size, "int32")
-            axes[a] = records.DrawnAxis(listing, covers, axis.size, axis.length)
+                transposed_table = Address(f"transposed{a}")
+                self.plan.scratch[transposed_table.buffer] = Scratch(
+                    samples * 2 * axis.input_size, "int32"
+                )
+            axes[a] = records.DrawnAxis(
+                runtime_table, transposed_table, axis.input_size, axis.output_size
+            )
         draws = records.Draws(
-            seeds=Address("listing0"),
+            seeds=Address("runtime_table0"),
             seed=Address("seed"),
             draw=Address("draw"),
             **windows.draw._asdict(),
@@ -160,66 +172,90 @@ class Planner:
 
     def _forward(self, a: int, axis: Axis) -> AxisMap:
         made = AxisMap(
-            sources=axis.size,
-            targets=axis.length,
+            sources=axis.input_size,
+            targets=axis.output_size,
             dilation=axis.dilation,
-            ratio=(axis.size << records.RATIO_BITS) // axis.length,
-            radix=divider(self.windows.radices[a]),
+            ratio=(axis.input_size << records.RATIO_BITS) // axis.output_size,
+            index_stride=divider(self.windows.index_strides[a]),
         )
-        if is_anywhere(self.windows):
+        if is_unpooling(self.windows):
             return made
-        # A listing's rows are starts and counts. A table has a third, of divisors.
+        # A runtime table's rows are starts and counts. A table has a third, of divisors.
         if axis.rule is None:
-            table, divisor_row, span = self._listing(a), 1, axis.span or axis.size
-            pitch = 2 * axis.length if self.rows[a] > 1 else 0
+            table, divisor_row, window_size = (
+                self._runtime_table(a),
+                1,
+                axis.window_size or axis.input_size,
+            )
+            pitch = 2 * axis.output_size if self.rows[a] > 1 else 0
         else:
-            table, divisor_row, span = Address(f"table{a}"), 2, int(host_table(axis).count.max())
+            table, divisor_row, window_size = (
+                Address(f"table{a}"),
+                2,
+                int(host_table(axis).count.max()),
+            )
             pitch = 0
             self.plan.tables[table.buffer] = np.stack(host_table(axis))
         return made._replace(
             table=table,
             origins=table,
-            divisors=Address(table.buffer, divisor_row * axis.length * dtypes.itemsize("int32")),
+            divisors=Address(
+                table.buffer, divisor_row * axis.output_size * dtypes.itemsize("int32")
+            ),
             table_pitch=pitch,
             window_pitch=pitch,
-            span=span,
+            window_size=window_size,
         )
 
     def _backward(self, a: int, axis: Axis, forward: AxisMap) -> AxisMap:
-        """The transposed table: from the host if it is known there, or else from `cover.cu`."""
-        covers, n, m = Address(f"cover{a}"), axis.size, axis.length
-        made = forward._replace(table=covers, sources=m, targets=n)
-        listing: Word = 0
-        drifts: Word = 0
-        if is_anywhere(self.windows):
-            slot, samples, span = a + 3 - self.windows.rank, 1, m
-            drifts = Address("drifts", slot * 2 * dtypes.itemsize("int32"))
+        """The transposed table: from the host if it is known there, or else from `argument.cu`."""
+        transposed_table, n, m = Address(f"transposed{a}"), axis.input_size, axis.output_size
+        made = forward._replace(table=transposed_table, sources=m, targets=n)
+        runtime_table: Word = 0
+        displacements: Word = 0
+        if is_unpooling(self.windows):
+            slot, samples, window_size = a + 3 - self.windows.rank, 1, m
+            displacements = Address("displacements", slot * 2 * dtypes.itemsize("int32"))
         elif self.windows.draw:
             return made._replace(
-                table_pitch=2 * n if self.rows[a] > 1 else 0, span=axis.flipped().span or m
+                table_pitch=2 * n if self.rows[a] > 1 else 0,
+                window_size=axis.transposed().window_size or m,
             )
         elif axis.rule is None:
-            listing, samples, span = self._listing(a), self.rows[a], axis.flipped().span or m
+            runtime_table, samples, window_size = (
+                self._runtime_table(a),
+                self.rows[a],
+                axis.transposed().window_size or m,
+            )
         else:
-            flipped, table = transposed(axis, host_table(axis))
-            self.plan.tables[covers.buffer] = np.stack([table.start, table.count])
-            return made._replace(dilation=flipped.dilation, span=int(table.count.max()))
-        self.plan.scratch[covers.buffer] = Scratch(samples * 2 * n, "int32")
+            transposed_axis, table = transposed_on_host(axis, host_table(axis))
+            self.plan.tables[transposed_table.buffer] = np.stack([table.start, table.count])
+            return made._replace(
+                dilation=transposed_axis.dilation, window_size=int(table.count.max())
+            )
+        self.plan.scratch[transposed_table.buffer] = Scratch(samples * 2 * n, "int32")
         batch = max(MOST_THREADS // n, 1)
         for first in range(0, samples, batch):
             threads = min(batch, samples - first) * n
-            cover = records.Cover(
-                listing, drifts, made.ratio, covers, m, threads, first, divider(n)
+            argument = records.Transposition(
+                runtime_table,
+                displacements,
+                made.ratio,
+                transposed_table,
+                m,
+                threads,
+                first,
+                divider(n),
             )
-            self._add(Variant("cover"), threads, cover)
-        return made._replace(table_pitch=2 * n if samples > 1 else 0, span=span)
+            self._add(Variant("transpose"), threads, argument)
+        return made._replace(table_pitch=2 * n if samples > 1 else 0, window_size=window_size)
 
     def _visit(
         self,
         variant: Variant,
         buffers: Buffers,
         pooled: Sequence[AxisMap],
-        layout: shared.Layout,
+        layout: kernel_layout.Layout,
         divisor: int = 0,
     ) -> None:
         """Launches a thread for every target, or pack or run of targets."""
@@ -232,7 +268,7 @@ class Planner:
         run_pitch = math.ceil(inner.targets / variant.run)
         box = samples, planes, outer.targets, middle.targets, run_pitch, channels // variant.lanes
         for first, extents in _boxes(box):
-            argument = records.Gather(
+            argument = records.WindowArguments(
                 buffers=buffers,
                 axes=axes,
                 planes=planes,
@@ -247,36 +283,43 @@ class Planner:
             self._add(variant, argument.threads, argument)
 
     def _separable(self, axes: Sequence[AxisMap]) -> bool:
-        if self.primitive is Primitive.PLACE or sum(axis.span > 1 for axis in axes) < 2:
+        if (
+            self.primitive is Primitive.SCATTER_ADD
+            or sum(axis.window_size > 1 for axis in axes) < 2
+        ):
             return False
         windows = self.windows
-        sources = math.prod(axis.span or axis.size for axis in windows.axes)
-        rereads = sources * math.prod(windows.lengths) / math.prod(windows.sizes)
+        sources = math.prod(axis.window_size or axis.input_size for axis in windows.axes)
+        rereads = sources * math.prod(windows.output_sizes) / math.prod(windows.input_sizes)
         return rereads > _MOST_REREADS or (sources > _MOST_SOURCES and not self.primitive.backward)
 
     def _is_long(self, a: int) -> bool:
         """Whether the windows of an axis are so few and long that they would idle the device."""
         axis, windows = self.windows.axes[a], self.windows
-        threads = math.prod((*self.layout, *windows.sizes[:a], *windows.lengths[a:]))
-        long = axis.rule is not None and (axis.span or 0) > _LONG_WINDOW and not windows.local
+        threads = math.prod((*self.layout, *windows.input_sizes[:a], *windows.output_sizes[a:]))
+        long = (
+            axis.rule is not None and (axis.window_size or 0) > _LONG_WINDOW and not windows.local
+        )
         return long and threads < _ENOUGH_THREADS and not self.primitive.backward
 
     def _in_parts(self, a: int, whole: AxisMap) -> list[AxisMap]:
         """From cells to parts of windows, and from those to the windows."""
         axis = self.windows.axes[a]
-        table, size = host_table(axis), math.isqrt(whole.span)
+        table, size = host_table(axis), math.isqrt(whole.window_size)
         parts = -(-table.count // size)
         first = np.cumsum(parts) - parts
-        window = np.repeat(np.arange(axis.length), parts)
+        window = np.repeat(np.arange(axis.output_size), parts)
         before = (np.arange(len(window)) - first[window]) * size
         counts = np.minimum(table.count[window] - before, size)
         cuts = table.start[window] + before * axis.dilation, counts
         self.plan.tables[f"parts{a}"] = np.stack(cuts).astype(np.int32)
         self.plan.tables[f"joins{a}"] = np.stack([first, parts]).astype(np.int32)
         # The parts' winners carry their whole position, so the second pass adds nothing to them.
-        joins = whole._replace(dilation=1, radix=records.Divider(0, 0, 0), span=int(parts.max()))
+        joins = whole._replace(
+            dilation=1, index_stride=records.Divider(0, 0, 0), window_size=int(parts.max())
+        )
         return [
-            whole._replace(table=Address(f"parts{a}"), targets=len(window), span=size),
+            whole._replace(table=Address(f"parts{a}"), targets=len(window), window_size=size),
             joins._replace(table=Address(f"joins{a}"), sources=len(window)),
         ]
 
@@ -306,7 +349,7 @@ class Planner:
                 now = Buffers(now.target, now.target_winners)
 
     def _into_scratch(self, buffers: Buffers, variant: Variant, size: int) -> Buffers:
-        values, labels = (f"{kind}{len(self.plan.launches)}" for kind in ("values", "labels"))
+        values, indices = (f"{kind}{len(self.plan.launches)}" for kind in ("values", "indices"))
         self.plan.scratch[values] = Scratch(size, variant.target)
-        self.plan.scratch[labels] = Scratch(size * variant.writes_winners, variant.winner)
-        return buffers._replace(target=Address(values), target_winners=Address(labels))
+        self.plan.scratch[indices] = Scratch(size * variant.writes_winners, variant.winner)
+        return buffers._replace(target=Address(values), target_winners=Address(indices))

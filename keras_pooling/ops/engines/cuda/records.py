@@ -51,9 +51,9 @@ class AxisMap(NamedTuple):
     sources: int = 1
     targets: int = 1
     dilation: int = 1
-    span: int = 1
+    window_size: int = 1
     ratio: int = 0
-    radix: Divider = divider(2**30)  # above every label, so that the coordinate is 0
+    index_stride: Divider = divider(2**30)  # above every index, so that the coordinate is 0
 
 
 class Buffers(NamedTuple):
@@ -63,7 +63,7 @@ class Buffers(NamedTuple):
     target_winners: Word = 0
 
 
-class Gather(NamedTuple):
+class WindowArguments(NamedTuple):
     """For `gather.cu`, `pick.cu` and `drift.cu`, in `launch.cuh`."""
 
     buffers: Buffers
@@ -78,13 +78,13 @@ class Gather(NamedTuple):
     extent: tuple[Divider, ...]
 
 
-class Cover(NamedTuple):
-    """For `cover.cu`."""
+class Transposition(NamedTuple):
+    """For `argument.cu`."""
 
     table: Word
-    drifts: Word
+    displacements: Word
     ratio: int
-    covers: Address
+    transposed_table: Address
     windows: int
     threads: int
     first_sample: int
@@ -92,8 +92,8 @@ class Cover(NamedTuple):
 
 
 class DrawnAxis(NamedTuple):
-    listing: Word = 0
-    covers: Word = 0
+    runtime_table: Word = 0
+    transposed_table: Word = 0
     cells: int = 0
     windows: int = 0
 

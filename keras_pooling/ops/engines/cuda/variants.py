@@ -32,12 +32,12 @@ class Variant(NamedTuple):
         types = {
             name: getattr(self, name) for name in ("source", "target", "work", "winner", "offset")
         }
-        types["label"] = "int64" if self.winner == "int64" else "int32"
+        types["index"] = "int64" if self.winner == "int64" else "int32"
         numbers = ("reads_winners", "writes_winners", "rank", "lanes", "run", "rows", "columns")
         return "\n".join(
             [
                 _text("numbers.cuh"),
-                "enum class Op { max, nanmax, sum, spread, place };",
+                "enum class Op { max, nanmax, sum, sum_transpose, scatter_add };",
                 f"constexpr Op OP = Op::{self.op};",
                 f"constexpr int THREADS = {THREADS};",
                 *(f"using {name.title()} = {dtype};" for name, dtype in types.items()),

@@ -18,9 +18,10 @@ from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import threads
-from keras_pooling.ops.engines.numba import planning, records, running
-from keras_pooling.ops.engines.numba.records import Status
-from keras_pooling.ops.engines.numba.vectors import CACHE_LINE
+from keras_pooling.ops.engines.numba.codegen.vectors import CACHE_LINE
+from keras_pooling.ops.engines.numba.kernels import records
+from keras_pooling.ops.engines.numba.kernels.records import Status
+from keras_pooling.ops.engines.numba.runtime import execution, planning
 
 _PIECE = 2**20
 """Bytes of a scattered view that are copied at a time."""
@@ -38,7 +39,7 @@ _FAILURES: dict[int, Callable[[], Exception]] = {
 def obstacle(dtype: str) -> str | None:
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    if dtype == "float16" and running.X86:
+    if dtype == "float16" and execution.X86:
         features = numba.config.CPU_FEATURES
         if "+f16c" not in (
             binding.get_host_cpu_features().flatten() if features is None else features
@@ -64,7 +65,7 @@ def run(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[np.ndarray],
-    listings: Sequence[np.ndarray],
+    runtime_tables: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray] | None = None,
 ) -> Sequence[np.ndarray]:
     x = operands[0]
@@ -73,14 +74,14 @@ def run(
         here, there = (-1, 1) if windows.first == 1 else (1, -1)
         moved = [np.moveaxis(operand, here, there) for operand in operands]
         if moved[-1].flags.c_contiguous:
-            shapes = [array.shape for array in (*operands, *listings)]
+            shapes = [array.shape for array in (*operands, *runtime_tables)]
             primitives.check(primitive, windows, *primitive.split(shapes))
-            made = run(primitive, windows._replace(first=3 - windows.first), moved, listings)
+            made = run(primitive, windows._replace(first=3 - windows.first), moved, runtime_tables)
             return [np.moveaxis(result, there, here) for result in made]
     plan = planning.plan(
         primitive,
         windows,
-        tuple([array.shape for array in (*operands, *listings)]),
+        tuple([array.shape for array in (*operands, *runtime_tables)]),
         tuple([dtypes.name_of(operand.dtype) for operand in operands]),
     )
     if outputs is None:
@@ -89,32 +90,37 @@ def run(
         samples = max(_PIECE * len(x) // x.nbytes, len(x) // _MOST_PIECES, 1)
         for i in range(0, len(x), samples):
             part = slice(i, i + samples)
-            own = [t[part] if t.ndim > windows.listing_axes and len(t) > 1 else t for t in listings]
+            own = [
+                t[part] if t.ndim > windows.runtime_table_rank and len(t) > 1 else t
+                for t in runtime_tables
+            ]
             pieces = [np.ascontiguousarray(operand[part]) for operand in operands]
             run(primitive, windows, pieces, own, [output[part] for output in outputs])
     elif plan.record.jobs:
         operands = [np.ascontiguousarray(operand) for operand in operands]
-        listings = [np.ascontiguousarray(listing, np.int32) for listing in listings]
+        runtime_tables = [
+            np.ascontiguousarray(runtime_table, np.int32) for runtime_table in runtime_tables
+        ]
         buffers = operands[0], outputs[0], *operands[1:], *outputs[1:]
-        execute(plan, [*map(address, buffers)], [*map(address, listings)])
+        execute(plan, [*map(address, buffers)], [*map(address, runtime_tables)])
     return outputs
 
 
 def execute(
     plan: planning.Plan,
     buffers: Sequence[int],
-    listings: Sequence[int],
-    lender: threads.Lender | None = None,
+    runtime_tables: Sequence[int],
+    borrowed: threads.BorrowedThreads | None = None,
 ) -> None:
     """Runs a plan on contiguous memory. The addresses are in the order of a `Call`'s members."""
     call = records.Call(plan.address, *buffers, threads=1)
-    if listings:
-        call.listings[: len(listings)] = listings
+    if runtime_tables:
+        call.runtime_tables[: len(runtime_tables)] = runtime_tables
     if plan.record.threads > 1:
         call.threads = min(plan.record.threads, threads.count())
-        call.team, call.team_size = threads.team(call.threads, lender)
+        call.team, call.team_size = threads.team(call.threads, borrowed)
         if not call.team:
-            running.hire(call.threads)
+            execution.start_workers(call.threads)
     status = _c_function(plan.record.execute)(call)
     if status:
         raise _FAILURES[status]()

@@ -1,0 +1,221 @@
+"""Global layers, which pool all of a sample's cells and take a mask at every rank."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+
+from keras_pooling import ops
+from keras_pooling.layers import masking
+from keras_pooling.layers.base import Shape, SpatialPooling, bound, saveable, step
+from keras_pooling.ops import global_pooling
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arrays import Array
+
+_LEAST = 1e-37
+"""Near the least normal float32. Some devices read a smaller number as 0."""
+
+
+class GlobalPooling(SpatialPooling):
+    _keywords: ClassVar[tuple[str, ...]] = ("keepdims",)
+
+    def __init__(self, data_format: str | None, keepdims: bool, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.keepdims = arguments.flag("keepdims", keepdims)
+
+    def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
+        return [1] * self.rank if self.keepdims else []
+
+    def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
+        return None
+
+    def _pool(self, x: Array, kept: Array | None) -> Array:
+        raise NotImplementedError
+
+    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
+        kept = masking.cells(self, inputs, mask) if masking.covers_cells(mask) else None
+        with step(training):
+            y = self._pool(inputs, kept)
+        return y[(slice(None),) * self._spatial.start + (None,) * self.rank] if self.keepdims else y
+
+
+class GlobalMaxPooling(GlobalPooling):
+    _keywords = ("keepdims", "propagate_nans")
+    _selects = True
+
+    def __init__(
+        self,
+        data_format: str | None = None,
+        keepdims: bool = False,
+        *,
+        propagate_nans: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """Takes each channel's maximum over the cells that a mask keeps, or 0 if it keeps none.
+
+        Args:
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            keepdims: Keeps the spatial axes, with one cell each.
+            propagate_nans: With `False`, NaN is skipped instead of winning.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras, numpy as np
+            >>> from keras_pooling.layers import GlobalMaxPooling1D
+            >>> GlobalMaxPooling1D()(keras.Input((None, 8))).shape
+            (None, 8)
+            >>> padded = keras.layers.Masking()(np.array([[[-1.0], [-2.0], [0.0]]]))
+            >>> float(GlobalMaxPooling1D()(padded)[0, 0])
+            -1.0
+        """
+        super().__init__(data_format, keepdims, **kwargs)
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
+
+    def _pool(self, x: Array, kept: Array | None) -> Array:
+        options: Any = {"data_format": self.data_format, "propagate_nans": self.propagate_nans}
+        if kept is not None:
+            return global_pooling.masked_maximum(x, kept, **options)
+        y = bound(ops.adaptive_max_pool, output_size=1, **options)(x)
+        return y[(slice(None),) * self._spatial.start + (0,) * self.rank]
+
+
+class GlobalAveragePooling(GlobalPooling):
+    def __init__(
+        self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
+    ) -> None:
+        """Takes each channel's mean over the cells that a mask keeps, or 0 if it keeps none.
+
+        Args:
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            keepdims: Keeps the spatial axes, with one cell each.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import GlobalAveragePooling2D
+            >>> image, mask = keras.Input((None, None, 8)), keras.Input((None, None), dtype="bool")
+            >>> GlobalAveragePooling2D()(image, mask=mask).shape
+            (None, 8)
+        """
+        super().__init__(data_format, keepdims, **kwargs)
+
+    def _pool(self, x: Array, kept: Array | None) -> Array:
+        return global_pooling.average(x, kept, self.data_format)
+
+
+class GeneralizedMeanPooling(GlobalPooling):
+    _keywords = ("epsilon", "keepdims")
+
+    def __init__(
+        self,
+        p: float = 3.0,
+        epsilon: float = 1e-6,
+        data_format: str | None = None,
+        keepdims: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Takes `mean(max(x, epsilon) ** p) ** (1 / p)` of each channel, and learns `p`.
+
+        The mean is over the cells that a mask keeps, and the result is 0 if it keeps none. `p` and
+        the arithmetic have at least 32 bits, and no power overflows.
+
+        Args:
+            p: The exponent's first value, above 0. At 1 this is the mean, and it nears the maximum
+                as `p` grows. `layer.p` is the weight; `trainable=False` fixes it.
+            epsilon: The least value that a cell counts for, above 0.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            keepdims: Keeps the spatial axes, with one cell each.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import GeneralizedMeanPooling2D
+            >>> GeneralizedMeanPooling2D()(keras.Input((7, 7, 512))).shape
+            (None, 512)
+        """
+        super().__init__(data_format, keepdims, **kwargs)
+        self._first_p, self.epsilon = _positive("p", p), _positive("epsilon", epsilon)
+        self.p = self.add_weight(
+            name="p",
+            shape=(),
+            initializer=keras.initializers.Constant(self._first_p),
+            dtype=dtypes.widened(dtypes.averaged(self.variable_dtype)),
+            autocast=False,
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "p": self._first_p}
+
+    def _pool(self, x: Array, kept: Array | None) -> Array:
+        p = keras.ops.convert_to_tensor(self.p)
+        return global_pooling.generalized_mean(x, kept, self.data_format, p, self.epsilon)
+
+
+def _positive(name: str, value: Any) -> float:
+    number = arguments.real(value)
+    if number is None or not _LEAST <= number <= 1 / _LEAST:
+        raise arguments.refusal(name, "must be a number from 1e-37 to 1e37", value)
+    return number
+
+
+@saveable
+class GlobalMaxPooling1D(GlobalMaxPooling):
+    """Global max pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class GlobalMaxPooling2D(GlobalMaxPooling):
+    """Global max pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class GlobalMaxPooling3D(GlobalMaxPooling):
+    """Global max pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class GlobalAveragePooling1D(GlobalAveragePooling):
+    """Global average pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class GlobalAveragePooling2D(GlobalAveragePooling):
+    """Global average pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class GlobalAveragePooling3D(GlobalAveragePooling):
+    """Global average pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class GeneralizedMeanPooling1D(GeneralizedMeanPooling):
+    """Generalised-mean (GeM) pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class GeneralizedMeanPooling2D(GeneralizedMeanPooling):
+    """Generalised-mean (GeM) pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class GeneralizedMeanPooling3D(GeneralizedMeanPooling):
+    """Generalised-mean (GeM) pooling in 3-D."""
+
+    rank = 3

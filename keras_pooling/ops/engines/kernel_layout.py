@@ -1,0 +1,44 @@
+"""What the planners of the CPU and the GPU kernels have in common.
+
+To a kernel, a tensor is (planes, pooled axes, channels). It fills *targets* from *sources*:
+forward, windows from cells, and backward, cells from windows.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+
+LONGEST_FLOAT32_SUM = 1024
+"""With more terms than this, float32 would lose more than rounding."""
+
+
+class Layout(NamedTuple):
+    samples: int
+    """How many samples have windows of their own: the batch size, or 1."""
+    planes: int
+    """For each of those, the product of the axes before the pooled ones."""
+    channels: int
+    """The product of the axes after them."""
+
+
+def layout(windows: Windows, shape: Sequence[int], samples: Sequence[int]) -> Layout:
+    """`samples` has the number of rows of each runtime table."""
+    most = max(samples, default=1)
+    planes = math.prod(shape[: windows.first])
+    return Layout(most, planes // most, math.prod(shape[windows.stop :]))
+
+
+def operation(primitive: Primitive, windows: Windows, dtype: str) -> str:
+    """How a target's sources are merged. "nanmax" is the maximum that skips NaN."""
+    if primitive.derivative is primitive:
+        return primitive.name.lower()
+    return "nanmax" if windows.skip_nans and dtype in dtypes.FLOATS else "max"
+
+
+def sum_type(dtype: str, terms: int) -> str:
+    """The type in which to add `terms` values."""
+    return "float64" if dtype == "float64" or terms > LONGEST_FLOAT32_SUM else "float32"

@@ -1,0 +1,1 @@
+"""The small language that the kernels are written in, and its compiler."""

@@ -1,0 +1,1 @@
+"""The loops that pool, and the records that they read."""

@@ -1,0 +1,52 @@
+"""The loop for small windows that overlap on the first axis: each slab of sources is reduced once.
+
+A slab is one index of the first axis. Its results wait in a ring that holds one window's worth.
+"""
+
+from keras_pooling.ops.engines.numba.codegen import code
+from keras_pooling.ops.engines.numba.codegen.code import Int, Variable
+from keras_pooling.ops.engines.numba.kernels.direct import RowLoop, list_rows
+from keras_pooling.ops.engines.numba.kernels.memory import View, scratch_view
+from keras_pooling.ops.engines.numba.kernels.reductions import Accumulator, Partial, Tap
+
+
+def buffered(row_loop: RowLoop) -> None:
+    """For maxima and sums. The first axis must be undilated, so that windows only move forward."""
+    reduction, tile, form = row_loop.reduction, row_loop.tile, row_loop.reduction.form
+    outer, middle, inner = tile.axes
+    ring = scratch_view(tile.scratch, tile.launch.partials, form.values, form.indices)
+    ring = ring.holding((0, middle.first, inner.first), (1, middle.stop, inner.stop), tile.channels)
+    reduced, one_slab = Variable(0), tile._replace(axes=(outer.as_identity(), middle, inner))
+    for i in code.loop(outer.first, outer.stop):
+        first, count = outer.start[i], outer.count[i]
+        for u in code.loop(code.maximum(reduced.get(), first), first + count):
+            for j in code.loop(middle.first, middle.stop):
+                rows = list_rows(reduction, row_loop.source, one_slab, u, j)
+                row_loop._replace(target=ring).run(rows, ring.row(u % tile.launch.dilated_size, j))
+        reduced.set(first + count)
+        for j in code.loop(middle.first, middle.stop):
+            _merge_slabs(row_loop, ring, i, j)
+
+
+def _merge_slabs(row_loop: RowLoop, ring: View, i: Int, j: Int) -> None:
+    reduction, tile, lanes = row_loop.reduction, row_loop.tile, row_loop.reduction.form.lanes
+    outer, _, inner = tile.axes
+    first, count, slots = outer.start[i], outer.count[i], tile.launch.dilated_size
+    cell_index = first * outer.index_stride * (1 - tile.plan.local)
+    divisor = outer.scale(i) if reduction.divides else None
+    begin, end, row = inner.first * tile.channels, inner.stop * tile.channels, ring.row(0, j)
+    first_slot, out = first % slots, row_loop.target.row(i, j)
+    for start in code.loop(begin, end, lanes):
+        e = code.minimum(start, end - lanes)
+
+        def slab(t: Int | int, e: Int = e) -> Partial:
+            slot = first_slot + t
+            slot = code.select(slot < slots, slot, slot - slots)
+            return reduction.read(
+                ring, row + slot * ring.strides[0] + e, Tap(cell_index + t * outer.index_stride)
+            )
+
+        total = Accumulator(reduction, slab(0))
+        for t in code.loop(1, count):
+            total.append(slab(t))
+        reduction.write(row_loop.target, out + e, total.get(), divisor=divisor)

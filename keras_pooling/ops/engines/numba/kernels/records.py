@@ -1,0 +1,180 @@
+"""The structures that Python fills and the native code reads."""
+
+import ctypes
+import enum
+import inspect
+from typing import Any
+
+
+class _Annotated(type(ctypes.Structure)):  # type: ignore[misc]
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        if members := inspect.get_annotations(cls).items():
+            word = ctypes.c_int64
+            cls._fields_ = [(name, word if kind is int else kind) for name, kind in members]
+
+
+Structure: Any = _Annotated("Structure", (ctypes.Structure,), {})
+"""The base of C structures whose members are declared by annotation. `int` is a 64-bit word."""
+
+
+def array(kind: Any, length: int) -> Any:
+    return (ctypes.c_int64 if kind is int else kind) * length
+
+
+class Status(enum.IntEnum):
+    DONE = 0
+    NO_MEMORY = 1
+    OVERRUN = 2
+    """Found only under `NUMBA_BOUNDSCHECK`."""
+
+
+class AxisRecord(Structure):
+    """One axis, from targets to sources. The five tables are offsets from `Call.tables`."""
+
+    start: int
+    count: int
+    """int32: for each target, its first source and their number."""
+    origin: int
+    widths: int
+    """int32: for each window, its first cell and, if the table is derived, its number of cells."""
+    scale: int
+    """float64: for each window, its divisor; backward, the reciprocal."""
+    target_pitch: int
+    window_pitch: int
+    """The distance between two samples' rows in those tables; 0 if they share one."""
+    sources: int
+    targets: int
+    dilation: int
+    """The distance between two sources of a target."""
+    period: int
+    """Targets this far apart have sources that are equal modulo `dilation`."""
+    index_stride: int
+    """What an index counts for each cell of this axis."""
+    removed: int
+    stride: int
+    alike_window: int
+    alike_cell: int
+    """As in `tiles.ShortAxis`."""
+
+
+class Cut(Structure):
+    """The targets of one axis from `first` to `stop`, in `tiles` tiles of `length`."""
+
+    first: int
+    stop: int
+    length: int
+    tiles: int
+
+
+class Region(Structure):
+    """Where values and their indices lie in a thread's scratch memory."""
+
+    values: int
+    indices: int
+    end: int
+
+
+Axes: Any = array(AxisRecord, 3)
+Cuts: Any = array(Cut, 3)
+Addresses: Any = array(int, 3)
+
+
+class Launch(Structure):
+    """Jobs of one shape. A job is one tile of a group of planes."""
+
+    jobs: int
+    cuts: Cuts
+    planes: int
+    """For each sample. With `bands`, each band of a plane counts as one."""
+    group: int
+    bands: int
+    source_shift: int
+    target_shift: int
+    index_shift: int
+    """From one band to the next."""
+    prefetch_lead: int
+    prefetch_ratio: int
+    """The input is prefetched so many elements past the target's offset times this ratio."""
+    window: int
+    interior_start: int
+    interior_stop: int
+    """For vectors along rows, the last axis's window and its `tiles.interior`."""
+    dilated_size: int
+    """The most cells from a window's first to its last, on the first pooled axis."""
+    rows: Region
+    lanes: Region
+    source_tile: Region
+    target_tile: Region
+    partials: Region
+    stack: Region
+
+
+class Sizes(Structure):
+    """The bytes in each buffer of a call."""
+
+    source: int
+    target: int
+    indices: int
+    cells: int
+
+
+class PlanRecord(Structure):
+    """All that a call needs besides its buffers."""
+
+    execute: int
+    work: int
+    kernel: int
+    derive: int
+    """The addresses of C functions. Without runtime tables, `derive` is 0."""
+    pool: int
+    threads: int
+    """The most threads that the work is worth."""
+    launches: int
+    """The address of an array of `Launch`."""
+    jobs: int
+    axes: Axes
+    samples: int
+    channels: int
+    local: int
+    """Whether indices count from each window's first cell."""
+    tables: int
+    known_bytes: int
+    table_bytes: int
+    """The tables' address, how much of them is known in advance, and their whole size."""
+    offsets: int
+    """For routing, a table with each one-byte winner's offset from its window's first cell."""
+    scratch_bytes: int
+    """For each thread."""
+    sizes: Sizes
+
+
+class Call(Structure):
+    """One run of a plan. The caller fills the members down to `team_size`; the rest start at 0."""
+
+    plan: int
+    source: int
+    target: int
+    indices: int
+    """The winners, read or written; for the slope of a norm, the norms."""
+    cells: int
+    """For the slope of a norm, the input."""
+    runtime_tables: Addresses
+    threads: int
+    team: int
+    team_size: int
+    """`GOMP_parallel` and its number of threads, to run on OpenMP's threads instead of ours."""
+    tables: int
+    scratch: int
+    threads_joined: int
+    next_job: int
+    """Counters that hand each thread its scratch memory, and its jobs."""
+    status: int
+
+
+class Job(Structure):
+    """What a kernel is given besides the call."""
+
+    launch: int
+    number: int
+    scratch: int

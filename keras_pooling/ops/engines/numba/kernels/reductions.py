@@ -1,0 +1,284 @@
+"""What each primitive does with a vector of elements: `read`, `merge` and `write`.
+
+The loops are written in these three verbs alone, so each of them serves every primitive and type.
+A *index* is a number that names a cell. A maximum keeps the index of its winner.
+"""
+
+import math
+from typing import NamedTuple
+
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.engines.numba.codegen import code, vectors
+from keras_pooling.ops.engines.numba.codegen.code import Value, Word, builder
+from keras_pooling.ops.engines.numba.kernels.memory import Memory, View
+
+
+class Format(NamedTuple):
+    """What the registers hold."""
+
+    op: str
+    """A key of `REDUCTIONS`."""
+    lanes: int
+    values: str
+    indices: str | None = None
+    """The types of both."""
+    stride: int = 0
+    channels: int = 0
+    """Without a stride, the lanes are channels of one target. With one, they are neighbouring
+    targets of a row, each with this many channels."""
+    streams: bool = False
+    """Whether results are written past the cache."""
+
+
+class Partial(NamedTuple):
+    """The result for some of a target's sources."""
+
+    values: Value
+    indices: Value | None = None
+
+
+class Tap(NamedTuple):
+    """What is known of one source of a target."""
+
+    cell_index: Word = 0
+    weight: Value | None = None
+    """A vector that `SumTranspose` multiplies by."""
+    real: Word = 1
+    """0 for a repeat, which fills up an unrolled loop."""
+    room: Word | None = None
+    """Backward along a row, the window's cells from the first lane's on."""
+    own: Value | None = None
+    """What `Reduction.own` gave for the target."""
+
+
+class Reduction:
+    """The plain sum, which the others build on."""
+
+    backward = False
+    """Whether the sources are windows and the targets cells."""
+    selects = False
+    """Whether a result is one of the sources."""
+    weighs = False
+    divides = False
+    """Whether the tables' scales multiply each source, or divide each result."""
+
+    def __init__(self, form: Format) -> None:
+        self.form = form
+        # LLVM would turn the choices of a single lane into branches.
+        self.width = 4 if form.lanes == 1 and self.selects else form.lanes
+        self.places = [lane // form.channels if form.stride else 0 for lane in range(self.width)]
+        """For each lane, how far its target is from the first lane's."""
+
+    def order(self) -> list[int]:
+        """For each lane, how many elements its source lies after the first lane's."""
+        stride, channels = self.form.stride, self.form.channels
+        if not stride:
+            return [lane % self.form.lanes for lane in range(self.width)]
+        cells = [place // stride if self.backward else place * stride for place in self.places]
+        return [cell * channels + lane % channels for lane, cell in enumerate(cells)]
+
+    def constant(self, value: float) -> Value:
+        return vectors.constant(self.form.values, self.width, value)
+
+    def scales(self, scale: Value) -> Value:
+        """A float64 in every lane."""
+        return vectors.splat(scale, "float64", self.form.values, self.width)
+
+    def indices(self, cell_index: Word) -> Value:
+        assert self.form.indices
+        return vectors.splat(code.raw(cell_index), "int64", self.form.indices, self.width)
+
+    def load(self, memory: Memory | None, index: Word, dtype: str | None) -> Value:
+        assert memory and dtype
+        return memory.load(index, self.order(), dtype)
+
+    def own(self, cells: Memory, index: Word) -> Value | None:
+        """What a target needs of the input at its own position."""
+        return None
+
+    def later_stage(self) -> "Reduction":
+        """What merges the partial results of an earlier axis."""
+        return self
+
+    def empty(self, cell_index: Word = 0) -> Partial:
+        return Partial(self.constant(0))
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        return self.load(source.values, index, self.form.values)
+
+    def read(self, source: View, index: Word, tap: Tap) -> Partial:
+        b, x = builder(), self.term(source, index, tap)
+        if tap.room is not None and self.form.stride > 1:
+            phases = vectors.literal("int32", [place % self.form.stride for place in self.places])
+            room = vectors.splat(code.raw(tap.room), "int64", "int32", self.width)
+            x = b.select(b.icmp_signed("<", phases, room), x, self.constant(0))
+        if isinstance(tap.real, code.Int):  # as a mask, because a plain choice becomes a branch
+            bits = f"int{8 * dtypes.itemsize(self.form.values)}"
+            mask = vectors.splat(code.raw(0 - tap.real), "int64", bits, self.width)
+            x = b.bitcast(b.and_(b.bitcast(x, mask.type), mask), x.type)
+        return Partial(x)
+
+    def reread(self, view: View, index: Word) -> Partial:
+        """A partial result that `write` has stored."""
+        indices = self.load(view.indices, index, self.form.indices) if view.indices else None
+        return Partial(self.load(view.values, index, self.form.values), indices)
+
+    def merge(self, earlier: Partial, later: Partial) -> Partial:
+        if self.form.values in dtypes.FLOATS:
+            return Partial(builder().fadd(earlier.values, later.values, flags=["contract"]))
+        return Partial(builder().add(earlier.values, later.values))
+
+    def finished(self, x: Value) -> Value:
+        return x
+
+    def write(
+        self,
+        target: View,
+        index: Word,
+        result: Partial,
+        corner: Word = 0,
+        divisor: Value | None = None,
+        final: bool = True,
+    ) -> None:
+        """Stores a result, with its indices counted from `corner`."""
+        b, lanes, x = builder(), range(self.form.lanes), result.values
+        if divisor is not None:
+            x = b.fdiv(x, self.scales(divisor))
+        x = self.finished(x) if final else x
+        target.values.store(index, vectors.shuffle(x, x, lanes), self.form.values, self.selects)
+        if target.indices and self.form.indices:
+            found = b.sub(result.indices, self.indices(corner))
+            if self.form.stride and target.indices.dtype != "uint8":
+                # Flat positions, which so far are those of the first lane.
+                ahead = [place * self.form.stride for place in self.places]
+                found = b.add(found, vectors.literal(self.form.indices, ahead))
+            target.indices.store(index, vectors.shuffle(found, found, lanes), self.form.indices)
+
+
+class Sum(Reduction):
+    divides = True
+
+
+class SumTranspose(Reduction):
+    backward = weighs = True
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        return builder().fmul(super().term(source, index, tap), tap.weight, flags=["contract"])
+
+
+class ScatterAdd(Reduction):
+    """Adds the windows whose winner is the target."""
+
+    backward = True
+
+    def read(self, source: View, index: Word, tap: Tap) -> Partial:
+        b, nobody = builder(), -1
+        winners = self.load(source.indices, index, self.form.indices)
+        won = b.icmp_signed(
+            "==", winners, self.indices(code.select(tap.real, tap.cell_index, nobody))
+        )
+        return Partial(b.select(won, self.term(source, index, tap), self.constant(0)))
+
+
+class Maximum(Reduction):
+    """The first maximum, or the first NaN. A repeated source cannot beat itself."""
+
+    selects = True
+
+    def empty(self, cell_index: Word = 0) -> Partial:
+        """It keeps `cell_index` until a cell beats the lowest value."""
+        lowest = self.constant(dtypes.lowest(self.form.values))
+        return Partial(lowest, self.indices(cell_index) if self.form.indices else None)
+
+    def read(self, source: View, index: Word, tap: Tap) -> Partial:
+        x = self.term(source, index, tap)
+        if not self.form.indices:
+            return Partial(x)
+        indices = self.indices(tap.cell_index)
+        if source.indices:  # those of the axes that are already reduced
+            indices = builder().add(self.load(source.indices, index, self.form.indices), indices)
+        return Partial(x, indices)
+
+    def beats(self, new: Value, old: Value) -> Value:
+        b = builder()
+        if self.form.values in dtypes.FLOATS:  # larger or NaN, unless a NaN came first
+            return b.and_(b.fcmp_unordered(">", new, old), b.fcmp_ordered("ord", old, old))
+        signed = self.form.values.startswith("int")
+        return (b.icmp_signed if signed else b.icmp_unsigned)(">", new, old)
+
+    def merge(self, earlier: Partial, later: Partial) -> Partial:
+        b, wins = builder(), self.beats(later.values, earlier.values)
+        indices = b.select(wins, later.indices, earlier.indices) if self.form.indices else None
+        return Partial(b.select(wins, later.values, earlier.values), indices)
+
+
+class NanSkippingMaximum(Maximum):
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        x, lowest = super().term(source, index, tap), self.constant(-math.inf)
+        return builder().select(self.beats(x, lowest), x, lowest)
+
+    def beats(self, new: Value, old: Value) -> Value:
+        return builder().fcmp_ordered(">", new, old)
+
+
+class _Root(Reduction):
+    def finished(self, x: Value) -> Value:
+        return vectors.square_root(x)
+
+
+class Norm(_Root):
+    """The 2-norm. No square of a float32 overflows or vanishes in float64."""
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        x = super().term(source, index, tap)
+        return builder().fmul(x, x, flags=["contract"])
+
+    def later_stage(self) -> Reduction:
+        return _Root(self.form)
+
+
+class NormGradient(Reduction):
+    """Adds `gradient * cell / norm` of each window, unless the norm is 0 or not finite."""
+
+    backward = True
+
+    def own(self, cells: Memory, index: Word) -> Value:
+        return cells.load(index, range(self.width), self.form.values)
+
+    def term(self, source: View, index: Word, tap: Tap) -> Value:
+        b, zero = builder(), self.constant(0)
+        norms = self.load(source.indices, index, self.form.values)
+        finite = b.fcmp_ordered("<", norms, self.constant(math.inf))
+        usable = b.and_(b.fcmp_ordered(">", norms, zero), finite)
+        slope = b.fmul(b.fdiv(tap.own, norms), super().term(source, index, tap))
+        return b.select(usable, slope, zero)
+
+
+REDUCTIONS: dict[str, type[Reduction]] = {
+    "max": Maximum,
+    "nanmax": NanSkippingMaximum,
+    "sum": Sum,
+    "sum_transpose": SumTranspose,
+    "scatter_add": ScatterAdd,
+    "norm": Norm,
+    "norm_gradient": NormGradient,
+}
+
+
+class Accumulator:
+    """A `Partial` that changes as the code runs."""
+
+    def __init__(self, reduction: Reduction, initial: Partial) -> None:
+        self._reduction = reduction
+        self._rooms = [code.reserve(part.type) for part in initial if part is not None]
+        self.set(initial)
+
+    def get(self) -> Partial:
+        return Partial(*map(builder().load, self._rooms))
+
+    def set(self, result: Partial) -> None:
+        for part, room in zip(result, self._rooms):
+            builder().store(part, room)
+
+    def append(self, later: Partial) -> None:
+        self.set(self._reduction.merge(self.get(), later))

@@ -1,0 +1,1 @@
+"""Makes plans, runs them on threads, and lets compiled programs find them."""

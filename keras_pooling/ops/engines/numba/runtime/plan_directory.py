@@ -1,0 +1,216 @@
+"""The way into the kernels from a compiled program, with no Python on a warm call.
+
+A program holds only a *name*: a digest of the primitive, its windows and types. When it runs, its
+framework's handler looks the name and the shapes up in a directory of plans. Python is called only
+to make a plan that is not there.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import binding
+
+from keras_pooling.ops.core import caching, dtypes
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import threads
+from keras_pooling.ops.engines.numba.codegen import code
+from keras_pooling.ops.engines.numba.codegen.code import Int, Ints, Record, Variable, Word
+from keras_pooling.ops.engines.numba.kernels import records
+from keras_pooling.ops.engines.numba.kernels.records import Structure
+from keras_pooling.ops.engines.numba.runtime import execution, planning
+
+MOST_ARGUMENTS = 6
+"""Three operands, or two and three runtime tables; and the sizes."""
+MOST_PLANS, MOST_BYTES = 512, 2**25
+"""Beyond these, the oldest plans leave the directory."""
+_KEY_WORDS = 32
+"""The name; each operand's and runtime table's rank and shape; and any dynamic sizes."""
+_Key: Any = ctypes.c_int64 * _KEY_WORDS
+_Shape: Any = ctypes.c_int64 * 5
+_Pair: Any = ctypes.c_int64 * 2
+
+
+class Entry(Structure):
+    """A plan in the directory, and what a handler has to know to run it."""
+
+    key: _Key
+    error: int
+    """The address of a message, if there is no plan."""
+    plan: int
+    threads: int
+    operands: int
+    rank: int
+    shape: _Shape
+    results: int
+    result_bytes: _Pair
+
+
+class _Directory(Structure):
+    entries: int
+    """The address of an array of the entries' addresses, which ends with 0."""
+    users: int
+    """How many calls may be looking at entries."""
+    resolve: int
+
+
+class _Named(NamedTuple):
+    primitive: Primitive
+    windows: Windows
+    types: tuple[str, ...]
+    results: tuple[str, ...]
+    runtime_tables: int
+
+
+_names: dict[int, _Named] = {}
+_entries: list[Entry] = []
+_retired: list[object] = []
+"""What the directory has pointed to, until no call can be using it."""
+
+
+def name_of(
+    primitive: Primitive,
+    windows: Windows,
+    types: Sequence[str],
+    results: Sequence[str],
+    runtime_tables: int,
+) -> int:
+    """The same in every process, so that a framework may keep its program on disk."""
+    named = _Named(
+        primitive, windows.without_dynamic_sizes(), tuple(types), tuple(results), runtime_tables
+    )
+    name = int.from_bytes(hashlib.sha256(repr(named).encode()).digest()[:7])
+    _names[name] = named
+    return name
+
+
+def plan_ahead(name: int, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Compiles now, on the caller's thread, for shapes that are known."""
+    key = _Key(name, *(word for shape in shapes for word in (len(shape), *shape)))
+    if not any(entry.key[:] == key[:] for entry in _entries):
+        _publish(_planned(key), own_calls=0)
+
+
+def _planned(key: Any) -> Entry:
+    words = iter(key)
+    primitive, windows, types, results, runtime_tables = _names[next(words)]
+    shapes = tuple(
+        tuple([next(words) for _ in range(next(words))])
+        for _ in range(primitive.operands + runtime_tables)
+    )
+    if not windows.static:
+        windows = windows.with_sizes(list(words))
+    plan = planning.plan(primitive, windows, shapes, types)
+    if plan.types != results:
+        raise ValueError(f"The indices of an input of shape {shapes[0]} need a known size.")
+    entry = Entry(key, plan=plan.address, operands=primitive.operands, results=len(results))
+    entry.rank, entry.shape = len(plan.shape), _Shape(*plan.shape)
+    entry.result_bytes = _Pair(*(plan.elements * dtypes.itemsize(dtype) for dtype in results))
+    entry.threads = min(plan.record.threads, threads.count())
+    entry.owned = plan
+    execution.start_workers(entry.threads)
+    return entry
+
+
+def _publish(entry: Entry, own_calls: int) -> None:
+    """Puts a new array in the directory, since other threads may be reading the old one."""
+    with caching.preparing:
+        if _directory.users == own_calls:
+            _retired.clear()
+        _retired.append(vars(_directory).get("owned"))
+        if entry.error:
+            _retired.append(entry)
+        else:
+            _entries.insert(0, entry)
+        size = sum(each.owned.nbytes for each in _entries[1:])
+        while len(_entries) > MOST_PLANS or size > MOST_BYTES:
+            size -= _entries[-1].owned.nbytes
+            _retired.append(_entries.pop())
+        addresses = (ctypes.c_int64 * (len(_entries) + 1))(*map(ctypes.addressof, _entries))
+        _directory.entries, _directory.owned = ctypes.addressof(addresses), addresses
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+def _resolve(key: int) -> int:
+    try:
+        entry = _planned(_Key.from_buffer_copy(_Key.from_address(key)))
+    except BaseException as error:  # it cannot cross the C frames
+        message = ctypes.create_string_buffer(f"{type(error).__name__}: {error}".encode())
+        entry = Entry(error=ctypes.addressof(message))
+        entry.owned = message
+    _publish(entry, own_calls=1)
+    return ctypes.addressof(entry)
+
+
+_NO_ENTRIES = ctypes.c_int64(0)
+_NO_MEMORY = ctypes.create_string_buffer(b"keras_pooling's kernel has no memory, or overran it.")
+_directory = _Directory(
+    entries=ctypes.addressof(_NO_ENTRIES), resolve=ctypes.cast(_resolve, ctypes.c_void_p).value
+)
+binding.add_symbol("keras_pooling_directory", ctypes.addressof(_directory))
+binding.add_symbol("keras_pooling_failure", ctypes.addressof(_NO_MEMORY))
+# A framework's thread may still be in a kernel while Python shuts down.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_directory, _entries, _retired, _resolve, _NO_MEMORY)))
+
+
+class Request:
+    """Writes the part of a handler that no framework changes."""
+
+    def __init__(self, name: Int) -> None:
+        self._key, self._length = code.stack_words(_KEY_WORDS), Variable(0)
+        self.inputs = Ints(code.stack_words(MOST_ARGUMENTS))
+        """The addresses of the operands and the runtime tables, for the handler to fill in."""
+        self.outputs = Ints(code.stack_words(2))
+        self.add(name)
+
+    def add(self, word: Word) -> None:
+        """Adds to the key. One that is too long ends wrong, and no plan fits it."""
+        Ints(self._key)[code.minimum(self._length.get(), _KEY_WORDS - 1)] = word
+        self._length.add(1)
+
+    def add_shape(self, rank: Int, size: Callable[[Int], Int]) -> None:
+        self.add(rank)
+        for axis in code.loop(0, rank):
+            self.add(size(axis))
+
+    def _is_for(self, address: Int) -> Int:
+        theirs, ours, difference = Ints(address), Ints(self._key), Variable(1)
+        with code.when(theirs[0] == ours[0]):
+            difference.set(0)
+            for word in code.loop(1, _KEY_WORDS):
+                difference.set(difference.get() | (theirs[word] != ours[word]))
+        return difference.get() == 0
+
+    @contextlib.contextmanager
+    def entry(self, fail: Callable[[Int], None]) -> Iterator[Record]:
+        """The code inside runs if there is a plan. Otherwise `fail` is given a message."""
+        directory = Record(_Directory, code.address_of("keras_pooling_directory"))
+        code.atomic("add", directory.address_of("users"), 1)
+        entries = Ints(code.atomic_load(directory.address_of("entries")))
+        number, found = Variable(0), Variable(0)
+        with code.as_long_as(lambda: (found.get() == 0) & (entries[number.get()] != 0)):
+            candidate = entries[number.get()]
+            found.set(code.select(self._is_for(candidate), candidate, 0))
+            number.add(1)
+        with code.when(found.get() == 0):
+            found.set(code.call(directory.resolve, self._key))
+        entry = Record(Entry, found.get())
+        with code.either(entry.error) as (refused, planned):
+            with refused:
+                fail(entry.error)
+            with planned:
+                yield entry
+        code.atomic("add", directory.address_of("users"), -1)
+
+    def run(self, entry: Record, fail: Callable[[Int], None]) -> None:
+        call, plan = Record.on_stack(records.Call), Record(records.PlanRecord, entry.plan)
+        call.plan, call.threads = entry.plan, entry.threads
+        call.source, call.target, call.cells = self.inputs[0], self.outputs[0], self.inputs[2]
+        call.indices = code.select(entry.operands > 1, self.inputs[1], self.outputs[1])
+        for a in range(3):
+            Ints(call.address_of("runtime_tables"))[a] = self.inputs[entry.operands + a]
+        with code.when(plan.jobs), code.when(code.call(plan.execute, call.address)):
+            fail(code.address_of("keras_pooling_failure"))

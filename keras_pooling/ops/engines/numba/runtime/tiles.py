@@ -1,0 +1,218 @@
+"""The axes as the kernels see them, and how they are cut into tiles and bands."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
+
+SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
+"""A kernel always has three axes. These are the pooled ones, for each rank."""
+LONG_AXIS = 2**14
+"""Cells from which on a regular axis is folded."""
+_MOST_GROWTH = 1.35
+"""A tile is not halved if its neighbours would then read the same sources so much more often."""
+_ROW_BIAS = 0.05
+"""All else being equal, rows stay long."""
+
+
+class ShortAxis(NamedTuple):
+    """A long regular axis has the table of a short one, since its middle windows are all alike."""
+
+    short: Axis
+    removed: int = 0
+    """How many windows the short axis lacks. Each stands for `stride` cells."""
+    stride: int = 0
+    window: int = 0
+    cell: int = 0
+    """A window, and the first of `stride` cells, whose entries serve for the missing ones."""
+
+    def start(self, window: int) -> int:
+        skipped = min(max(window - self.window, 0), self.removed)
+        return int(host_table(self.short).start[window - skipped]) + skipped * self.stride
+
+
+def shorten(axis: Axis) -> ShortAxis:
+    rule = axis.rule
+    if not isinstance(rule, Sliding) or axis.input_size < LONG_AXIS:
+        return ShortAxis(axis)
+    # So many windows from either end, neither a window nor one that it overlaps is clipped.
+    margin = 2 * math.ceil(rule.dilated_size / rule.stride) + 1
+    removed = axis.output_size - 2 * margin - 1
+    if removed <= 0:
+        return ShortAxis(axis)
+    short = axis._replace(
+        input_size=axis.input_size - removed * rule.stride, output_size=axis.output_size - removed
+    )
+    return ShortAxis(short, removed, rule.stride, margin, int(host_table(short).start[margin]))
+
+
+class AxisMap(NamedTuple):
+    """One axis, from targets to sources. Backward, its table is the transposed one."""
+
+    sources: int = 1
+    targets: int = 1
+    window_size: int = 1
+    """No target has more sources."""
+    dilation: int = 1
+    period: int = 1
+    index_stride: int = 0
+    table: Table | None = Table(*np.array([[0], [1], [1]], np.int32))
+    """None if each call derives it."""
+    axis: Axis | None = None
+    """None for one that is not pooled."""
+    shortened: ShortAxis | None = None
+    """Set for an axis with a rule. The table is that of its short axis."""
+
+    @property
+    def dilated_size(self) -> int:
+        return (self.window_size - 1) * self.dilation + 1
+
+
+def axis_maps(windows: Windows, backward: bool) -> list[AxisMap]:
+    made = [AxisMap()] * 3
+    for slot, axis, index_stride in zip(SLOTS[windows.rank], windows.axes, windows.index_strides):
+        shortened = shorten(axis) if axis.rule else None
+        seen, table = axis, shortened and host_table(shortened.short)
+        if backward:
+            seen, table = (
+                transposed_on_host(shortened.short, table)
+                if shortened and table
+                else (axis.transposed(), None)
+            )
+        window_size = int(table.count.max()) if table else seen.window_size or seen.input_size
+        sources, targets = (
+            (axis.output_size, axis.input_size) if backward else (axis.input_size, axis.output_size)
+        )
+        made[slot] = AxisMap(
+            sources,
+            targets,
+            window_size,
+            seen.dilation,
+            seen.period,
+            index_stride,
+            table,
+            axis,
+            shortened,
+        )
+    return made
+
+
+def cells_held(axis: Axis) -> int:
+    """The sum of the windows' sizes; for a listed axis, a bound on it."""
+    if axis.rule is None:
+        return axis.output_size * (axis.window_size or 1)
+    shortened = shorten(axis)
+    counts = host_table(shortened.short).count
+    return int(counts.sum()) + shortened.removed * int(counts[shortened.window])
+
+
+def reach(axis: AxisMap, length: int) -> float:
+    """About how many sources `length` targets have."""
+    spacing = axis.sources / axis.targets
+    return min(axis.sources, (length - 1) * spacing + max(axis.dilated_size, spacing))
+
+
+def longest_reach(axis: AxisMap, first: int, stop: int, length: int, backward: bool) -> int:
+    """The most sources that any tile of `length` targets has, from `first` to `stop`."""
+    if axis.table is None:
+        gapless = axis.axis is not None and axis.axis.shared is not None
+        return min(length * axis.window_size, axis.sources) if gapless else axis.sources
+    if axis.shortened and axis.shortened.removed:
+        assert axis.axis and axis.axis.dilated_size
+        stride, dilated_size = axis.shortened.stride, axis.axis.dilated_size
+        reach = (
+            (length + dilated_size) // stride + 1
+            if backward
+            else (length - 1) * stride + dilated_size
+        )
+        return min(reach, axis.sources)
+    start, count = axis.table.start[first:stop], axis.table.count[first:stop]
+    edges = np.arange(0, stop - first, length)
+    low = np.minimum.reduceat(np.where(count > 0, start, axis.sources), edges)
+    ends = np.where(count > 0, start + (count - 1) * axis.dilation + 1, 0)
+    return max(int((np.maximum.reduceat(ends, edges) - low).max()), 0)
+
+
+def fit(axes: Sequence[AxisMap], lengths: Sequence[int], cells: float, run: float) -> list[int]:
+    """Halves a tile until it holds about `cells` sources and targets, or neighbours share too many.
+
+    Rows stay at least `run` cells long while another axis can give way.
+    """
+    lengths = list(lengths)
+    while max(math.prod(map(reach, axes, lengths)), math.prod(lengths)) > cells:
+        costs = []
+        for a, (axis, length) in enumerate(zip(axes, lengths)):
+            half = (length + 1) // 2
+            growth = reach(axis, half) / half / (reach(axis, length) / length)
+            if length > 1 and growth < _MOST_GROWTH:
+                penalty = _ROW_BIAS + (reach(axis, half) < run) if a == 2 else 0
+                costs.append((growth + penalty, a))
+        if not costs:
+            break
+        _, a = min(costs)
+        lengths[a] = (lengths[a] + 1) // 2
+    return lengths
+
+
+def _unclipped(axis: Axis) -> tuple[int, int]:
+    """The range of the regular windows that no end of the axis clips."""
+    size = axis.rule.window_size if isinstance(axis.rule, Sliding) else 0
+    shortened = shorten(axis)
+    found = np.flatnonzero(host_table(shortened.short).count == size)
+    return (int(found[0]), int(found[-1]) + 1 + shortened.removed) if len(found) else (0, 0)
+
+
+def interior(axis: Axis, backward: bool) -> range:
+    """The targets that have the same taps, shifted, as those a stride of the range away.
+
+    It is empty unless the windows are regular and undilated.
+    """
+    rule = axis.rule
+    if not isinstance(rule, Sliding) or rule.dilation > 1:
+        return range(0)
+    start, (first, stop) = shorten(axis).start, _unclipped(axis)
+    if not backward:
+        return range(first, stop)
+    first += (rule.window_size - 1) // rule.stride
+    if first >= stop:
+        return range(0)
+    end = min(start(stop - 1) + rule.stride, axis.input_size)
+    return range(start(first), end, rule.stride)
+
+
+class Bands(NamedTuple):
+    """Targets from `first` to `stop`, and `copies` of them that have the same table."""
+
+    first: int
+    stop: int
+    copies: int = 1
+    source_shift: int = 0
+    """The distance between two copies' sources."""
+
+
+def bands(axis: Axis, backward: bool, wanted: int) -> list[Bands]:
+    """Covers an axis with bands, which for regular windows repeat about `wanted` times."""
+    targets, rule = axis.input_size if backward else axis.output_size, axis.rule
+    if wanted == 1 or not isinstance(rule, Sliding):
+        return [Bands(0, targets)]
+    start, (first, stop) = shorten(axis).start, _unclipped(axis)
+    if first == stop:
+        return [Bands(0, targets)]
+    unit, shift = 1, rule.stride
+    if backward:  # the cells that no clipped or missing window would reach
+        first, stop = start(first) + rule.dilated_size - 1, start(stop - 1) + 1
+        unit, shift = rule.stride, 1
+    if stop - first < 2 * unit:
+        return [Bands(0, targets)]
+    made = [Bands(0, first)]
+    while (units := (stop - first) // unit) > 0:
+        length = max(units // wanted, 1)
+        count = min(units // length, wanted)
+        made.append(Bands(first, first + length * unit, count, length * shift))
+        first += length * unit * count
+    return [band for band in (*made, Bands(first, targets)) if band.stop > band.first]

@@ -1,0 +1,186 @@
+"""The primitives in a framework's own stock ops, which run and export wherever it does.
+
+Axes are reduced one at a time, the last first, which keeps the first maximum in row-major order.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.engines.portable import repeats, slices
+from keras_pooling.ops.engines.portable.gathers import reduce, unfold, unfolds
+from keras_pooling.ops.engines.portable.norms import norms
+from keras_pooling.ops.engines.portable.slices import UNROLLED, State
+from keras_pooling.ops.engines.portable.winners import corners, gather, recode, scatter_add
+from keras_pooling.ops.geometry.tables import along, divided, tables_of
+from keras_pooling.ops.geometry.transposed import transposed_table
+from keras_pooling.ops.geometry.unpooling import is_unpooling
+
+
+def run(
+    xp: Arrays,
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
+) -> tuple[Array, ...]:
+    x, dtype = operands[0], xp.dtype(operands[0])
+    if primitive is Primitive.NORM:
+        return (norms(xp, x, windows, 2, lambda x, axis: run(xp, Primitive.MAX, axis, [x], ())[0]),)
+    tables = tables_of(xp, windows, runtime_tables)
+    if primitive is Primitive.SUM:
+        dtype = dtypes.averaged(dtype)
+        x = xp.cast(x, dtypes.widened(dtype))
+        return (xp.cast(averages(xp, x, windows, tables), dtype),)
+    if primitive is Primitive.MAX or primitive is Primitive.ARGMAX:
+        y, *winners = maxima(xp, xp.ordered(x), windows, tables, primitive is Primitive.ARGMAX)
+        return (xp.restored(y, dtype), *winners)
+    x = xp.cast(x, dtypes.widened(dtype))
+    if primitive is Primitive.SUM_TRANSPOSE:
+        return (xp.cast(sum_transpose(xp, x, windows, tables), dtype),)
+    route = gather if primitive is Primitive.GATHER else scatter_add
+    return (xp.cast(route(xp, x, windows, tables, operands[1]), dtype),)
+
+
+def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners: bool) -> State:
+    """The maxima and, on request, the winners."""
+    ndim, floating = len(x.shape), xp.dtype(x) in dtypes.FLOATS
+    if floating and windows.skip_nans:
+        x, floating = xp.where(xp.isnan(x), -np.inf, x), False
+    # An unfolded axis finds its winners but not their exact values, which are then picked from x.
+    sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
+    gathered = any(unfolds(axis) and not sliced for axis, sliced in zip(windows.axes, sliced_axes))
+    indices = "int64" if windows.winner_dtype == "int64" else xp.small_index_dtype()
+    flat = windows._replace(indexed=True)
+    index_strides = (flat if gathered else windows).index_strides
+
+    def merge(
+        earlier: State, later: State, real: Array | None = None, all_padding: Array | None = None
+    ) -> State:
+        wins = later[0] > earlier[0]
+        if floating:
+            wins = xp.either(wins, xp.both(xp.isnan(later[0]), ~xp.isnan(earlier[0])))
+        wins = wins if real is None else xp.both(wins, real)
+        wins = wins if all_padding is None else xp.either(wins, all_padding)
+        return tuple(xp.where(wins, new, old) for old, new in zip(earlier, later))
+
+    def join(earlier: State, later: State, all_padding: Array | None) -> State:
+        return merge(earlier, later, all_padding=all_padding)
+
+    state: State = (xp.constant(x) if gathered else x,)
+    for a in reversed(range(windows.rank)):
+        axis, table, dim = windows.axes[a], tables[a], windows.first + a
+        if winners or gathered:
+            cells = (HOST if axis.static else xp).arange(axis.input_size)
+            cell_index = along(xp, cells, dim, ndim, indices) * xp.asarray(
+                index_strides[a], indices
+            )
+            cell_index = state[1] + cell_index if state[1:] else cell_index
+            state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
+        if sliced := sliced_axes[a]:
+            state = slices.reduce(xp, state, dim, sliced, (dtypes.lowest(xp.dtype(x)), 0), join)
+        elif unfolds(axis):
+            state = _first_maximum(
+                xp, [unfold(xp, s, dim, axis, table)[0] for s in state], dim + 1, floating
+            )
+        else:
+            state = reduce(xp, state, dim, axis, table, merge)
+    if gathered:
+        state = (gather(xp, x, flat, tables, state[1]), state[1])
+    if not winners:
+        return state[:1]
+    found = state[1]
+    if windows.local:
+        if gathered:
+            found = recode(xp, found, flat, windows)
+        found = found - corners(xp, windows, tables, windows.index_strides, ndim, indices)
+    return state[0], xp.cast(found, windows.winner_dtype)
+
+
+def finite_maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
+    """The maxima in far fewer ops, for input without NaN. The gradient is not the contract's."""
+    for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
+
+        def merge(earlier: State, later: State, real: Array | None, axis: Axis = axis) -> State:
+            larger = xp.maximum(earlier[0], later[0])
+            repeats = (
+                real is None or (axis.window_size or 0) <= UNROLLED
+            )  # a repeated cell does no harm
+            return (larger if repeats else xp.where(real, larger, earlier[0]),)
+
+        if unfolds(axis):
+            x = xp.max(unfold(xp, x, dim, axis, table)[0], dim + 1)
+        else:
+            (x,) = reduce(xp, (x,), dim, axis, table, merge)
+    return x
+
+
+def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool) -> State:
+    values, indices = state
+    keep = (slice(None),) * dim + (None,)
+    # Runtimes disagree on the maximum of NaN, so none reaches a reduction.
+    nans = xp.isnan(values) if floating else None
+    best = xp.max(values if nans is None else xp.where(nans, -np.inf, values), dim)
+    hits = xp.equal(values, best[keep])
+    if nans is not None:
+        has_nan = xp.max(xp.cast(nans, xp.small_index_dtype()), dim) > 0
+        best = xp.where(has_nan, np.nan, best)
+        hits = xp.either(nans, xp.both(hits, ~has_nan[keep]))
+    return best, xp.min(xp.where(hits, indices, int(np.iinfo(xp.dtype(indices)).max)), dim)
+
+
+def averages(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
+    return divided(xp, windows, _total(xp, x, windows, tables), tables)
+
+
+def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
+    def merge(earlier: State, later: State, real: Array | None) -> State:
+        return (earlier[0] + (later[0] if real is None else xp.where(real, later[0], 0)),)
+
+    for a in reversed(range(windows.rank)):
+        axis, table, dim = windows.axes[a], tables[a], windows.first + a
+        if sliced := slices.as_slices(xp, axis):
+            (x,) = slices.reduce(xp, (x,), dim, sliced, (0,), lambda a, b, _: (a[0] + b[0],))
+        elif unfolds(axis):
+            cells, real = unfold(xp, x, dim, axis, table)
+            x = xp.sum(xp.where(real, cells, 0), dim + 1)
+        else:
+            (x,) = reduce(xp, (x,), dim, axis, table, merge)
+    return x
+
+
+def sum_transpose(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -> Array:
+    """A sum over the transposed tables."""
+    x = divided(xp, windows, y, tables)
+    if transposes_by_slices(xp, windows):
+        for dim, axis in enumerate(windows.axes, windows.first):
+            x = slices.sum_transpose(xp, x, dim, slices.as_slices(xp, axis))
+        return x
+    if windows.axes[0].repeats:
+        over = repeats.windows_over(xp, x, (), windows.first, windows.axes[0], tables[0])
+        terms = [values for (values,) in over]
+        return sum(terms[1:], terms[0])
+    axes, covers, held = zip(*(transposed_table(xp, *pair) for pair in zip(windows.axes, tables)))
+    x = _total(xp, x, Windows(windows.first, axes), list(covers))
+    for dim, kept in enumerate(held, windows.first):
+        if kept is not None:
+            x = xp.where(along(xp, kept, dim, len(x.shape)), x, 0)
+    return x
+
+
+def transposes_by_slices(xp: Arrays, windows: Windows) -> bool:
+    sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
+    return windows.static and all(sliced and sliced.overlap <= UNROLLED for sliced in sliced_axes)
+
+
+def has_plain_gradient(xp: Arrays, windows: Windows) -> bool:
+    """Whether to leave the gradient to the framework, and not to `SCATTER_ADD` and `SUM_TRANSPOSE`.
+
+    That of slices holds no scatter, and unpooling has no other way than one.
+    """
+    return is_unpooling(windows) or all(slices.as_slices(xp, axis) for axis in windows.axes)

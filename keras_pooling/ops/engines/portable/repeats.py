@@ -1,0 +1,48 @@
+"""The way back from windows to cells, where any number of windows may pile on one cell.
+
+In order, the windows over a cell are one that reaches back, any number that are the cell alone, and
+one that reaches on; each may be missing. With equal windows added up, a cell gathers three at most.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.windows import Axis, Table
+from keras_pooling.ops.geometry.tables import along, namespace
+from keras_pooling.ops.geometry.transposed import transposed_table
+
+
+def windows_over(
+    xp: Arrays, y: Array, indices: Sequence[Array], dim: int, axis: Axis, table: Table
+) -> Iterator[list[Array]]:
+    """For each cell, the windows over it in turn: their values and indices. A missing one is 0."""
+    parts = [xp.pad(part, dim, 0, 1, 0) for part in (_added_up(xp, y, dim, axis, table), *indices)]
+    _, (first, count, _), held = transposed_table(xp, axis, table)
+    ip = namespace(xp, first)
+    count = count if held is None else ip.where(held, count, 0)
+    last = first + count - 1
+    for passed, window in enumerate([last, last - 1, first]):
+        if passed < axis.output_size:
+            window = ip.where(
+                count > passed, window, ip.asarray(axis.output_size, ip.dtype(window))
+            )
+            yield [xp.take(part, window, dim) for part in parts]
+
+
+def _added_up(xp: Arrays, y: Array, dim: int, axis: Axis, table: Table) -> Array:
+    """`y` with the sum of each run of equal windows in the last of them, and 0 in the others."""
+    rows = [along(xp, row, dim, len(y.shape)) for row in (table.start, table.count)]
+
+    def at(x: Array, offset: int) -> Array:
+        """For each window, the entry of the one so far ahead, or 0 past either end."""
+        x = xp.pad(x, dim, max(-offset, 0), max(offset, 0), 0)
+        return xp.slice(x, dim, max(offset, 0), axis.output_size)
+
+    def repeats(offset: int) -> Array:
+        return xp.both(*(xp.equal(row, at(row, offset)) for row in rows))
+
+    reach = 1
+    while reach < axis.output_size:
+        y = y + xp.where(repeats(-reach), at(y, -reach), 0)
+        reach *= 2
+    return xp.where(repeats(1), 0, y)

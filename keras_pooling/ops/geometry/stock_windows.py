@@ -1,0 +1,94 @@
+"""Regular windows in the terms of the frameworks' own pooling ops, where they can be put so."""
+
+import math
+from typing import NamedTuple
+
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.engines.portable.slices import UNROLLED
+from keras_pooling.ops.geometry.sliding import Sliding
+
+# Those ops visit every cell of a window, padding included, so larger windows are left to ours.
+_WIDEST_AT_AN_UNKNOWN_SIZE = 256
+_MOST_CELLS = 4096
+
+
+class StockAxis(NamedTuple):
+    """One axis as a framework's own pooling op takes it."""
+
+    window_size: int
+    stride: int
+    before: int
+    after: int
+
+
+def _ordinary(windows: Windows) -> list[Sliding] | None:
+    """The rules, if undilated and of a size that a cell-by-cell op handles in good time."""
+    found = []
+    for axis in windows.axes:
+        rule = axis.rule
+        if not isinstance(rule, Sliding) or rule.dilation > 1:
+            return None
+        widest = 2 * axis.input_size + 1 if axis.static else _WIDEST_AT_AN_UNKNOWN_SIZE
+        if max(rule.window_size, rule.stride) > widest:
+            return None
+        found.append(rule)
+    return found if math.prod(rule.window_size for rule in found) <= _MOST_CELLS else None
+
+
+def explicit(windows: Windows) -> list[StockAxis] | None:
+    """The windows with explicit padding, the ceil-mode overhang included."""
+    found = _ordinary(windows)
+    if found is None or not all(axis.static for axis in windows.axes):
+        return None
+    made = []
+    for rule, axis in zip(found, windows.axes):
+        before, _ = rule.padding(HOST, axis.input_size, axis.output_size)
+        after = (axis.output_size - 1) * rule.stride + rule.window_size - before - axis.input_size
+        made.append(StockAxis(rule.window_size, rule.stride, before, max(after, 0)))
+    return made
+
+
+def named_padding(windows: Windows) -> str | None:
+    """Which of "valid" and "same" gives these windows, if either does."""
+    found = _ordinary(windows)
+    if found is None:
+        return None
+
+    def matches(rule: Sliding, axis: Axis, pads: tuple[int, int] | None) -> bool:
+        if not axis.static:
+            return rule.pads == pads and (pads is None or not rule.ceil_mode)
+        named, n, m = (
+            Sliding(rule.window_size, rule.stride, pads=pads),
+            axis.input_size,
+            axis.output_size,
+        )
+        return (
+            named.output_size(n) == m
+            and named.padding(HOST, n, m)[0] == rule.padding(HOST, n, m)[0]
+        )
+
+    for name, pads in (("valid", (0, 0)), ("same", None)):
+        if all(matches(rule, axis, pads) for rule, axis in zip(found, windows.axes)):
+            return name
+    return None
+
+
+def counts_padding(windows: Windows) -> bool:
+    """Whether padding adds to any divisor."""
+    return any(
+        isinstance(axis.rule, Sliding) and axis.rule.count_include_pad and axis.rule.pads != (0, 0)
+        for axis in windows.axes
+    )
+
+
+def fits_any_size(windows: Windows) -> bool:
+    """Whether a pooling op that is set up for one size of input is right for every other."""
+    rules = [axis.rule for axis in windows.axes]
+    return all(isinstance(r, Sliding) and r.pads == (0, 0) and not r.ceil_mode for r in rules)
+
+
+def are_disjoint(windows: Windows, widest: int = UNROLLED) -> bool:
+    """Whether the windows are regular and small, and no two overlap."""
+    rules = [axis.rule for axis in windows.axes]
+    return all(isinstance(r, Sliding) and r.dilated_size <= min(r.stride, widest) for r in rules)
