@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from keras_pooling import _registration, ops
-from keras_pooling.ops.engines import use_engine
 from keras_pooling.ops.entry import explain
+from keras_pooling.ops.routing import use_engine
 
 if TYPE_CHECKING:
     from keras_pooling import compat, layers, plotting
     from keras_pooling.models.averaging import ensemble, predict_averaged
-    from keras_pooling.models.converting import from_keras, to_keras
+    from keras_pooling.models.converting import from_keras, replace_layers, to_keras
 
 __version__ = "0.2.0"
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "ops",
     "plotting",
     "predict_averaged",
+    "replace_layers",
     "to_keras",
     "use_engine",
 ]
@@ -32,6 +33,7 @@ _OF_MODELS = {
     "ensemble": "averaging",
     "from_keras": "converting",
     "predict_averaged": "averaging",
+    "replace_layers": "converting",
     "to_keras": "converting",
 }
 

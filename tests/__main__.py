@@ -33,8 +33,8 @@ NEWER_KERAS = [
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
         # On torch, it rematerialises without the mask, and refuses `steps_per_execution`.
-        "test_masks.py::test_rematerialised_layer_passes_its_mask_on",
-        "test_seeds.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
+        "test_masking.py::test_rematerialised_layer_passes_its_mask_on",
+        "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
         # On torch, its own 3-D average with "same" padding gives other numbers than it does now.
         *(
             "test_keras_parity.py::test_layer_from_a_keras_config_gives_the_result_of_keras"
@@ -48,6 +48,7 @@ SUITES = {
         "ops": (OPS, {}),
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
         **on_each_backend("tests/keras"),
+        "kernels as they ship": (["tests/engines/test_numba.py"], {}),
         "project": (["tests/project", f"--ignore={NOTEBOOKS}"], {}),
         "notebooks": ([NOTEBOOKS], {}),
     },
@@ -58,9 +59,10 @@ SUITES = {
                 *OPS,
                 "--sample=1",
                 "--ignore=tests/ops/test_imports.py",
-                "--ignore=tests/ops/test_modes.py",
-                "--ignore=tests/ops/test_programs.py",
-                "--ignore=tests/ops/test_resources.py",
+                "--ignore=tests/ops/test_backends.py",
+                "--ignore=tests/ops/test_portable.py",
+                "--ignore=tests/ops/test_native_programs.py",
+                "--ignore=tests/ops/test_caching.py",
                 "--ignore=tests/ops/test_torch_compile.py",
                 "-k=not (random_cases_compiled or every_pair or forked or logarithm)",
             ],

@@ -17,6 +17,13 @@ from tests import runner
 ROOT = Path(__file__).parents[1]
 HOME = ROOT / ".venv-platforms"
 BACKENDS = ("tensorflow", "jax", "torch")
+TESTS = [
+    "tests/ops/test_conformance.py::test_known_case",
+    "tests/ops/test_conformance.py::test_random_cases_compiled",
+    "tests/ops/test_special_values.py::test_nan_can_be_skipped",
+    "tests/keras/test_training.py::test_fit_runs_the_numba_kernels_forward_and_backward",
+    "tests/keras/test_fixtures.py::test_weights_file_gives_a_rebuilt_model_its_regions",
+]
 # Wine's own versions of these lack functions that the wheels call.
 WINDOWS_RUNTIME = (
     "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,msvcp140_codecvt_ids,"
@@ -87,12 +94,17 @@ def build(folder, platform):
 
 
 def runs(name, platform):
-    """A run for each backend: the ops on its tensors, and then the layers."""
+    """A run for each backend: the ops on its tensors, and then the layers, all on the kernels."""
     folder = HOME / name
     python = build(folder, platform)
     for backend in BACKENDS:
         on_kernels = f"({backend} and numba) or test_platform.py"
-        arguments = ["tests/ops/test_values.py", "tests/keras/test_platform.py", "-k", on_kernels]
+        arguments = [
+            "tests/ops/test_special_values.py",
+            "tests/keras/test_platform.py",
+            "-k",
+            on_kernels,
+        ]
         settings = variables(folder, platform) | {"KERAS_BACKEND": backend}
         sample = f"--sample={1 if platform.emulator else 4}"
         yield f"{name}, {backend}", runner.Run([*arguments, sample], settings, python)

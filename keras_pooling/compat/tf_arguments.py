@@ -1,8 +1,5 @@
 """Reads arguments as `tf.nn` spells them."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,18 +27,6 @@ class Layout(NamedTuple):
         if self.channels_first:
             return entries[0], entries[2:], entries[1]
         return entries[0], entries[1:-1], entries[-1]
-
-
-@contextlib.contextmanager
-def renamed(**names: str) -> Iterator[None]:
-    """Makes the ops' refusals call arguments what the caller called them."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if error.args and isinstance(error.args[0], str):
-            pattern = rf"(`|Received: )({'|'.join(names)})\b"
-            error.args = (re.sub(pattern, lambda m: m[1] + names[m[2]], error.args[0]),)
-        raise
 
 
 def choice(name: str, value: Any, options: tuple[str, ...]) -> str:

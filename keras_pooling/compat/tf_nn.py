@@ -11,11 +11,11 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from keras_pooling.compat import draws, tf_arguments, tf_edges
-from keras_pooling.compat.tf_arguments import VECTORISED, Layout, renamed
+from keras_pooling.compat.tf_arguments import VECTORISED, Layout
 from keras_pooling.compat.tf_reductions import Stage, reduce
 from keras_pooling.ops import backends, entry
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Padding, Sizes, refusal
+from keras_pooling.ops.core.arguments import Padding, Sizes, refusal, renamed
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Draw
 from keras_pooling.ops.geometry import fractional, sliding
@@ -80,7 +80,7 @@ def _pool(
 ) -> Array:
     backend = backends.of(x)
     if getattr(getattr(x, "dtype", None), "name", None) == "qint8":
-        tf = backend.arrays(x).module
+        tf = backend.arrays(None).module
         rest = ksize, strides, padding, data_format, dilations, ksize_name
         return tf.bitcast(_pool(average, rank, tf.bitcast(x, tf.int8), *rest), tf.qint8)
     with renamed(inputs="input", pool_size=ksize_name, dilation_rate="dilations"):
@@ -90,7 +90,7 @@ def _pool(
         stride, depth_stride = tf_arguments.window("strides", strides, form)
         rate, depth_rate = tf_arguments.window("dilations", dilations, form)
         rules = sliding.rules(form.rank, size, stride, pads, rate)
-        stages = [Stage(source.first, sliding.axes(xp, rules, source.sizes))]
+        stages = [Stage(source.first, source.sliding_axes(rules, pads))]
         dim = 1 if form.channels_first else form.rank + 1
         channels = source.shape[dim]
         if (depth, depth_stride) != (1, 1) and not (type(channels) is int and channels == 0):

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import keras
+import numpy as np
+
 from keras_pooling import ops
-from keras_pooling.layers import masking
+from keras_pooling.layers import masking, stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
 from keras_pooling.ops.core import arguments
@@ -15,7 +18,7 @@ from keras_pooling.ops.core.arrays import Array
 class AdaptivePooling(WindowPooling):
     """Pools an input of any size to `output_size`, with torch's windows."""
 
-    _op: ClassVar[Any]
+    _replaces = "windowed"
     _keywords: ClassVar[tuple[str, ...]] = ("output_size",)
 
     def __init__(
@@ -34,11 +37,35 @@ class AdaptivePooling(WindowPooling):
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())
 
-    def _fitted(self, pool: Pool, kept: Array) -> Pool:
+    def _for_mask(self, pool: Pool, kept: Array) -> Pool:
         if not self.follow_mask:
             return pool
         options = {name: getattr(self, name) for name in self._keywords}
         return masking.OverStretches(self, kept, *options.pop("output_size"), **options)
+
+    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
+        sizes = call.inputs[0].shape[self._spatial]
+        return stock.KnownWindows.adaptive(self._spatial.start, sizes, self._output_sizes(sizes))
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        kind = getattr(keras.layers, f"Adaptive{self._kind}Pooling{self.rank}D", None)
+        if kind and call.inputs and None not in (sizes := call.inputs[0].shape[self._spatial]):
+            wanted: Any = tuple(self._output_sizes(sizes))
+            if all(map(_keras_has_our_windows, sizes, wanted)):
+                return kind(wanted if self.rank > 1 else wanted[0], self.data_format, dtype=dtype)
+        return super()._keras_layer(call, dtype)
+
+
+def _keras_has_our_windows(n: int, m: int) -> bool:
+    """Keras finds its edges by a float32 division, which XLA does by a reciprocal."""
+    products = np.arange(m + 1) * n
+    rounded = products.astype(np.float32)
+    # For one output it also pools a window longer than the axis, which a TensorFlow graph refuses.
+    return 1 < m < n and all(
+        np.array_equal(np.floor(edges), products // m)
+        and np.array_equal(np.ceil(edges), -(-products // m))
+        for edges in (rounded / np.float32(m), rounded * (1 / np.float32(m)))
+    )
 
 
 class AdaptiveMaxPooling(AdaptivePooling):

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.base import saveable
-from keras_pooling.layers.fractional import inference_draw
+from keras_pooling.layers.seeding import inference_draw
 from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments, dtypes
 

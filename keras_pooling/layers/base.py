@@ -1,13 +1,14 @@
-"""What all the layers share: config, shapes, and the way to the ops."""
+"""What all the layers share: config, shapes, and what they declare of their twins."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import keras
 
+from keras_pooling.layers import stock
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
 
@@ -17,12 +18,12 @@ saveable = keras.saving.register_keras_serializable("keras_pooling")
 
 _training_step: Any = contextlib.nullcontext
 if keras.backend.backend() == "tensorflow":
-    from keras_pooling.ops.backends import tensorflow
+    from keras_pooling.ops.backends.tensorflow import context
 
-    _training_step = tensorflow.training_step
+    _training_step = context.training_step
 
 bound: Any = functools.partial
-"""Binds an op to a layer's arguments, unless those hold an array or draw anew."""
+"""Binds an op to a layer's arguments. It is not for arguments that hold arrays or change."""
 if keras.backend.backend() == "torch":
     from keras_pooling.ops.backends.torch import call_cache
 
@@ -34,12 +35,21 @@ def step(training: Any) -> contextlib.AbstractContextManager[None]:
     return _training_step() if training else contextlib.nullcontext()
 
 
+def is_ragged(x: Any) -> bool:
+    return type(x).__name__ == "RaggedTensor"
+
+
 class Pooling(keras.layers.Layer):
     """A layer whose config is its data format and the attributes named in `_keywords`."""
 
     _keywords: ClassVar[tuple[str, ...]] = ()
     _selects = False
     """Whether outputs are values of the input, which then keep its type."""
+    _replaces: ClassVar[Literal["windowed", "global", None]] = None
+    """Set if `from_keras` puts this class in the place of Keras's class of the same name."""
+    _twin_takes_integers = False
+    """Of Keras's pooling layers, only the global maximum does."""
+    _op: ClassVar[Any] = None
     return_indices = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -80,6 +90,32 @@ class Pooling(keras.layers.Layer):
         values = keras.KerasTensor(shape[0], self._dtype(inputs))
         return values, keras.KerasTensor(shape[1], "int32")
 
+    @property
+    def _kind(self) -> str:
+        """The word for its reduction in the names of Keras's layers."""
+        return "Max" if self._selects else "Average"
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        """The one Keras layer that computes the same for this call, if there is one."""
+        return None
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        """The outputs in stock Keras layers and ops, for a call whose first input holds floats."""
+        return stock.pooled(call.inputs[0], self._known_windows(call), self._kind)
+
+    def _masked_stock_ops(self, call: stock.Call) -> Any:
+        """As `_stock_ops`, for an input that carries a mask and has not been cast."""
+        reason = "it is given a mask, which stock Keras can neither apply here nor pass on"
+        raise stock.NoTwin(reason, "Export the model as it is, or build it without the mask")
+
+    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
+        """The windows that inference uses. For most layers, nothing else need be declared."""
+        raise NotImplementedError
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        """The sizes of an input that `_stock_ops` has to know."""
+        raise NotImplementedError
+
 
 class SpatialPooling(Pooling):
     """A layer over `rank` spatial axes."""
@@ -102,6 +138,9 @@ class SpatialPooling(Pooling):
         """The output's spatial sizes."""
         raise NotImplementedError
 
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        return shape[self._spatial]
+
     def _checked(self, input_shape: Sequence[int | None]) -> Shape:
         input_shape = tuple(input_shape)
         if len(input_shape) != self.rank + 2 or 0 in input_shape[self._spatial]:
@@ -113,3 +152,15 @@ class SpatialPooling(Pooling):
         shape = self._checked(input_shape)
         shape = self._resized(shape, self._output_sizes(shape[self._spatial]))
         return (shape, shape) if self.return_indices else shape
+
+    def _padded(self, inputs: Any, mask: Any) -> tuple[Array, Array | None]:
+        """Pads TensorFlow's ragged rows and masks the padding. Other inputs pass unchanged."""
+        if not is_ragged(inputs):
+            return inputs, mask
+        from keras_pooling.ops.backends.tensorflow import padded
+
+        x, real = padded(inputs)
+        real = keras.ops.any(real, -1 if self.data_format == "channels_last" else 1)
+        if is_ragged(mask):
+            mask = mask.to_tensor(shape=keras.ops.shape(real))
+        return x, real if mask is None else keras.ops.logical_and(real, mask)

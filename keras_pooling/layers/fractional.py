@@ -1,40 +1,32 @@
-"""Fractional pooling layers, and the state that gives each training step its own regions."""
+"""Fractional pooling layers."""
 
-import contextvars
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import keras
 import numpy as np
 
 from keras_pooling import ops
+from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, saveable
-from keras_pooling.layers.masking import Pool, WindowPooling
-from keras_pooling.ops import seeds
-from keras_pooling.ops.backends.probing import in_keras_loop
+from keras_pooling.layers.masking import Pool
+from keras_pooling.layers.seeding import SeededPooling, inference_draw
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
-from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Draw, Windows
 from keras_pooling.ops.geometry import fractional
 
-inference_draw = contextvars.ContextVar("inference_draw", default=0)
-"""The draw that layers use outside training. Only an ensemble sets another."""
 
-
-class FractionalPooling(WindowPooling):
+class FractionalPooling(SeededPooling):
     """Pooling over regions that are drawn anew at each training step."""
 
-    _op: ClassVar[Any]
     _keywords: ClassVar[tuple[str, ...]] = (
         "pooling_ratio",
         "output_size",
         "boundaries",
         "pseudo_random",
         "overlapping",
-        "seed",
         "per_sample",
         "rounding",
     )
@@ -54,7 +46,7 @@ class FractionalPooling(WindowPooling):
         rounding: str,
         **kwargs: Any,
     ) -> None:
-        super().__init__(data_format, **kwargs)
+        super().__init__(data_format, seed, **kwargs)
         goal = fractional.target(self.rank, pooling_ratio, output_size, boundaries, rounding)
         self.pooling_ratio, self.output_size = goal.pooling_ratio, goal.output_size
         self.rounding = goal.rounding
@@ -65,41 +57,10 @@ class FractionalPooling(WindowPooling):
         self.per_sample = arguments.flag("per_sample", per_sample)
         if self.per_sample and self.boundaries:
             raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
-        self._picked_seed = seed is None
-        self._seed = seeds.fresh() if seed is None else seeds.number(seed)
-        self.seed_generator = keras.random.SeedGenerator(self._seed)
 
     @property
-    def seed(self) -> int:
-        return self._seed
-
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        """Training starts again from the first draw of the new seed."""
-        self._restart(seeds.number(seed))
-        self._picked_seed = False
-
-    def _restart(self, seed: int) -> None:
-        self._seed = seed
-        self.seed_generator.state.assign([seed, 0])
-
-    def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(store)
-        store["seed"] = np.array(self.seed, np.int32)
-
-    def load_own_variables(self, store: Any) -> None:
-        """The seed is no weight, so that files and lists of weights without it still fit."""
-        entries = {name: store[name] for name in store.keys()}  # noqa: SIM118 (it is no dict)
-        seed = seeds.number(entries.pop("seed", self.seed))
-        super().load_own_variables(entries)
-        if seed != self.seed and self._picked_seed:
-            self._restart(seed)
-        elif seed != self.seed and not self.boundaries:
-            warnings.warn(
-                f"Layer {self.name!r} keeps the seed {self.seed} that it was given, so its regions "
-                f"are not those of the saved model. To have those, set its `seed` to {seed}.",
-                stacklevel=1,
-            )
+    def _draws(self) -> bool:  # type: ignore[override]
+        return not self.boundaries
 
     @property
     def _varies(self) -> bool:
@@ -125,20 +86,6 @@ class FractionalPooling(WindowPooling):
             for a, n in enumerate(sizes)
         ]
 
-    def _next_draw(self) -> Array:
-        """As `SeedGenerator.next`, which would upload its increment to a GPU at each step."""
-        state = self.seed_generator.state
-        seed = state.value * 1  # a copy
-        state.assign(seed + keras.ops.cast(keras.ops.arange(2), state.dtype))
-        return seed
-
-    def _inference_seed(self) -> Any:
-        """A constant, as exports need, unless a weights file could change it after the trace."""
-        traces = keras.backend.backend() != "torch"  # `torch.compile` notices a changed int
-        if traces and self._picked_seed and not self.boundaries and in_keras_loop():
-            return self.seed_generator.state.value[0]
-        return self.seed
-
     def _bound(self, training: Any) -> Pool:
         options = self._arguments()
         if training and self._varies:
@@ -147,6 +94,17 @@ class FractionalPooling(WindowPooling):
             draw = inference_draw.get() if self._varies else 0
             options.update(seed=(self._inference_seed(), draw), per_sample=False)
         return functools.partial(self._op, **options)
+
+    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
+        goal, sizes = self._target(), call.inputs[0].shape[self._spatial]
+        if self.boundaries:
+            regions = fractional.given(HOST, goal, sizes, self.overlapping)
+        else:
+            seeds = np.array([self.seed, call.draw if self._varies else 0], np.int32)
+            how = Draw(self.pseudo_random, self.overlapping, per_sample=False)
+            regions = fractional.drawn(HOST, goal, sizes, seeds, how, None)
+        windows = Windows(self._spatial.start, regions.axes, draw=regions.draw)
+        return stock.KnownWindows.of(windows, regions.runtime_tables)
 
 
 class FractionalMaxPooling(FractionalPooling):
@@ -184,7 +142,7 @@ class FractionalMaxPooling(FractionalPooling):
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
             seed: An int in `[0, 2**31)`. With `None` the layer picks one, saves it, and takes
-                that of any weights file that it loads.
+                that of any weights file or checkpoint that it loads.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.
@@ -248,7 +206,7 @@ class FractionalAveragePooling(FractionalPooling):
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
             seed: An int in `[0, 2**31)`. With `None` the layer picks one, saves it, and takes
-                that of any weights file that it loads.
+                that of any weights file or checkpoint that it loads.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             deterministic: Uses draw 0 in training too.
             per_sample: In training, each sample of a batch gets regions of its own.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers import masking
+from keras_pooling.layers import masking, stock
 from keras_pooling.layers.base import Shape, SpatialPooling, bound, saveable, step
 from keras_pooling.ops import global_pooling
 from keras_pooling.ops.core import arguments, dtypes
@@ -14,6 +14,8 @@ from keras_pooling.ops.core.arrays import Array
 
 _LEAST = 1e-37
 """Near the least normal float32. Some devices read a smaller number as 0."""
+_TORCH_KEY = "exponent"
+"""The name of GeM's `p` among the parameters of a torch module."""
 
 
 class GlobalPooling(SpatialPooling):
@@ -32,16 +34,42 @@ class GlobalPooling(SpatialPooling):
     def _pool(self, x: Array, kept: Array | None) -> Array:
         raise NotImplementedError
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and _is_mask(args[1]):
+            return super().__call__(args[0], mask=args[1], **kwargs)
+        return super().__call__(*args, **kwargs)
+
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
+        if _is_mask(training) and mask is None:
+            training, mask = None, training
+        inputs, mask = self._padded(inputs, mask)
         kept = masking.cells(self, inputs, mask) if masking.covers_cells(mask) else None
         with step(training):
             y = self._pool(inputs, kept)
         return y[(slice(None),) * self._spatial.start + (None,) * self.rank] if self.keepdims else y
 
+    @property
+    def _pooled_dims(self) -> tuple[int, ...]:
+        return tuple(range(self._spatial.start, self._spatial.stop))
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        return ()
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        kind = getattr(keras.layers, f"Global{self._kind}Pooling{self.rank}D")
+        return kind(self.data_format, self.keepdims, dtype=dtype)
+
+
+def _is_mask(argument: Any) -> bool:
+    """Keras's global average takes the mask as its second argument, where ours has `training`."""
+    return len(getattr(argument, "shape", ())) > 0
+
 
 class GlobalMaxPooling(GlobalPooling):
     _keywords = ("keepdims", "propagate_nans")
     _selects = True
+    _twin_takes_integers = True
+    _replaces = "global"
 
     def __init__(
         self,
@@ -80,6 +108,8 @@ class GlobalMaxPooling(GlobalPooling):
 
 
 class GlobalAveragePooling(GlobalPooling):
+    _replaces = "global"
+
     def __init__(
         self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
     ) -> None:
@@ -101,6 +131,23 @@ class GlobalAveragePooling(GlobalPooling):
 
     def _pool(self, x: Array, kept: Array | None) -> Array:
         return global_pooling.average(x, kept, self.data_format)
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        # Keras's layer would misread the mask of whole samples that `TimeDistributed` passes.
+        return None if call.mask_rank == 1 else super()._keras_layer(call, dtype)
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        return keras.ops.mean(call.inputs[0], self._pooled_dims, self.keepdims)
+
+    def _masked_stock_ops(self, call: stock.Call) -> Any:
+        if self.rank > 1 or call.inputs[0].dtype not in dtypes.FLOATS:
+            return super()._masked_stock_ops(call)
+        # The layer casts, because `keras.ops.cast` would lose the mask.
+        mean: Any = self._keras_layer(call, dtypes.widened(self._dtype(call.inputs[0])))
+        y = mean(call.inputs[0])
+        return keras.ops.where(
+            keras.ops.equal(y, y), y, 0
+        )  # a wholly masked sample gives NaN there
 
 
 class GeneralizedMeanPooling(GlobalPooling):
@@ -142,6 +189,15 @@ class GeneralizedMeanPooling(GlobalPooling):
             dtype=dtypes.widened(dtypes.averaged(self.variable_dtype)),
             autocast=False,
         )
+        # Keras lists a layer's weights for torch only when it builds it or a Keras model holds it.
+        if type(self.p.value).__name__ == "Parameter":
+            self.register_parameter(_TORCH_KEY, self.p.value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The state dicts of version 0.2.0 lack this key."""
+        if _TORCH_KEY in self._parameters:
+            state_dict.setdefault(prefix + _TORCH_KEY, self.p.value)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "p": self._first_p}
@@ -149,6 +205,18 @@ class GeneralizedMeanPooling(GlobalPooling):
     def _pool(self, x: Array, kept: Array | None) -> Array:
         p = keras.ops.convert_to_tensor(self.p)
         return global_pooling.generalized_mean(x, kept, self.data_format, p, self.epsilon)
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
+        return None
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        """The powers are scaled, so that none overflows. `p` becomes a constant."""
+        x, p = keras.ops.maximum(call.inputs[0], self.epsilon), float(self.p.numpy())
+        dims = self._pooled_dims
+        unit = keras.ops.max(x, dims, keepdims=True)
+        mean = keras.ops.mean(keras.ops.power(x / unit, p), dims, keepdims=True)
+        y = unit * keras.ops.power(mean, 1 / p)
+        return y if self.keepdims else keras.ops.squeeze(y, dims)
 
 
 def _positive(name: str, value: Any) -> float:

@@ -5,11 +5,12 @@ from typing import Any, TypeAlias
 
 import keras
 
+from keras_pooling.layers import stock
 from keras_pooling.layers.base import SpatialPooling, saveable, step
-from keras_pooling.ops import adaptive, backends, entry
+from keras_pooling.ops import adaptive, masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING, unbroken
+from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
@@ -44,34 +45,11 @@ def _channel_axis(layer: SpatialPooling) -> int:
     return 2 if layer.data_format == "channels_last" else 1
 
 
-@entry.op
-def filled(x: Array, kept: Array, value: float = 0) -> Array:
-    # Keras's own `where` turns an infinity that it does not select into NaN, once in ONNX.
-    backend, x = backends.adopt(x)
-    xp = backend.arrays(x)
-    return xp.where(kept, x, bool(value) if xp.dtype(x) == "bool" else value)
-
-
-@entry.op
-def _filled_within_stretches(x: Array, kept: Array, value: float) -> Array:
-    return filled(x, kept, value) if unbroken(backends.of(kept).arrays(kept), kept) is None else x
-
-
-def _filled_for(pool: Pool, x: Array, kept: Array, value: float = 0) -> Array:
-    """`x` with `value` in every masked step that a window holds."""
-    return (_filled_within_stretches if isinstance(pool, OverStretches) else filled)(x, kept, value)
-
-
-def masked_max(pool: Pool, x: Array, kept: Array, indexed: bool = False) -> Any:
-    lowest = dtypes.lowest(keras.backend.standardize_dtype(x.dtype))
-    if not indexed:
-        reached = pool(keras.ops.cast(kept, "float32")) > 0
-        return filled(pool(_filled_for(pool, x, kept, lowest)), reached)
-    flags, first_kept = pool(keras.ops.cast(kept, "float32"))
-    y, indices = pool(_filled_for(pool, x, kept, lowest))
-    # Where the kept steps are all as low as the filling, a masked one may have come first.
-    indices = keras.ops.where(keras.ops.equal(y, lowest), first_kept, indices)
-    return filled(y, flags > 0), indices
+def masked_max(layer: SpatialPooling, pool: Pool, x: Array, kept: Array) -> Any:
+    dim, lowest = layer._spatial.start, dtypes.lowest(keras.backend.standardize_dtype(x.dtype))
+    left, *_ = keras.tree.flatten(pool(masks.steps_left(kept, dim)))
+    maxima = keras.tree.flatten(pool(masks.filled(x, kept, lowest)))
+    return masks.finish_maxima(x, left, dim, *maxima)
 
 
 def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False) -> Any:
@@ -81,12 +59,12 @@ def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False)
     reached = share > 0
     if counts_padding:
         share = share + (1 - pool(keras.ops.ones_like(weights)))
-    x = _filled_for(pool, keras.ops.cast(x, dtypes.widened(dtype)), kept)
-    return keras.ops.cast(pool(x) / filled(share, reached, 1), dtype)
+    x = masks.filled(keras.ops.cast(x, dtypes.widened(dtype)), kept)
+    return keras.ops.cast(pool(x) / masks.filled(share, reached, 1), dtype)
 
 
 def follows(layer: SpatialPooling, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
-    """Reads `follow_mask`, for a layer that pools to these lengths."""
+    """Reads `follow_mask`, for a layer that pools to these sizes."""
     if not arguments.flag("follow_mask", follow_mask):
         return False
     if layer.rank > 1:
@@ -124,6 +102,10 @@ class _Masker(keras.Layer):
 _masker = _Masker(name="pooled_mask", autocast=False)
 
 
+def with_mask(x: Array, mask: Array) -> Array:
+    return _masker([x, mask])
+
+
 @saveable
 class DeferredMask(keras.Operation):
     """A pooled mask in a graph, where Keras before 3.16 wants every mask to have a parent.
@@ -150,16 +132,16 @@ class WindowPooling(SpatialPooling):
         self.supports_masking = self.rank == 1
 
     def _bound(self, training: Any) -> Pool:
-        """The op of this call."""
+        """Returns the op, bound to the arguments of this call."""
         raise NotImplementedError
 
-    def _fitted(self, pool: Pool, kept: Array) -> Pool:
-        """The op for this mask."""
+    def _for_mask(self, pool: Pool, kept: Array) -> Pool:
+        """Returns the op that serves this mask, for a layer whose windows depend on it."""
         return pool
 
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Any:
         if self._selects:
-            return masked_max(pool, x, kept, self.return_indices)
+            return masked_max(self, pool, x, kept)
         return masked_mean(pool, x, kept)
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
@@ -168,13 +150,23 @@ class WindowPooling(SpatialPooling):
             if not applies(self, mask):
                 return pool(inputs)
             kept = cells(self, inputs, mask)
-            pool = self._fitted(pool, kept)
+            pool = self._for_mask(pool, kept)
             outputs = self._masked(pool, inputs, kept)
             if training:
                 # Regions may be drawn for this call alone, so `compute_mask` would come too late.
                 # Keras keeps the mask that an output already has.
-                _masker([keras.tree.flatten(outputs)[0], self._pooled_mask(pool, kept)])
+                with_mask(keras.tree.flatten(outputs)[0], self._pooled_mask(pool, kept))
         return outputs
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        if self.return_indices:
+            return stock.with_indices(call.inputs[0], self._known_windows(call))
+        return super()._stock_ops(call)
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        if not call.inputs or None in call.inputs[0].shape[self._spatial]:
+            return None
+        return self._known_windows(call).as_one_layer(self._kind, dtype)
 
     def _pooled_mask(self, pool: Pool, kept: Array) -> Array:
         found = pool(keras.ops.cast(kept, "float32"))
@@ -188,5 +180,5 @@ class WindowPooling(SpatialPooling):
             pooled = DeferredMask(length)(inputs)
         else:
             kept = cells(self, inputs, mask)
-            pooled = self._pooled_mask(self._fitted(self._bound(training=False), kept), kept)
+            pooled = self._pooled_mask(self._for_mask(self._bound(training=False), kept), kept)
         return (pooled, None) if self.return_indices else pooled

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import keras
+
 from keras_pooling import ops
-from keras_pooling.layers import masking
-from keras_pooling.layers.base import Shape, SpatialPooling, bound, saveable, step
-from keras_pooling.ops import backends
+from keras_pooling.layers import masking, stock
+from keras_pooling.layers.base import Shape, SpatialPooling, bound, is_ragged, saveable, step
+from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
@@ -90,27 +92,36 @@ class SpatialPyramidPooling(SpatialPooling):
             return x
         return self._pool((*[None] * (self.rank - 1), finest))(x)
 
-    def _level(self, x: Array, level: tuple[int, ...], mask: Array | None) -> Array:
+    def _masked_level(self, x: Array, level: tuple[int, ...], kept: Array, follows: bool) -> Array:
         pool = self._pool(level)
-        if not masking.applies(self, mask):
-            y = pool(x)
-        else:
-            masked = masking.masked_max if self._selects else masking.masked_mean
-            kept = masking.cells(self, x, mask)
-            if self.follow_mask:
-                pool = masking.OverStretches(self, kept, *level, propagate_nans=self.propagate_nans)
-            y = masked(pool, x, kept)
-        xp = backends.of(y).arrays(y)  # on torch, `keras.ops` would narrow 64-bit types
-        if self.data_format == "channels_first":
-            y = xp.transpose(y, (0, *range(2, self.rank + 2), 1))
-        shape = xp.shape(y)
-        return xp.reshape(y, (shape[0], math.prod(level) * shape[-1]))
+        if follows:
+            pool = masking.OverStretches(self, kept, *level, propagate_nans=self.propagate_nans)
+        if self._selects:
+            return masking.masked_max(self, pool, x, kept)
+        return masking.masked_mean(pool, x, kept)
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
-        with step(training):
-            x = self._narrowed(inputs) if not masking.applies(self, mask) else inputs
-            levels = [self._level(x, level, mask) for level in self.levels]
-        return backends.of(levels[0]).arrays(levels[0]).module.concat(levels, axis=1)
+        follows = self.follow_mask or is_ragged(inputs)  # a ragged row has no padding to pool over
+        x, mask = self._padded(inputs, mask) if self.rank == 1 else (inputs, mask)
+        with step(training), arguments.renamed(output_size="levels"):
+            if masking.applies(self, mask):
+                kept = masking.cells(self, x, mask)
+                levels = [self._masked_level(x, level, kept, follows) for level in self.levels]
+            else:
+                x = self._narrowed(x)
+                levels = [self._pool(level)(x) for level in self.levels]
+        return adaptive.joined_levels(levels, self.data_format)
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        return shape[1:]
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        x, first, rows = call.inputs[0], self._spatial.start, []
+        for level in self.levels:
+            known = stock.KnownWindows.adaptive(first, x.shape[self._spatial], level)
+            y = stock.flattened(stock.pooled(x, known, self._kind), first)
+            rows.append(keras.ops.reshape(y, (-1, math.prod(y.shape[1:]))))
+        return keras.ops.concatenate(rows, 1) if len(rows) > 1 else rows[0]
 
 
 @saveable

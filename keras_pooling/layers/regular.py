@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
+
+import keras
 
 from keras_pooling import ops
-from keras_pooling.layers import masking
+from keras_pooling.layers import masking, stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.ops import masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.geometry import grids, sliding
 
 _WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")
 
 
 class RegularPooling(WindowPooling):
-    _op: ClassVar[Any]
+    count_include_pad = False
+    divisor_override: int | None = None
 
     def __init__(
         self,
@@ -39,7 +45,8 @@ class RegularPooling(WindowPooling):
         self._rules()  # refuses padding that the window cannot reach across
 
     def _rules(self) -> tuple[sliding.Sliding, ...]:
-        return sliding.rules(self.rank, *(getattr(self, name) for name in _WINDOWS))
+        windows = (getattr(self, name) for name in (*_WINDOWS, "count_include_pad"))
+        return sliding.rules(self.rank, *windows)
 
     def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         rules = self._rules()
@@ -48,11 +55,29 @@ class RegularPooling(WindowPooling):
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())
 
+    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
+        axes = sliding.axes(HOST, self._rules(), call.inputs[0].shape[self._spatial])
+        windows = Windows(self._spatial.start, axes, divisor=self.divisor_override)
+        return stock.KnownWindows.of(windows)
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        """If the arguments are those that Keras has, its layer serves inputs of every size."""
+        named = {"valid": not self.ceil_mode, "same": not self.count_include_pad}
+        if (
+            named.get(str(self.padding))
+            and max(self.dilation_rate) == 1
+            and not self.divisor_override
+        ):
+            kind = getattr(keras.layers, f"{self._kind}Pooling{self.rank}D")
+            return kind(self.pool_size, self.strides, self.padding, self.data_format, dtype=dtype)
+        return super()._keras_layer(call, dtype)
+
 
 class MaxPooling(RegularPooling):
     _op = staticmethod(ops.max_pool)
     _keywords = (*_WINDOWS, "propagate_nans", "return_indices")
     _selects = True
+    _replaces = "windowed"
 
     def __init__(
         self,
@@ -100,6 +125,7 @@ class MaxPooling(RegularPooling):
 class AveragePooling(RegularPooling):
     _op = staticmethod(ops.average_pool)
     _keywords = (*_WINDOWS, "count_include_pad", "divisor_override")
+    _replaces = "windowed"
 
     def __init__(
         self,
@@ -147,7 +173,7 @@ class AveragePooling(RegularPooling):
 
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
         if self.divisor_override is not None:
-            return pool(masking.filled(x, kept))
+            return pool(masks.filled(x, kept))
         return masking.masked_mean(pool, x, kept, self.count_include_pad)
 
 
@@ -195,10 +221,28 @@ class LpPooling(RegularPooling):
         self.p = arguments.exponent(p)
 
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
-        return pool(masking.filled(x, kept))
+        return pool(masks.filled(x, kept))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}  # for JSON
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
+        return None
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        """A window's norm is the norm of its rows' norms. Each is scaled, so nothing overflows."""
+        x, p = keras.ops.abs(call.inputs[0]), self.p
+        for dim, axis, table in self._known_windows(call).last_first():
+            cells, real = grids.side_by_side(axis, table)
+            values = keras.ops.take(x, cells, axis=dim)
+            x = keras.ops.max(values, axis=dim + 1)
+            if p < math.inf:
+                unit = keras.ops.expand_dims(keras.ops.where(x > 0, x, 1), dim + 1)
+                powers = keras.ops.power(values / unit, p)
+                if not real.all():
+                    powers = powers * stock.beside(real, dim, self.rank + 2).astype("float32")
+                x = x * keras.ops.power(keras.ops.sum(powers, axis=dim + 1), 1 / p)
+        return x
 
 
 @saveable

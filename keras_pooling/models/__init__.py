@@ -1,1 +1,1 @@
-"""Functions of whole Keras models."""
+"""Functions of whole models. They know no kind of pooling: each layer declares its own twin."""

@@ -7,8 +7,8 @@ import keras
 
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.base import Pooling
-from keras_pooling.models.rebuilding import layers_within
-from keras_pooling.ops import engines, seeds
+from keras_pooling.models.traversal import layers_within
+from keras_pooling.ops import routing, seeds
 from keras_pooling.ops.core import arguments
 
 _KEPT = "_keras_pooling_ensemble"
@@ -71,9 +71,9 @@ def _compiled(model: keras.Layer, passes: int, seed: int) -> Averaged:
     if not isinstance(model, keras.Model):
         return Averaged(model, passes, seed)
     model.make_predict_function()  # it is lazy, and `compile` replaces it
-    within = list(layers_within(model))
+    within = layers_within(model)
     options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
-    made_for = [passes, seed, options, engines.requested(), model.predict_function, within]
+    made_for = [passes, seed, options, routing.requested(), model.predict_function, within]
     made_for += [layer.get_config() for layer in within if isinstance(layer, Pooling)]
     kept = vars(model).get(_KEPT)
     if kept is None or kept.made_for != made_for:

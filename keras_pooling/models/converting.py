@@ -1,47 +1,75 @@
-"""Converts whole models between Keras's pooling layers and ours."""
+"""Replaces layers in whole models: any by any, Keras's pooling by ours, and ours by Keras's."""
 
+import inspect
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_pooling import layers
-from keras_pooling.layers import (
-    averaged,
-    blur,
-    channel,
-    fractional,
-    global_pooling,
-    pyramid,
-    regular,
-    unpool,
-)
-from keras_pooling.layers.base import Pooling
-from keras_pooling.models import counterparts, twins
-from keras_pooling.models.rebuilding import Rebuilder, layers_within, mask_of
-from keras_pooling.models.twins import Box
-from keras_pooling.ops.core import dtypes
-
-_OURS = {
-    getattr(keras.layers, name): getattr(layers, name)
-    for kind in ("Max", "Average", "AdaptiveMax", "AdaptiveAverage")
-    for name in (f"{kind}Pooling{rank}D" for rank in (1, 2, 3))
-    if hasattr(keras.layers, name)
-}
-"""Keras's classes, and ours of the same name. Older versions have no adaptive ones."""
+from keras_pooling.models import copying, rebuilding, twins
+from keras_pooling.models.traversal import is_graph, layers_within, library_class, overrides
+from keras_pooling.ops.core import arguments
 
 
-def from_keras(model: keras.Model) -> keras.Model:
-    """A copy of a model, with Keras's max, average and adaptive pooling layers replaced by ours.
+def replace_layers(
+    model: keras.Model,
+    replacement: Callable[[keras.Layer], keras.Layer | None],
+    *,
+    share_weights: bool = False,
+) -> keras.Model:
+    """Returns a model like the given one, with some of its layers replaced.
 
-    Names and weights are kept, so the model's weights files still load. Unlike Keras's layers, ours
-    respect a mask in 1-D.
+    Later layers take the new shapes. Names, weights, vocabularies, ties between layers, what is
+    frozen and the compile settings are kept, and the optimizer is fresh. A layer that cannot be
+    copied, or whose weights no longer fit, is named in a `ValueError`.
 
     Args:
-        model: A Sequential or Functional model, which is left as it was. It may hold nested models
-            and wrapped layers.
+        model: A Sequential or Functional model, which is left as it was.
+        replacement: Is called once for each layer, at any depth of nested models,
+            `TimeDistributed`, `Pipeline` and ensembles. It returns a new layer, which is given the
+            old one's name, or `None` to keep the old one.
+        share_weights: Keeps the very same layers wherever none is replaced, instead of copies.
+            That works for any custom code, but training either model then changes both, and a
+            shared layer's `output` still belongs to the old model.
 
     Returns:
-        The new model, compiled as the old one was but with a fresh optimizer.
+        The new model.
+
+    Example:
+        >>> import keras, keras_pooling
+        >>> model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.MaxPooling2D()])
+        >>> def fractional(layer):
+        ...     if isinstance(layer, keras.layers.MaxPooling2D):
+        ...         return keras_pooling.layers.FractionalMaxPooling2D(1.5)
+        >>> keras_pooling.replace_layers(model, fractional).output_shape
+        (None, 5, 5, 3)
+    """
+    rebuilding.check_model(model)
+    if not callable(replacement) or isinstance(replacement, keras.Layer):
+        raise arguments.refusal(
+            "replacement", "must be a function of a layer", replacement, TypeError
+        )
+    return _Replacer(model, replacement, share_weights).rebuild(model)
+
+
+def from_keras(
+    model: keras.Model, *, include_global: bool = False, share_weights: bool = False
+) -> keras.Model:
+    """Returns a model like the given one, with Keras's max, average and adaptive pooling made ours.
+
+    It keeps all that `replace_layers` does, so the model's weights files still load. Pooling that
+    it cannot reach, as inside a custom layer, stays and is named in a warning. Our layers respect a
+    mask that Keras's ignore, and change the predictions there.
+
+    Args:
+        model: A Sequential or Functional model, which is left as it was.
+        include_global: Also replaces Keras's global pooling layers.
+        share_weights: As in `replace_layers`.
+
+    Returns:
+        The new model.
 
     Example:
         >>> import keras, keras_pooling
@@ -49,22 +77,52 @@ def from_keras(model: keras.Model) -> keras.Model:
         >>> type(keras_pooling.from_keras(model).layers[0]).__module__
         'keras_pooling.layers.regular'
     """
-    return _FromKeras().rebuild(model)
+    wanted = (
+        ("windowed", "global")
+        if arguments.flag("include_global", include_global)
+        else ("windowed",)
+    )
+    classes = {getattr(layers, name) for name in layers.__all__}
+    ours = {getattr(keras.layers, k.__name__, None): k for k in classes if k._replaces in wanted}
+
+    def replacement(layer: keras.Layer) -> keras.Layer | None:
+        kind = library_class(layer)
+        if kind not in ours or overrides(layer) or layer.weights:
+            return None
+        names = inspect.signature(kind.__init__).parameters.keys() - {"self", "kwargs"}
+        made = ours[kind](**{name: getattr(layer, name) for name in names})
+        copying.carry(("activity_regularizer", "autocast", "dtype_policy"), layer, made)
+        return made
+
+    made = replace_layers(model, replacement, share_weights=share_weights)
+    within = layers_within(made)
+    left = [layer.name for layer in within if library_class(layer) in ours]
+    for graph in filter(is_graph, within):
+        operations = getattr(graph, "operations", ())
+        left += [op.name for op in operations if type(op).__name__.endswith("Pool")]
+    if left:
+        warnings.warn(
+            f"`from_keras` has left this pooling of Keras's as it is: {', '.join(left)}. It does "
+            "not replace layers inside custom code, subclasses with code of their own, or "
+            "`keras.ops`. Use `keras_pooling.layers` there yourself.",
+            stacklevel=2,
+        )
+    return made
 
 
-def to_keras(model: keras.Model) -> keras.Model:
-    """A model's twin for inference, of stock Keras layers and ops alone.
+def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
+    """Returns a model's twin for inference, in which stock Keras layers and ops stand for ours.
 
     It predicts the same for finite input, loads where this package is not installed, and converts
     wherever Keras's own layers do. A layer that Keras has becomes that layer; any other becomes a
-    small nested model of the same name, which needs known sizes and no mask.
+    small nested model of the same name. A layer that has no twin is named in a `ValueError`.
 
     Args:
-        model: A Sequential or Functional model, which is left as it was. It may hold nested models
-            and wrapped layers.
+        model: A Sequential or Functional model, which is left as it was.
+        share_weights: As in `replace_layers`.
 
     Returns:
-        The twin, with a copy of the weights. Fractional regions are those of `predict`.
+        The twin, which keeps all that `replace_layers` does. Its regions are those of `predict`.
 
     Example:
         >>> import keras, keras_pooling
@@ -73,128 +131,42 @@ def to_keras(model: keras.Model) -> keras.Model:
         >>> twin.output_shape
         (None, 6, 6, 3)
     """
-    return _ToKeras().rebuild(model)
+    rebuilding.check_model(model)
+    return twins.TwinBuilder(model, share_weights).rebuild(model)
 
 
-class _FromKeras(Rebuilder):
-    def replacement(self, layer: keras.Layer, inputs: Any, name: str) -> keras.Layer | None:
-        ours = _OURS.get(type(layer))
-        return ours and ours.from_config(layer.get_config())
+class _Replacer(rebuilding.Rebuilder):
+    def __init__(self, model: keras.Model, replacement: Any, share_weights: bool) -> None:
+        super().__init__(share_weights)
+        self._old = {id(layer) for layer in layers_within(model)}
+        self._new: dict[int, keras.Layer | None] = {}
+        self._named: set[int] = set()
+        self._ask_within(model, replacement)
 
+    def _ask_within(self, model: keras.Layer, replacement: Any) -> None:
+        for layer in rebuilding.parts(model) or ():
+            if id(layer) not in self._new:
+                new = self._new[id(layer)] = self._checked(layer, replacement(layer))
+                if new is None:
+                    self._ask_within(layer, replacement)
 
-def _no_twin(layer: keras.Layer, reason: str, remedy: str) -> ValueError:
-    return ValueError(
-        f"Layer {layer.name!r} ({type(layer).__name__}) has no twin in stock Keras, because "
-        f"{reason}. {remedy}."
-    )
-
-
-class _ToKeras(Rebuilder):
-    def __init__(self) -> None:
-        super().__init__()
-        self._boxes: dict[int, tuple[Any, Box]] = {}
-        """By a symbolic tensor's id: the tensor, and the windows whose indices it holds."""
-        self._masked: dict[int, Any] = {}
-        """The inputs of nested models that are called with a mask."""
-        self._draw = 0
-        """That of the fractional layers. It is another in each pass of an ensemble."""
-
-    def carry(self, old: Any, new: Any) -> None:
-        if id(old) in self._boxes:
-            self._boxes[id(new)] = new, self._boxes[id(old)][1]
-        if mask_of(old) is not None or id(old) in self._masked:
-            self._masked[id(new)] = new
-
-    def check_mask(self, layer: keras.Layer) -> None:
-        if isinstance(layer, Pooling) and layer.supports_masking:
-            remedy = "Export the model as it is, or build it without the mask"
-            raise _no_twin(layer, "it is given a mask, which Keras's pooling ignores", remedy)
-
-    def copy(self, layer: Any) -> Any:
-        if any(isinstance(held, Pooling) for held in layers_within(layer)):
-            remedy = "Build it as a Sequential or Functional model"
-            raise _no_twin(layer, "it calls keras_pooling's layers from code of its own", remedy)
-        return super().copy(layer)
-
-    def replacement(self, layer: keras.Layer, inputs: Any, name: str) -> keras.Layer | None:
-        if isinstance(layer, averaged.Averaged):
-            return self._side_by_side(layer, inputs, name)
-        if not isinstance(layer, Pooling):
+    def _checked(self, layer: keras.Layer, new: Any) -> keras.Layer | None:
+        if new is None or new is layer:
             return None
-        if not type(layer).call.__module__.startswith("keras_pooling."):
-            raise _no_twin(layer, "it overrides `call`", "Move that code to a layer of its own")
-        tensors = [x for x in keras.tree.flatten(inputs) if x is not None]
-        if any(mask_of(x) is not None or id(x) in self._masked for x in tensors):
-            self.check_mask(layer)
-        floating = all(x.dtype in dtypes.FLOATS for x in tensors[:1])
-        fits = floating or isinstance(layer, global_pooling.GlobalMaxPooling)
-        if fits and (stock := counterparts.stock_layer(layer, inputs, name, self._draw)):
-            return stock
-        if not tensors or None in counterparts.needed_sizes(layer, tensors):
-            remedy = "Give the model an `Input` with fixed sizes"
-            raise _no_twin(layer, "its windows depend on a size that is unknown", remedy)
-        entered = [self._entered(x) for x in tensors]
-        outputs = self._twin(layer, *entered)
-        return keras.Model(entered if len(entered) > 1 else entered[0], outputs, name=name)
+        if not isinstance(new, keras.Layer):
+            rule = f"must return a layer or None, but did not for {layer.name!r}"
+            raise arguments.refusal("replacement", rule, new, TypeError)
+        if id(new) not in self._old and id(new) not in self._named:
+            self._named.add(id(new))
+            new.name = layer.name
+            if not (layer.trainable or new.weights):
+                new.trainable = False
+        return new
 
-    def _side_by_side(self, layer: averaged.Averaged, inputs: Any, name: str) -> keras.Model:
-        """The mean of a twin for each pass of an ensemble. They share all that stays the same."""
-        if inputs is None:
-            raise _no_twin(layer, "its input's sizes are unknown", "Give the model an `Input`")
-        parts = [list(layers_within(part)) for part in getattr(layer.model, "layers", ())]
-        varying = {id(layer.model)}
-        for within in parts:
-            if any(isinstance(held, fractional.FractionalPooling) for held in within):
-                varying.update(map(id, within))
-        entered = keras.tree.map_structure(lambda x: self._entered(x, x.name), inputs)
-        passes, outer = [], self._draw
-        for self._draw in layer.draws:
-            self._made = {key: made for key, made in self._made.items() if key[0] not in varying}
-            # `call` lays a pass out in this graph: Keras cannot load a layer that two models share.
-            passes.append(self._new(layer.model, entered).call(entered))
-        self._draw = outer
-        outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
-        return keras.Model(entered, outputs, name=name)
+    def replaces(self, layer: keras.Layer) -> bool:
+        return self._new.get(id(layer)) is not None
 
-    def _twin(self, layer: Any, x: Any, *others: Any) -> Any:
-        """Stock pooling takes floats alone, and rounds sums in 16 bits."""
-        dtype = layer._dtype(x)
-        if x.dtype in dtypes.FLOATS or not layer._selects:
-            x = _cast(_cast(x, dtype), dtype if layer._selects else dtypes.widened(dtype))
-        elif dtypes.itemsize(dtype) < dtypes.itemsize("float32"):
-            x = _cast(x, "float32")
-        else:
-            remedy = "Cast the input to floats first"
-            raise _no_twin(layer, f"Keras's pooling cannot take {dtype}", remedy)
-        kind = "Max" if layer._selects else "Average"
-        if isinstance(layer, unpool.MaxUnpooling):
-            return _cast(self._unpooled(layer, x, *others), dtype)
-        if isinstance(layer, pyramid.SpatialPyramidPooling):
-            return _cast(counterparts.as_pyramid(layer, x, kind), dtype)
-        if isinstance(layer, global_pooling.GlobalPooling):
-            return _cast(counterparts.globally(layer, x), dtype)
-        if isinstance(layer, blur.BlurPooling):
-            return _cast(twins.blurred(x, layer._spatial.start, layer._rules()), dtype)
-        box = counterparts.box_of(layer, x.shape, self._draw)
-        if layer.return_indices:
-            y, indices = twins.with_indices(x, box)
-            self._boxes[id(indices)] = indices, box
-            return _cast(y, dtype), indices
-        if isinstance(layer, channel.ChannelPooling):
-            return _cast(twins.across_channels(x, box, kind), dtype)
-        if isinstance(layer, regular.LpPooling):
-            return _cast(twins.norms(x, box, layer.p), dtype)
-        return _cast(twins.pooled(x, box, kind, x.dtype), dtype)
-
-    def _unpooled(self, layer: Any, values: Any, indices: Any, like: Any = None) -> Any:
-        sizes = layer.output_size or like.shape[layer._spatial]
-        _, box = self._boxes.get(id(indices), (None, None))
-        box = box if box and box.windows.input_sizes == sizes else None
-        if box is None and values.shape[0] is None:
-            reason = "its indices do not come straight from the pooling that it undoes"
-            raise _no_twin(layer, reason, "Give the model an `Input` with a fixed `batch_size`")
-        return twins.unpooled(values, indices, sizes, layer._spatial.start, box)
-
-
-def _cast(x: Any, dtype: str) -> Any:
-    return x if x.dtype == dtype else keras.ops.cast(x, dtype)
+    def replacement(self, layer: keras.Layer, inputs: Any, mask: Any) -> keras.Layer:
+        new: Any = self._new[id(layer)]
+        holds_old = any(id(each) in self._old for each in layers_within(new))
+        return self.unchanged(new, inputs) if holds_old else new

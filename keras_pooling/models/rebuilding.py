@@ -1,159 +1,241 @@
-"""Builds a model anew with some of its layers replaced, and a copy of every other."""
+"""Builds a model anew with some of its layers replaced. The others are shared or copied."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_pooling.layers.averaged import Averaged
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.models import copying, settings
+from keras_pooling.models.traversal import has_own_call, is_functional, is_graph, layers_within
+from keras_pooling.ops.core import arguments
 
-_Functional = type(keras.Model(_probe := keras.Input(()), _probe))
-"""Keras does not export this class."""
-
-
-def layers_within(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """The layer and, at any depth, those that it holds."""
-    seen: set[int] = set()
-    waiting: list[Any] = [layer]
-    while waiting:  # `keras.tree` would fail to sort the keys of a compiled model's dicts
-        current = waiting.pop()
-        if id(current) in seen:
-            continue
-        seen.add(id(current))
-        if isinstance(current, keras.Layer):
-            yield current
-            waiting += [*vars(current).values(), *getattr(current, "layers", ())]
-        elif isinstance(current, Mapping | list | tuple):
-            waiting += current.values() if isinstance(current, Mapping) else current
+_WRAPPERS = (keras.layers.TimeDistributed, keras.layers.Pipeline, Averaged)
 
 
-def mask_of(x: Any) -> Any:
-    """A symbolic tensor's mask, from the attribute that Keras's guide to masking names."""
-    return getattr(x, "_keras_mask", None)
+def parts(layer: Any) -> list[keras.Layer] | None:
+    """The layers that a model or wrapper applies; None if only its own code knows how."""
+    if is_graph(layer) and not has_own_call(layer):
+        return [each for each in layer.layers if not isinstance(each, keras.layers.InputLayer)]
+    if not isinstance(layer, _WRAPPERS) or has_own_call(layer):
+        return None
+    if isinstance(layer, keras.layers.Pipeline):
+        return list(layer.layers)
+    return [layer.model if isinstance(layer, Averaged) else layer.layer]
 
 
-def _like(x: keras.KerasTensor, name: str | None = None) -> keras.KerasTensor:
-    return keras.Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=name)
+def check_model(model: Any) -> None:
+    if not is_graph(model) or has_own_call(model):
+        rule = (
+            "must be a Sequential or Functional model with no `call` of its own. For any other, "
+            "pass `keras.Model(x, model.call(x))` with a `keras.Input` as `x`"
+        )
+        raise arguments.refusal("model", rule, model, TypeError)
 
 
 class Rebuilder:
-    """Walks a model's graph. A subclass says what stands in for a layer."""
+    """Walks a model's graph. By itself it replaces nothing; a subclass says what it replaces."""
 
-    def __init__(self) -> None:
-        self._made: dict[tuple[int, str | None], Any] = {}
-        """By the old layer's id and, if they matter, its inputs' shapes."""
-        self._copies: list[tuple[Any, Any]] = []
-        self._names: dict[int, int] = {}
+    def __init__(self, share_weights: bool) -> None:
+        self.shares = arguments.flag("share_weights", share_weights)
+        self.copiers = [copying.Copier(self.unchanged)]
+        self.copier = self.copiers[0]
+        self.sources: dict[int, Any] = {}
+        """The source of each rebuilt model and wrapper, by the new one's id."""
+        self.outputs: dict[int, Any] = {}
+        """The symbolic outputs of each rebuilt model, by its id."""
+        self._rebuilt: dict[tuple[Any, ...], Any] = {}
+        self._uses: Counter[int] = Counter()
+        self._names: set[str] = set()
+        self._replacing = True
 
-    def replacement(self, layer: keras.Layer, inputs: Any, name: str) -> keras.Layer | None:
-        """What to call on the symbolic `inputs`, which are None if unknown; or None to copy."""
+    def replaces(self, layer: keras.Layer) -> bool:
+        return False
+
+    def replacement(self, layer: keras.Layer, inputs: Any, mask: Any) -> keras.Layer:
+        """The layer to call in its place. The symbolic `inputs` are None if they are unknown."""
         raise NotImplementedError
 
-    def carry(self, old: Any, new: Any) -> None:
-        """Hears that the symbolic tensor `old` goes by `new` inside or outside a nested model."""
+    def inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
+        """The shape of a nested model's input. It follows the given one only where it has to."""
+        return tuple(n if m and n and m != n else m for m, n in zip(own, given))
 
-    def check_mask(self, layer: keras.Layer) -> None:
-        """Hears that a layer is given a mask, and raises if its replacement could not take one."""
+    def variant(self, model: keras.Model, inputs: Any) -> Any:
+        """Whatever besides its inputs' shapes tells apart two rebuilt forms of a model."""
+
+    def passed_on(self, outer: Any, inner: Any, mask: Any = None) -> None:
+        """Records that the symbolic tensor `inner` stands for `outer` inside a nested model."""
+
+    def called(self, layer: Any, new: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+        """Records that `new`, in the place of `layer`, has given these symbolic outputs."""
+
+    def changes(self, layer: Any) -> bool:
+        """Whether the layer, or any that the walk reaches in it, is replaced."""
+        if not (self._replacing and isinstance(layer, keras.Layer)):
+            return False
+        return self.replaces(layer) or any(map(self.changes, parts(layer) or ()))
 
     def rebuild(self, model: keras.Model) -> keras.Model:
-        if not isinstance(model, keras.Sequential | _Functional):
-            rule = (
-                "must be a Sequential or Functional model. For a subclassed model, pass "
-                "`keras.Model(x, model.call(x))` with a `keras.Input` as `x`"
+        self._names = {layer.name for layer in layers_within(model)}
+        made = self._graph(model, None, None)
+        for copier in self.copiers:
+            copier.fill(made)
+            self.sources |= copier.sources
+        settings.keep_frozen(made, self.sources)
+        settings.build_optimizers(made, self.sources)
+        return made
+
+    def name_for(self, layer: keras.Layer) -> str:
+        """The layer's name for its first stand-in, and that with a number for any other."""
+        self._uses[id(layer)] += 1
+        if (number := self._uses[id(layer)]) == 1:
+            return layer.name
+        name = f"{layer.name}_{number}"
+        return self.name_for(layer) if name in self._names else name
+
+    def new(self, layer: Any, inputs: Any, mask: Any = None) -> Any:
+        """What stands for a layer in one call."""
+        if self._replacing and isinstance(layer, keras.Layer) and self.replaces(layer):
+            return self.replacement(layer, inputs, mask)
+        if parts(layer) is None:
+            return layer if self.shares else self.copier.copy(layer)
+        if is_graph(layer):
+            return self._graph(layer, inputs, mask, nested=True)
+        return self._wrapper(layer, inputs, mask)
+
+    def unchanged(self, layer: keras.Layer, inputs: Any = None) -> keras.Layer:
+        """The layer or its copy, with nothing replaced in it."""
+        replacing, self._replacing = self._replacing, False
+        try:
+            return self.new(layer, inputs)
+        finally:
+            self._replacing = replacing
+
+    def _wrapper(self, layer: Any, inputs: Any, mask: Any) -> keras.Layer:
+        old: Any = parts(layer)
+        if isinstance(layer, keras.layers.TimeDistributed) and inputs is not None:
+            frame = keras.KerasTensor((inputs.shape[0], *inputs.shape[2:]), inputs.dtype)
+            self.passed_on(inputs, frame, mask)
+            inputs, mask = frame, None
+        new, _ = self._chain(old, inputs, mask)
+        if self.shares and all(a is b for a, b in zip(old, new)):
+            return layer
+        key = id(layer), *map(id, new)
+        if key not in self._rebuilt:
+            made = copying.remade(layer, lambda part: new[[*map(id, old)].index(id(part))])
+            made.name = self.name_for(layer)
+            copying.carry(copying.LAYER_SETTINGS, layer, made)
+            self._rebuilt[key], self.sources[id(made)] = made, layer
+        return self._rebuilt[key]
+
+    def _graph(self, model: Any, inputs: Any, mask: Any, nested: bool = False) -> keras.Model:
+        own = list(getattr(model, "inputs", None) or ())
+        entered = self._inputs(model, own, inputs, mask)
+        shapes = [x.shape for x in entered]
+        changes = self.changes(model)
+        if nested and self.shares and not changes and shapes == [x.shape for x in own]:
+            return model
+        flows = entered or keras.tree.flatten(inputs)
+        key = id(model), *shapes, changes and (self.variant(model, flows), True)
+        if key not in self._rebuilt:
+            if is_functional(model):
+                made = self._functional(model, keras.tree.pack_sequence_as(model.input, entered))
+                made.name, outputs = self.name_for(model), made.outputs
+            else:
+                layers, outputs = self._chain(model.layers, entered[0] if entered else inputs)
+                made = keras.Sequential([*entered, *layers], name=self.name_for(model))
+            settings.carry_over(model, made, functools.partial(self._held, model))
+            self._rebuilt[key], self.sources[id(made)] = made, model
+            self.outputs[id(made)] = outputs
+        return self._rebuilt[key]
+
+    def _held(self, model: keras.Model, held: Any) -> Any:
+        """What stands for a layer or variable that a model has as an attribute."""
+        if isinstance(held, keras.Layer):
+            rebuilt = [new for new in self._rebuilt.values() if self.sources[id(new)] is held]
+            return rebuilt[0] if rebuilt else self.new(held, None)
+        if not self.shares:
+            raise copying.not_copied(model, f"it has a variable of its own, {held.name!r}")
+        return held
+
+    def _inputs(self, model: keras.Model, own: list[Any], inputs: Any, mask: Any) -> list[Any]:
+        """New `Input`s like a model's own, fitted to the tensors that it is called on."""
+        layers = [each for each in model.layers if isinstance(each, keras.layers.InputLayer)]
+        optional = {id(each.output) for each in layers if each.optional}
+        given, masks = (_one_for_each(own, structure) for structure in (inputs, mask))
+        made = []
+        for x, outer, outer_mask in zip(own, given, masks):
+            fits = outer is not None and len(outer.shape) == len(x.shape)
+            inner = keras.Input(
+                batch_shape=self.inner_shape(model, x.shape, outer.shape) if fits else x.shape,
+                dtype=x.dtype,
+                sparse=x.sparse,
+                ragged=x.ragged,
+                name=x.name,
+                optional=id(x) in optional,
             )
-            raise refusal("model", rule, model, TypeError)
-        made = self._new(model, None)
-        for old, new in self._copies:
-            new.set_weights(old.get_weights())
-            for layer in layers_within(new):
-                if hasattr(layer, "finalize_state") and layer.built:  # `Normalization`
-                    layer.finalize_state()
-        if model.compiled and not made.compiled:
-            made.compile_from_config(model.get_compile_config())
+            if outer is not None:
+                self.passed_on(outer, inner, outer_mask)
+            made.append(inner)
         return made
 
-    def _new(self, layer: Any, inputs: Any) -> Any:
-        """A layer that is shared stays so, unless its replacement depends on the inputs' shapes."""
-        shapes = str([getattr(x, "shape", None) for x in keras.tree.flatten(inputs)])
-        if made := self._made.get((id(layer), None)) or self._made.get((id(layer), shapes)):
-            return made
-        uses = self._names[id(layer)] = self._names.get(id(layer), 0) + 1
-        name = layer.name if uses == 1 else f"{layer.name}_{uses}"
-        if isinstance(layer, keras.Layer) and (made := self.replacement(layer, inputs, name)):
-            self._made[id(layer), shapes if isinstance(made, keras.Model) else None] = made
-            return made
-        if isinstance(layer, keras.Sequential):
-            made = self._sequential(layer, inputs, name)
-        elif isinstance(layer, _Functional):
-            made = self._functional(layer, inputs, name)
-        elif isinstance(layer, keras.layers.TimeDistributed):
-            frame = None
-            if inputs is not None:
-                frame = keras.KerasTensor((inputs.shape[0], *inputs.shape[2:]), inputs.dtype)
-            options = {key: value for key, value in layer.get_config().items() if key != "layer"}
-            made = type(layer)(self._new(layer.layer, frame), **options | {"name": name})
-        elif isinstance(layer, Averaged):
-            made = Averaged(self._new(layer.model, inputs), layer.passes, layer.seed, name=name)
-        elif isinstance(layer, keras.layers.Pipeline):
-            made = type(layer)(self._chain(layer.layers, inputs), name=name)
-        else:
-            self._made[id(layer), None] = made = self.copy(layer)
-            return made
-        self._made[id(layer), shapes] = made
-        return made
-
-    def copy(self, layer: Any) -> Any:
-        made = type(layer).from_config(layer.get_config())
-        if isinstance(layer, keras.Layer) and layer.weights:
-            if not made.built:
-                made.build_from_config(layer.get_build_config() or {})
-            self._copies.append((layer, made))
-        return made
-
-    def _entered(self, outer: Any, name: str | None = None) -> keras.KerasTensor:
-        inner = _like(outer, name)
-        self.carry(outer, inner)
-        return inner
-
-    def _chain(self, layers: list[keras.Layer], x: Any) -> list[keras.Layer]:
+    def _chain(self, layers: list[Any], x: Any, mask: Any = None) -> tuple[list[Any], Any]:
+        """The stand-ins for layers that are applied in turn, and their symbolic result."""
         made = []
         for layer in layers:
-            made.append(new := self._new(layer, x))
-            if x is not None:  # a call would leave a node behind, in a graph that is thrown away
-                y, mask = new.compute_output_spec(x), mask_of(x)
-                if new.supports_masking and isinstance(y, keras.KerasTensor):
-                    y._keras_mask = new.compute_mask(x, mask)
-                x = y
-        return made
+            made.append(new := self.new(layer, x, mask))
+            if x is not None:
+                # A call would leave the layer a node of a graph that is thrown away.
+                with _naming(layer, x):
+                    if not new.built:
+                        shapes = keras.tree.map_structure(lambda each: each.shape, x)
+                        new.build_from_config({"input_shape": shapes})
+                    y = new.compute_output_spec(x)
+                self.called(layer, new, (x,), {} if mask is None else {"mask": mask}, y)
+                x, mask = y, None
+        return made, x
 
-    def _sequential(self, model: keras.Sequential, inputs: Any, name: str) -> keras.Model:
-        own = getattr(model, "inputs", None)
-        x = own[0] if inputs is None and own else inputs
-        layers = self._chain(model.layers, x)
-        first = [_like(x, own[0].name if own else None)] if isinstance(x, keras.KerasTensor) else []
-        return keras.Sequential([*first, *layers], name=name)
-
-    def _functional(self, model: keras.Model, inputs: Any, name: str) -> keras.Model:
+    def _functional(self, model: keras.Model, inputs: Any) -> keras.Model:
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(mask is not None for mask in keras.tree.flatten(kwargs.get("mask"))):
-                self.check_mask(layer)
-            new = self._new(layer, args[0] if args else next(iter(kwargs.values())))
-            if isinstance(new, keras.Model) and not isinstance(layer, keras.Model):
-                kwargs.pop("mask", None)
-            outputs = new(*args, **kwargs)
-            if isinstance(new, _Functional):
-                for inner, outer in zip(new.outputs, keras.tree.flatten(outputs)):
-                    self.carry(inner, outer)
+            x = args[0] if args else next(iter(kwargs.values()))
+            new = self.new(layer, x, kwargs.get("mask"))
+            if type(new) is not type(layer) and not any(_is_given(kwargs.get("mask"))):
+                kwargs.pop("mask", None)  # older Keras records it even where there is none
+            with _naming(layer, x):
+                outputs = new(*args, **kwargs)
+            self.called(layer, new, args, kwargs, outputs)
             return outputs
 
-        tensors = None
-        if inputs is not None:
-            given = zip(keras.tree.flatten(inputs), model.inputs)
-            flat = [self._entered(outer, own.name) for outer, own in given]
-            tensors = keras.tree.pack_sequence_as(model.input, flat)
-        made = keras.models.clone_model(
-            model, tensors, clone_function=lambda layer: layer, call_function=call
+        # Given the model itself, Keras would run its constructor and encode its losses.
+        graph = keras.Model(model.input, model.output, name=model.name)
+        return keras.models.clone_model(
+            graph, inputs, clone_function=lambda layer: layer, call_function=call
         )
-        made.name = name
-        return made
+
+
+def _is_given(structure: Any) -> list[bool]:
+    return [each is not None for each in keras.tree.flatten(structure)]
+
+
+def _one_for_each(own: list[Any], structure: Any) -> list[Any]:
+    """A call's tensors in the order of a model's inputs. A dict may give them by name."""
+    if isinstance(structure, dict) and all(x.name in structure for x in own):
+        return [structure[x.name] for x in own]
+    flat = keras.tree.flatten(structure)
+    return flat if len(flat) == len(own) else [None] * len(own)
+
+
+@contextlib.contextmanager
+def _naming(layer: Any, inputs: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the user's own code may raise anything
+        shapes = [getattr(x, "shape", None) for x in keras.tree.flatten(inputs)]
+        raise ValueError(
+            f"Layer {layer.name!r} ({type(layer).__name__}) does not take its inputs in the new "
+            f"model, whose shapes are {shapes}. If those have changed, replace this layer too. If "
+            f"not, pass `share_weights=True`. The cause: {error}"
+        ) from error

@@ -1,185 +1,200 @@
-"""Each of our poolings in stock Keras layers and ops, for finite inputs of a known size.
+"""Rebuilds a model with a twin, of stock Keras layers and ops, for each call of a layer of ours."""
 
-Windows that are not regular are gathered onto a grid where they are, one axis at a time.
-"""
-
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
-from keras import ops
 
-from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Table, Windows
-from keras_pooling.ops.geometry import blur, grids, stock_windows
-from keras_pooling.ops.geometry.tables import along, tables_of, transposed_on_host
+from keras_pooling.layers import averaged, stock
+from keras_pooling.layers.base import Pooling
+from keras_pooling.layers.seeding import SeededPooling
+from keras_pooling.models import copying, mask_tracing, rebuilding
+from keras_pooling.models.traversal import has_own_call, is_graph, layers_within, overrides
+from keras_pooling.ops.core import dtypes
 
-
-class Box(NamedTuple):
-    """Known windows, and their tables."""
-
-    windows: Windows
-    tables: Sequence[Table]
-
-    @classmethod
-    def of(cls, windows: Windows, runtime_tables: Sequence[Array] = ()) -> "Box":
-        windows, runtime_tables = grids.regularised(windows, runtime_tables)
-        return cls(windows, tables_of(HOST, windows, runtime_tables))
-
-    def last_first(self) -> list[tuple[int, Any, Table]]:
-        """Each axis of the input, with its windows and their table."""
-        dims = range(self.windows.first, self.windows.stop)
-        return list(zip(dims, self.windows.axes, self.tables))[::-1]
-
-    def layer(self, kind: str, dtype: Any, *options: Any, name: str | None = None) -> keras.Layer:
-        """Keras's "Max" or "Average" layer for this rank and layout."""
-        layout = "channels_last" if self.windows.first == 1 else "channels_first"
-        stock = getattr(keras.layers, f"{kind}Pooling{self.windows.rank}D")
-        return stock(*options, data_format=layout, dtype=dtype, name=name)
-
-    def as_one_layer(self, kind: str, dtype: Any, name: str | None = None) -> keras.Layer | None:
-        padding = stock_windows.named_padding(self.windows)
-        if padding is None or self.windows.divisor or stock_windows.counts_padding(self.windows):
-            return None
-        rules: list[Any] = [axis.rule for axis in self.windows.axes]
-        sizes, strides = [rule.window_size for rule in rules], [rule.stride for rule in rules]
-        return self.layer(kind, dtype, sizes, strides, padding, name=name)
+_NEEDS_AN_INPUT = "Give the model an `Input` with fixed sizes"
 
 
-def pooled(x: Any, box: Box, kind: str, dtype: Any) -> Any:
-    """The "Max" or "Average" of each window."""
-    if layer := box.as_one_layer(kind, dtype):
-        return layer(x)
-    for dim, axis, table in box.last_first():
-        real = scale = np.ones(1)
-        if kind == "Max":
-            grid = grids.for_maxima(axis, table)
-        else:
-            cells, real = grids.side_by_side(axis, table)
-            grid, divisor = grids.Grid(cells.ravel(), *[cells.shape[1]] * 2), table.divisor
-            if box.windows.divisor:
-                divisor = np.array(box.windows.divisor if dim == box.windows.first else 1)
-            scale = grid.window_size / divisor
-        if not np.array_equal(grid.cells, np.arange(axis.input_size)):
-            x = ops.take(x, grid.cells, axis=dim)
-        sizes, strides = [1] * box.windows.rank, [1] * box.windows.rank
-        sizes[dim - box.windows.first], strides[dim - box.windows.first] = (
-            grid.window_size,
-            grid.stride,
-        )
-        # In int8 a pooling op's input may get its output's range, which scaled cells would exceed.
-        x = _times(box.layer(kind, dtype, sizes, strides)(_times(x, real, dim)), scale, dim)
-    return x
-
-
-def _times(x: Any, factors: np.ndarray, dim: int) -> Any:
-    if np.all(factors == 1):
-        return x
-    dtype = "float64" if x.dtype == "float64" else "float32"
-    return x * along(HOST, factors.ravel(), dim, x.ndim, dtype)
-
-
-def _beside(cells: np.ndarray, dim: int, ndim: int) -> np.ndarray:
-    """A row for each window, shaped to go with an array whose `dim` was taken by such rows."""
-    return cells.reshape(*cells.shape, *[1] * (ndim - dim - 1))
-
-
-def across_channels(x: Any, box: Box, kind: str) -> Any:
-    ((dim, axis, table),) = box.last_first()
-    groups = ops.take(x, grids.side_by_side(axis, table)[0], axis=dim)
-    return (ops.max if kind == "Max" else ops.mean)(groups, axis=dim + 1)
-
-
-def with_indices(x: Any, box: Box) -> tuple[Any, Any]:
-    """The maxima, and the least position of a cell that equals each."""
-    indices, ndim = None, x.ndim
-    index_strides = box.windows._replace(indexed=True).index_strides
-    for dim, axis, table in box.last_first():
-        cells, _ = grids.side_by_side(axis, table)
-        positions = _beside(cells * index_strides[dim - box.windows.first], dim, ndim)
-        if indices is not None:
-            positions = ops.take(indices, cells, axis=dim) + positions
-        values = ops.take(x, cells, axis=dim)
-        x = ops.max(values, axis=dim + 1)
-        wins = ops.equal(values, ops.expand_dims(x, dim + 1))
-        past_the_end = np.array(math.prod(box.windows.input_sizes), np.int32)
-        indices = ops.cast(ops.min(ops.where(wins, positions, past_the_end), dim + 1), "int32")
-    return x, indices
-
-
-def norms(x: Any, box: Box, p: float) -> Any:
-    """The norm of a box is that of its rows' norms. Each is scaled, so that no power overflows."""
-    x, ndim = ops.abs(x), x.ndim
-    for dim, axis, table in box.last_first():
-        cells, real = grids.side_by_side(axis, table)
-        values = ops.take(x, cells, axis=dim)
-        x = ops.max(values, axis=dim + 1)
-        if p < math.inf:
-            unit = ops.expand_dims(ops.where(x > 0, x, 1), dim + 1)
-            powers = ops.power(values / unit, p)
-            if not real.all():
-                powers = powers * _beside(real, dim, ndim).astype("float32")
-            x = x * ops.power(ops.sum(powers, axis=dim + 1), 1 / p)
-    return x
-
-
-def blurred(x: Any, first: int, rules: tuple[blur.Blur, ...]) -> Any:
-    for dim, rule in enumerate(rules, first):
-        if rule.copied:
-            x = ops.take(
-                x, np.pad(np.arange(x.shape[dim], dtype=np.int32), rule.copied, "reflect"), dim
-            )
-    for stage in blur.stages(rules):
-        axes = blur.axes(HOST, stage, x.shape[first : first + len(rules)])
-        x = pooled(x, Box.of(Windows(first, axes)), "Average", x.dtype)
-    return x
-
-
-def generalized_mean(x: Any, dims: tuple[int, ...], p: float, epsilon: float) -> Any:
-    """With the pooled axes kept. It is scaled, so that no power overflows."""
-    x = ops.maximum(x, epsilon)
-    unit = ops.max(x, dims, keepdims=True)
-    return unit * ops.power(ops.mean(ops.power(x / unit, p), dims, keepdims=True), 1 / p)
-
-
-def flattened(x: Any, first: int) -> Any:
-    """As (batch, cells, channels)."""
-    if first == 2:
-        x = ops.transpose(x, (0, *range(2, x.ndim), 1))
-    return ops.reshape(x, (-1, math.prod(x.shape[1:-1]), x.shape[-1]))
-
-
-def unpooled(values: Any, indices: Any, sizes: Sequence[int], first: int, box: Box | None) -> Any:
-    """Each cell looks among the windows of `box` over it. With no box, the batch size is known."""
-    batch, cells = values.shape[0], math.prod(sizes)
-    values, indices = flattened(values, first), ops.cast(flattened(indices, first), "int32")
-    channels = values.shape[-1]
-    if box:
-        windows, own = _windows_over(box)
-        won = ops.equal(ops.take(indices, windows, axis=1), own[..., None])
-        x = ops.sum(ops.take(values, windows, axis=1) * ops.cast(won, values.dtype), axis=2)
+def _twin(layer: Pooling, call: stock.Call) -> keras.Layer:
+    """Keras's own layer if that computes the same, and otherwise a small model."""
+    if overridden := overrides(layer):
+        reason = f"it overrides `{'`, `'.join(sorted(overridden))}`"
+        raise stock.NoTwin(reason, "Move that code to a layer of its own")
+    given = call.inputs[0].dtype if call.inputs else layer.compute_dtype
+    result = layer._dtype(keras.KerasTensor((), given))
+    masked = call.mask_rank > 1 and layer.supports_masking
+    work = _working_type(layer, given, result)
+    casts = work != result or not (given in dtypes.FLOATS or layer._twin_takes_integers)
+    fits_one_layer = not (masked or casts or layer.return_indices)
+    if fits_one_layer and (one := layer._keras_layer(call, layer.dtype_policy)):
+        return one
+    if not call.inputs:
+        raise stock.NoTwin("its input is unknown", _NEEDS_AN_INPUT)
+    inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in call.inputs]
+    if masked:
+        outputs = layer._masked_stock_ops(call._replace(inputs=inputs))
     else:
-        starts = np.arange(batch)[:, None, None] * cells * channels + np.arange(channels)
-        inside = ops.logical_and(indices >= 0, indices < cells)
-        flat = ops.where(inside, indices, 0) * channels + starts.astype(np.int32)
-        kept = ops.reshape(values * ops.cast(inside, values.dtype), (-1,))
-        x = ops.segment_sum(kept, ops.reshape(flat, (-1,)), batch * cells * channels)
-    x = ops.reshape(x, (batch or -1, *sizes, channels))
-    return ops.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1))) if first == 2 else x
+        x = _cast(_cast(inputs[0], result if given in dtypes.FLOATS else work), work)
+        outputs = _in_stock_ops(layer, call._replace(inputs=[x, *inputs[1:]]))
+    y, *indices = keras.tree.flatten(outputs)
+    outputs = (_cast(y, result), *indices) if indices else _cast(y, result)
+    return keras.Model(inputs if len(inputs) > 1 else inputs[0], outputs)
 
 
-def _windows_over(box: Box) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, a row of flat window numbers; and its own position, or -1 for a repeat."""
-    windows, real = np.zeros((1, 1), np.int32), np.ones((1, 1), bool)
-    for axis, table in zip(box.windows.axes, box.tables):
-        transposed_axis, cover = transposed_on_host(axis, table)
-        rows, held = grids.side_by_side(transposed_axis, cover)
-        shape = len(windows) * len(rows), -1
-        windows = (windows[:, None, :, None] * axis.output_size + rows.clip(0)[:, None]).reshape(
-            shape
+def _working_type(layer: Pooling, given: str, result: str) -> str:
+    """Stock pooling takes floats alone, and would round or overflow a sum in 16 bits."""
+    if not layer._selects:
+        return dtypes.widened(result)
+    if given in dtypes.FLOATS or layer._twin_takes_integers:
+        return result
+    if dtypes.itemsize(given) >= dtypes.itemsize("float32"):
+        raise stock.NoTwin(f"Keras's pooling cannot take {given}", "Cast the input to floats first")
+    return "float32"
+
+
+def _in_stock_ops(layer: Pooling, call: stock.Call) -> Any:
+    x = call.inputs[0]
+    if not layer.return_indices and (one := layer._keras_layer(call, x.dtype)):
+        return one(x)
+    if any(None in layer._needed_sizes(each.shape) for each in call.inputs):
+        raise stock.NoTwin("its windows depend on a size that is unknown", _NEEDS_AN_INPUT)
+    return layer._stock_ops(call)
+
+
+def _cast(x: Any, dtype: str) -> Any:
+    return x if x.dtype == dtype else keras.ops.cast(x, dtype)
+
+
+def _draws(layer: keras.Layer) -> bool:
+    return any(isinstance(each, SeededPooling) for each in layers_within(layer))
+
+
+class _Facts(NamedTuple):
+    """What a twin has to know of a symbolic tensor, besides its shape and type."""
+
+    tensor: Any = None
+    mask_rank: int = 0
+    origin: stock.KnownWindows | None = None
+
+
+class TwinBuilder(rebuilding.Rebuilder):
+    def __init__(self, model: keras.Model, share_weights: bool) -> None:
+        super().__init__(share_weights)
+        self._makes_masks = mask_tracing.makes_masks(model)
+        self._facts: dict[int, _Facts] = {}
+        self._twins: dict[tuple[Any, ...], keras.Layer] = {}
+        self._origins: dict[int, stock.KnownWindows] = {}
+        """The windows of each twin that returns indices, by its id."""
+        self._draw = 0
+
+    def _of(self, x: Any) -> _Facts:
+        return self._facts.get(id(x), _Facts())
+
+    def replaces(self, layer: keras.Layer) -> bool:
+        if isinstance(layer, Pooling | averaged.Averaged):
+            return True
+        # A custom layer that holds one of ours is "replaced" too, by a refusal.
+        opaque = rebuilding.parts(layer) is None
+        return opaque and any(isinstance(held, Pooling) for held in layers_within(layer))
+
+    def replacement(self, layer: keras.Layer, inputs: Any, mask: Any) -> keras.Layer:
+        try:
+            if isinstance(layer, Pooling):
+                return self._twin_for_call(layer, inputs, mask)
+            if isinstance(layer, averaged.Averaged) and not has_own_call(layer):
+                return self._side_by_side(layer, inputs)
+            reason = "it calls keras_pooling's layers from code of its own"
+            raise stock.NoTwin(reason, "Build it as a Sequential or Functional model")
+        except stock.NoTwin as error:
+            raise ValueError(
+                f"Layer {layer.name!r} ({type(layer).__name__}) has no twin in stock Keras, "
+                f"because {error.args[0]}. {error.args[1]}."
+            ) from None
+
+    def _twin_for_call(self, layer: Pooling, inputs: Any, mask: Any) -> keras.Layer:
+        tensors = [x for x in keras.tree.flatten(inputs) if x is not None]
+        if not tensors and self._makes_masks and layer.supports_masking:
+            raise stock.NoTwin("a mask may reach it", "Give the model an `Input`")
+        ranks = [self._of(x).mask_rank for x in tensors]
+        ranks += [len(each.shape) for each in keras.tree.flatten(mask) if each is not None]
+        origin = next(filter(None, (self._of(x).origin for x in tensors)), None)
+        draw = self._draw if isinstance(layer, SeededPooling) else 0
+        call = stock.Call(tensors, draw, max(ranks, default=0), origin)
+        made = _twin(layer, call)
+        if isinstance(made, keras.Model):
+            form: Any = [(x.shape, x.dtype) for x in tensors], draw, call.mask_rank, id(origin)
+        else:  # one Keras layer serves every call that gives it the same arguments
+            form = type(made), {**made.get_config(), "name": None}
+        key = id(layer), id(self.copier), repr(form)
+        if key not in self._twins:
+            made.name, self._twins[key] = self.name_for(layer), made
+            made.activity_regularizer = layer.activity_regularizer
+            made.trainable = layer.trainable
+            if layer.return_indices:
+                self._origins[id(made)] = layer._known_windows(call)
+        return self._twins[key]
+
+    def _side_by_side(self, layer: averaged.Averaged, inputs: Any) -> keras.Model:
+        """The mean of a twin for each pass of an ensemble. They share all that stays the same."""
+        if inputs is None:
+            raise stock.NoTwin("its input is unknown", _NEEDS_AN_INPUT)
+
+        def enter(outer: Any) -> Any:
+            inner = keras.Input(batch_shape=outer.shape, dtype=outer.dtype, name=outer.name)
+            self.passed_on(outer, inner)
+            return inner
+
+        entered, passes, outer_draw = keras.tree.map_structure(enter, inputs), [], self._draw
+        for self._draw in layer.draws:
+            # `call` lays a pass out in this graph: Keras cannot load a layer that two models share.
+            passes.append(super().new(layer.model, entered).call(entered))
+        self._draw = outer_draw
+        outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
+        return keras.Model(entered, outputs, name=self.name_for(layer))
+
+    def new(self, layer: Any, inputs: Any, mask: Any = None) -> Any:
+        if not (self._draw and is_graph(layer) and _draws(layer)):
+            return super().new(layer, inputs, mask)
+        # Each pass has its own form of this nested model, and so its own copy of the layers in it.
+        outer, self.copier = self.copier, copying.Copier(self.unchanged)
+        self.copiers.append(self.copier)
+        try:
+            return super().new(layer, inputs, mask)
+        finally:
+            self.copier = outer
+
+    def inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
+        """A twin may need the sizes that a nested model leaves open."""
+        return tuple(m or n for m, n in zip(own, given)) if self.changes(model) else tuple(own)
+
+    def variant(self, model: keras.Model, inputs: Any) -> Any:
+        shapes = [getattr(x, "shape", None) for x in inputs]
+        facts = [(self._of(x).mask_rank, id(self._of(x).origin)) for x in inputs]
+        return *shapes, *facts, self._draw if _draws(model) else 0
+
+    def passed_on(self, outer: Any, inner: Any, mask: Any = None) -> None:
+        rank = self._of(outer).mask_rank if mask is None else len(mask.shape)
+        lost_axes = len(outer.shape) - len(inner.shape)  # a frame of `TimeDistributed` has one less
+        self._facts[id(inner)] = _Facts(inner, max(rank - lost_axes, 0), self._of(outer).origin)
+
+    def called(self, layer: Any, new: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+        flat = keras.tree.flatten(outputs)
+        origins = [self._of(y).origin for y in keras.tree.flatten(self.outputs.get(id(new), flat))]
+        if id(new) in self._origins:
+            origins = [None, self._origins[id(new)]]
+        ranks = self._mask_ranks(layer, (args, kwargs), flat)
+        for y, rank, origin in zip(flat, ranks, origins):
+            self._facts[id(y)] = _Facts(y, rank, origin)
+
+    def _mask_ranks(self, layer: Any, call: Any, outputs: list[Any]) -> list[int]:
+        is_given_one = any(self._of(x).mask_rank for x in keras.tree.flatten(call)) or any(
+            x is not None
+            for key in call[1]
+            if "mask" in key
+            for x in keras.tree.flatten(call[1][key])
         )
-        real = (real[:, None, :, None] & held[:, None]).reshape(shape)
-    return windows, np.where(real, np.arange(len(real), dtype=np.int32)[:, None], -1)
+        if not (is_given_one or (self._makes_masks and mask_tracing.makes_masks(layer))):
+            return [0] * len(outputs)
+        try:
+            return mask_tracing.output_mask_ranks(layer, call, lambda x: self._of(x).mask_rank)
+        except RuntimeError:  # a layer that cannot be traced is taken to give a mask
+            return [len(y.shape) - 1 for y in outputs]

@@ -1,5 +1,6 @@
 """Pooling to a given output size, with torch's windows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -13,6 +14,9 @@ from keras_pooling.ops.geometry import adaptive
 
 def _axes(source: entry.Input, output_size: OptionalSizes) -> tuple[Axis, ...]:
     output_sizes = arguments.optional_sizes("output_size", output_size, source.rank)
+    source.check_fits(
+        "output_size", output_size, [m or n for n, m in zip(source.sizes, output_sizes)]
+    )
     return tuple(adaptive.axis(source.xp, n, m) for n, m in zip(source.sizes, output_sizes))
 
 
@@ -107,3 +111,16 @@ def stretch_pool(
     return (
         source.maximum(axes, (windows,), **options) if selects else source.average(axes, (windows,))
     )
+
+
+@entry.op
+def joined_levels(levels: Sequence[Array], data_format: str) -> Array:
+    """Flattens a pyramid's levels, channels last, and joins them. Not public."""
+    rows = []
+    for level in levels:  # `keras.ops` would narrow 64-bit types on torch
+        _, xp, y = entry.read(level, "a layer")
+        if data_format == "channels_first":
+            y = xp.transpose(y, (0, *range(2, len(y.shape)), 1))
+        batch, *rest = xp.shape(y)
+        rows.append(xp.reshape(y, (batch, math.prod(rest))))
+    return xp.module.concat(rows, axis=1)

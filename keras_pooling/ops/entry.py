@@ -1,20 +1,27 @@
 """What every op does at its two ends: read the input, and hand windows to a primitive."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from keras_pooling.ops import backends, engines, seeds
+import numpy as np
+
+from keras_pooling.ops import backends, routing, seeds
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Backend
 from keras_pooling.ops.core.registry import OPS
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
+from keras_pooling.ops.geometry import sliding
 
 F = TypeVar("F", bound=Callable[..., Any])
+_ALWAYS_FITS, _NEVER_FITS = 2**30, 2**47
+"""Bytes of a result. The second is a whole address space."""
 
 
 def _unconverted(function: F) -> F:
@@ -23,21 +30,30 @@ def _unconverted(function: F) -> F:
     return function
 
 
+def in_dynamo() -> bool:
+    """Whether `torch.compile` is reading this code instead of running it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def op(function: F) -> F:
-    """Marks a public op, which `torch.compile` takes as one node instead of reading its code."""
+    """Marks an op, which `torch.compile` and `torch.fx` then record as one node."""
     name = f"{function.__module__}.{function.__name__}"
     OPS[name] = function
 
     @_unconverted
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if in_dynamo():
             from keras_pooling.ops.backends.torch import dynamo
 
             if "seed" in kwargs:  # a generator is no graph value, but its next state is
                 kwargs["seed"] = seeds.advanced(kwargs["seed"])
             return dynamo.call(name, *args, **kwargs)
+        if (fx := sys.modules.get("torch.fx")) is not None:
+            for value in (*args, *kwargs.values()):
+                if type(value) is fx.Proxy:
+                    return value.tracer.create_proxy("call_function", wrapper, args, kwargs)
         return function(*args, **kwargs)
 
     return cast(F, wrapper)
@@ -75,6 +91,34 @@ class Input(NamedTuple):
     def rank(self) -> int:
         return len(self.sizes)
 
+    def run(
+        self,
+        primitive: Primitive,
+        windows: Windows,
+        operands: Sequence[Array],
+        runtime_tables: Sequence[Array] = (),
+    ) -> Sequence[Array]:
+        """Runs a primitive on the engine that `routing` chooses."""
+        work = routing.Work(self.xp.dtype(operands[0]), primitive, windows)
+        route = routing.decide(self.xp.context, work)
+        return self.backend.run(self.xp, route, primitive, windows, operands, runtime_tables)
+
+    def check_fits(self, name: str, value: Any, output_sizes: Sequence[Size]) -> None:
+        """Refuses the argument that sets the output's sizes, if no memory could hold the result."""
+        shape = (*self.shape[: self.first], *output_sizes, *self.shape[self.first + self.rank :])
+        nbytes = dtypes.itemsize(self.xp.dtype(self.x))
+        nbytes *= math.prod([size for size in shape if type(size) is int])
+        if nbytes > _ALWAYS_FITS and not _may_fit(self.xp.context, nbytes):
+            rule = f"asks for a result of {nbytes / 2**30:,.0f} GiB, which does not fit in memory"
+            raise refusal(name, rule, value)
+
+    def sliding_axes(self, rules: tuple[sliding.Sliding, ...], padding: Any) -> tuple[Axis, ...]:
+        """Lays regular windows over the input. Only explicit padding makes the result larger."""
+        axes = sliding.axes(self.xp, rules, self.sizes)
+        if not isinstance(padding, str):
+            self.check_fits("padding", padding, [axis.output_size for axis in axes])
+        return axes
+
     def maximum(
         self,
         axes: tuple[Axis, ...],
@@ -88,7 +132,7 @@ class Input(NamedTuple):
         skip_nans = not arguments.flag("propagate_nans", propagate_nans)
         windows = Windows(self.first, axes, skip_nans, indexed=indexed, draw=draw)
         primitive = Primitive.ARGMAX if indexed else Primitive.MAX
-        results = self.backend.run(primitive, windows, (self.x,), runtime_tables)
+        results = self.run(primitive, windows, (self.x,), runtime_tables)
         return tuple(results) if indexed else results[0]
 
     def average(
@@ -100,7 +144,19 @@ class Input(NamedTuple):
         divisor: int | None = None,
     ) -> Array:
         windows = Windows(self.first, axes, divisor=divisor, draw=draw)
-        return self.backend.run(Primitive.SUM, windows, (self.x,), runtime_tables)[0]
+        return self.run(Primitive.SUM, windows, (self.x,), runtime_tables)[0]
+
+
+def _may_fit(context: Context, nbytes: int) -> bool:
+    """Only for an eager call on the CPU is this machine's memory the limit."""
+    if nbytes >= _NEVER_FITS:
+        return False
+    if context.mode is Mode.EAGER and context.device == "cpu":
+        try:
+            np.empty(nbytes, np.uint8)  # it asks the system, and touches no page
+        except MemoryError:
+            return False
+    return True
 
 
 def _checked(
@@ -160,6 +216,9 @@ def dynamic_sizes(
 def explain(inputs: Any) -> str:
     """Says which engine would pool `inputs` here and now, and why.
 
+    It is given no windows, and says so where they could matter. The logger `keras_pooling` reports
+    at DEBUG what each call really gets.
+
     Args:
         inputs: An array or tensor, eager or traced.
 
@@ -171,7 +230,9 @@ def explain(inputs: Any) -> str:
         >>> keras_pooling.explain(np.zeros((1, 4, 1), "float32"))
         'numba: for a NumPy array, because it is the fastest on this device'
     """
-    backend, xp, x = read(inputs, "a layer")
-    site = backend.site(x)
-    name, reason = engines.choose(site, xp.dtype(x), engines.requested())
-    return f"{name}: for {site.what}, because {reason}"
+    if in_dynamo():
+        from keras_pooling.ops.backends.torch import dynamo
+
+        return dynamo.call_while_tracing(explain, inputs)
+    _, xp, x = read(inputs, "a layer")
+    return routing.explanation(xp.context, xp.dtype(x))

@@ -3,13 +3,13 @@
 Each gives `(batch, channels)`. `kept` is None, or bools shaped as the input with one channel.
 """
 
+import math
+
 import numpy as np
 
-from keras_pooling.ops import entry
+from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Axis
+from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.geometry import adaptive
 
 
@@ -22,37 +22,33 @@ def _share(source: entry.Input, kept: Array, dtype: str) -> Array:
     return source.xp.mean(source.xp.cast(kept, dtype), _dims(source))
 
 
-def _stretches(source: entry.Input, kept: Array | None) -> tuple[tuple[Axis], list[Array]] | None:
-    """A window for each sample that holds just its kept cells, if such are known."""
-    rows = None if kept is None or source.rank > 1 else adaptive.unbroken(source.xp, kept)
-    if rows is None:
-        return None
-    axis = adaptive.runtime_axis(source.xp, source.sizes[0], 1)
-    return (axis,), [adaptive.over_stretches(HOST, rows, 1)]
-
-
-def _flat(source: entry.Input, y: Array) -> Array:
-    return source.xp.reshape(y, (source.shape[0], source.shape[-1 if source.first == 1 else 1]))
-
-
 @entry.op
 def masked_maximum(inputs: Array, kept: Array, data_format: str, propagate_nans: bool) -> Array:
     source = entry.spatial(inputs, data_format, "GlobalMaxPooling")
-    if windows := _stretches(source, kept):
-        return _flat(source, source.maximum(*windows, propagate_nans=propagate_nans))
-    xp = source.xp
+    xp, first, batch = source.xp, source.first, source.shape[0]
+    channels = source.shape[-1 if first == 1 else 1]
+
+    def as_steps(x: Array, cells: Size, channels: Size) -> Array:
+        return xp.reshape(x, (batch, cells, channels) if first == 1 else (batch, channels, cells))
+
     x = xp.where(kept, source.x, dtypes.lowest(xp.dtype(source.x)))
     axes = tuple(adaptive.axis(xp, n, 1) for n in source.sizes)
-    y = _flat(source, source._replace(x=x).maximum(axes, propagate_nans=propagate_nans))
-    return xp.where(_share(source, kept, "float32") > 0, y, False if xp.dtype(x) == "bool" else 0)
+    y = source._replace(x=x).maximum(axes, propagate_nans=propagate_nans)
+    cells = math.prod(source.sizes)
+    kept = xp.broadcast(
+        kept, (batch, *source.sizes, 1) if first == 1 else (batch, 1, *source.sizes)
+    )
+    left = as_steps(xp.max(masks.steps_left(as_steps(kept, cells, 1), first), first), 1, 1)
+    y = masks.finish_maxima(
+        as_steps(source.x, cells, channels), left, first, as_steps(y, 1, channels)
+    )
+    return xp.reshape(y, (batch, channels))
 
 
 @entry.op
 def average(inputs: Array, kept: Array | None, data_format: str) -> Array:
-    """In stock ops, which read as fast as a kernel, unless windows can spare a masked copy."""
+    """This uses stock ops, which read as fast as a kernel and whose gradient a compiler fuses."""
     source = entry.spatial(inputs, data_format, "GlobalAveragePooling")
-    if windows := _stretches(source, kept):
-        return _flat(source, source.average(*windows))
     xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
     if kept is not None:

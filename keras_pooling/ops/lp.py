@@ -66,13 +66,13 @@ def lp_pool(
     source = entry.spatial(inputs, data_format, "LpPooling")
     xp, p = source.xp, _exponent(p)
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
-    axes = sliding.axes(xp, rules, source.sizes)
+    axes = source.sliding_axes(rules, padding)
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
     windows = Windows(source.first, axes)
 
     def run(primitive: Primitive, x: Array, windows: Windows) -> Array:
-        return source.backend.run(primitive, windows, (x,), ())[0]
+        return source.run(primitive, windows, (x,))[0]
 
     with np.errstate(all="ignore"):
         if p == 2 and xp.dtype(x) == "float32":

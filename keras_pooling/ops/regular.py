@@ -89,7 +89,7 @@ def max_pool(
     """
     source = entry.spatial(inputs, data_format, "MaxPooling")
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
-    axes = sliding.axes(source.xp, rules, source.sizes)
+    axes = source.sliding_axes(rules, padding)
     return source.maximum(axes, propagate_nans=propagate_nans, return_indices=return_indices)
 
 
@@ -135,4 +135,4 @@ def average_pool(
     )
     if divisor_override is not None:
         divisor_override = arguments.size("divisor_override", divisor_override)
-    return source.average(sliding.axes(source.xp, rules, source.sizes), divisor=divisor_override)
+    return source.average(source.sliding_axes(rules, padding), divisor=divisor_override)

@@ -75,12 +75,11 @@ def max_unpool(
     source = entry.spatial(inputs, data_format, "MaxUnpooling")
     xp, x, dtype = source.xp, source.x, source.xp.dtype(source.x)
     sizes = entry.dynamic_sizes(xp, "output_size", output_size, source.rank)
+    source.check_fits("output_size", output_size, sizes)
     axes = tuple(Axis(Unpooling(), n, m, None) for n, m in zip(sizes, source.sizes))
     operands = (
         xp.cast(x, "int32") if dtype == "bool" else x,
         _indices(source, indices, math.prod(sizes)),
     )
-    (y,) = source.backend.run(
-        Primitive.SCATTER_ADD, Windows(source.first, axes, indexed=True), operands, ()
-    )
+    (y,) = source.run(Primitive.SCATTER_ADD, Windows(source.first, axes, indexed=True), operands)
     return xp.cast(y, dtype)

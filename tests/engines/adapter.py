@@ -21,7 +21,7 @@ class Engine(NumPy):
 
     def scope(self, arrays):
         self.spy = mock.Mock(side_effect=self.run)
-        return mock.patch.object(numpy_backend, "run", self.spy)
+        return mock.patch.object(numpy_backend, "run", lambda xp, route, *rest: self.spy(*rest))
 
     def pull(self, function, x, dy):
         results = function(x)

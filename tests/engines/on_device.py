@@ -10,17 +10,18 @@ from unittest import mock
 from tests.engines import device  # isort: skip
 
 import cupy
+import jax
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 
 from keras_pooling import explain, ops, use_engine
+from keras_pooling.ops import routing
 from keras_pooling.ops.backends import jax as jax_backend
 from keras_pooling.ops.backends import tensorflow as tensorflow_backend
 from keras_pooling.ops.backends import torch as torch_backend
 from keras_pooling.ops.core import caching
-from keras_pooling.ops.core.protocols import Site
 from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import driver
 from tests import conformance, frameworks
@@ -66,22 +67,29 @@ def places():
     return {(number, stream) for _, number, stream in state.launches}
 
 
+def on_gpu(gather_context, number):
+    return lambda *args: gather_context(*args)._replace(device="cuda", gpus=(number,))
+
+
 @pytest.fixture
 def on_torch(monkeypatch):
     state.at_once = True
     stream = types.SimpleNamespace(device_index=1, cuda_stream=STREAM)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch_backend, "_place", lambda _: Site("cuda", "a tensor", gpu=1))
+    monkeypatch.setattr(torch_backend.context, "_eager", on_gpu(torch_backend.context._eager, 1))
     return frameworks.TORCH
 
 
 @pytest.fixture
 def on_jax(monkeypatch):
     state.at_once = True
-    buffers, on_gpu = jax_backend.buffers, jax_backend.buffers._on_gpu
+    buffers, launch = jax_backend.buffers, jax_backend.buffers._on_gpu
     context = types.SimpleNamespace(stream=STREAM)
-    monkeypatch.setattr(buffers, "Site", lambda _, *rest, **more: Site("cuda", *rest, **more))
-    monkeypatch.setattr(buffers, "_on_gpu", lambda k, w, _, *rest: on_gpu(k, w, context, *rest))
+    for name in "of_array", "of_program":
+        monkeypatch.setattr(
+            jax_backend.context, name, on_gpu(getattr(jax_backend.context, name), 0)
+        )
+    monkeypatch.setattr(buffers, "_on_gpu", lambda k, w, _, *rest: launch(k, w, context, *rest))
     return frameworks.JIT
 
 
@@ -90,9 +98,10 @@ def on_tensorflow(monkeypatch):
     def from_dlpack(array):
         return tf.constant(array.get())
 
-    monkeypatch.setattr(tensorflow_backend, "device_type", lambda _: "GPU")
+    gpu = tf.DeviceSpec.from_string("/device:GPU:0")
+    monkeypatch.setattr(tensorflow_backend.context, "device_of", lambda _: gpu)
     monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: True)
-    monkeypatch.setattr(tensorflow_backend.unstable, "from_dlpack", from_dlpack)
+    monkeypatch.setattr(tensorflow_backend.buffers.unstable, "from_dlpack", from_dlpack)
     allocate = driver.Queue.allocate
 
     def exporting(queue, shape, dtype):  # this TensorFlow would refuse a capsule of a GPU's
@@ -123,6 +132,15 @@ def test_jax(on_jax):
     for case in CASES:
         check(case, on_jax)
     assert places() == {(0, STREAM)}
+
+
+def test_a_jax_program_is_tried_on_the_gpus_that_jax_has(monkeypatch):
+    gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=1)
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    program = jax_backend.unstable.Program("cuda", False, False, [X], [])
+    cuda.trial.cache_clear()
+    route = routing.decide(jax_backend.context.of_program(program), routing.Work("float32"))
+    assert (route.engine, places()) == ("cuda", {(1, 0)})
 
 
 def test_tensorflow_only_on_request(on_tensorflow, monkeypatch):
@@ -230,7 +248,7 @@ def test_a_failed_trial_costs_one_warning_and_the_kernels(
 ):
     monkeypatch.setattr(driver, name, fault)
     cuda.trial.cache_clear()
-    with pytest.warns(UserWarning, match=rf"{cause}.*keras-pooling\[cuda13\]") as caught:
+    with pytest.warns(UserWarning, match=rf"keras-pooling\[cuda13\].*{cause}") as caught:
         check(EVERY_OP[0], on_torch)
     assert len(caught) == 1
     assert explain(torch.tensor(X)).startswith("portable: ")

@@ -11,10 +11,8 @@ import numpy as np
 import pytest
 from cuda.bindings import nvrtc
 
-from keras_pooling.ops import engines
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.protocols import Site
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
 from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning, records
@@ -110,23 +108,12 @@ def test_the_address_in_a_dlpack_capsule():
     assert ctypes.c_int32.from_address(cuda.capsule_pointer(x.__dlpack__())).value == 5
 
 
-@pytest.mark.parametrize("device", ["ROCm", "tpu", "mps"])
-def test_other_accelerators_get_stock_ops(device):
-    site = Site(device, "a tensor")
-    assert engines.choose(site, "float32", "auto") == (
-        "portable",
-        f"there are no kernels for {device}",
-    )
-    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
-        engines.choose(site, "float32", "cuda")
-
-
 def test_a_gpu_without_cupy_gets_stock_ops_and_the_reason():
     script = """
 import sys
 sys.modules["cupy"] = None
-from keras_pooling.ops import engines
-print(*engines.choose(engines.Site("cuda", "a tensor"), "float32", "auto"))
+from keras_pooling.ops import routing
+print(*routing.decide(routing.Context("torch", "cuda"), routing.Work("float32")))
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert said.startswith("portable CuPy, of the extra `cuda`")

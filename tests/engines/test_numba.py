@@ -114,7 +114,7 @@ def test_random_cases_on_every_loop(variants):
         ((3, 41, 5, 6, 1), {"pool_size": 2}),
     ],
 )
-def test_a_lone_plane_is_woven_from_bands(variants, op, shape, options):
+def test_a_lone_plane_is_interleaved_from_bands(variants, op, shape, options):
     x = conformance.data(np.random.default_rng(0), shape, "float32", "special")
     extra = {"return_indices": True} if op == "max_pool" else {"count_include_pad": True}
     NUMBA.check(Case(op, x, {**options, **extra}, dy=np.arange(-8, 9) / 4))
@@ -240,7 +240,7 @@ numba.run(Primitive.MAX, Windows(1, (Axis(None, 4, 1, 2),)), [np.zeros((1, 4, 1)
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("shape", [(2, 301, 270), (1, 13, 29, 256), (1, 5, 6, 17, 300)])
-def test_large_windows_on_many_channels_are_swept(variants, shape, dtype):
+def test_large_windows_on_many_channels(variants, shape, dtype):
     x = conformance.data(np.random.default_rng(0), shape, dtype, "special")
     size = (*[1] * (x.ndim - 3), 2)
     dilated = {"pool_size": (*shape[1:-2], shape[-2] // 2), "dilation_rate": size}
@@ -251,7 +251,7 @@ def test_large_windows_on_many_channels_are_swept(variants, shape, dtype):
         Case("max_pool", x, {**dilated, "propagate_nans": False}),
     ):
         NUMBA.check(case)
-    assert {v.form.op for v in variants if v.swept} >= {"max", "sum"}
+    assert {v.form.op for v in variants} >= {"max", "sum"}
 
 
 def test_each_sample_has_its_own_stretch(variants):

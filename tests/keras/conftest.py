@@ -1,4 +1,9 @@
 import keras
 
-# These start a process for each backend themselves, so one run of them is enough.
-collect_ignore = [] if keras.backend.backend() == "jax" else ["test_processes.py"]
+_ONLY_ON = {
+    "test_processes.py": "jax",  # it starts a process for each backend itself
+    "test_ragged.py": "tensorflow",
+    "test_torch_modules.py": "torch",
+}
+
+collect_ignore = [name for name, only in _ONLY_ON.items() if only != keras.backend.backend()]

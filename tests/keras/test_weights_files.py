@@ -112,3 +112,65 @@ def test_a_subclass_keeps_its_own_weights_beside_the_seed(tmp_path):
     rebuilt.load_weights(tmp_path / "model.weights.h5")
     assert rebuilt.layers[0].seed == saved.layers[0].seed
     assert rebuilt.get_weights() == saved.get_weights()
+
+
+def by_assignment(saved, rebuilt, folder):
+    for variable, own in zip(saved.variables, rebuilt.variables, strict=True):
+        own.assign(host(variable))
+
+
+def by_the_backends_checkpoint(saved, rebuilt, folder):
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        first, second = (
+            tf.train.Checkpoint(v=[v.value for v in m.variables]) for m in (saved, rebuilt)
+        )
+        second.read(first.write(str(folder / "checkpoint"))).assert_consumed()
+    elif keras.backend.backend() == "torch":
+        rebuilt.load_state_dict(dict(zip(rebuilt.state_dict(), saved.state_dict().values())))
+    else:
+        values = [
+            [v.value for v in kind]
+            for kind in (saved.trainable_variables, saved.non_trainable_variables)
+        ]
+        np.testing.assert_array_equal(rebuilt.stateless_call(*values, X)[0], saved(X))
+        by_assignment(saved, rebuilt, folder)
+
+
+def exported(model, folder):
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return host(torch.export.export(model, (torch.tensor(X),)).module()(torch.tensor(X)))
+    import tensorflow as tf
+
+    model.export(folder / "model", verbose=False)
+    return tf.saved_model.load(folder / "model").serve(X)
+
+
+@pytest.mark.parametrize("restore", [by_assignment, by_the_backends_checkpoint])
+def test_whatever_restores_the_variables_restores_a_picked_seed(restore, tmp_path):
+    saved, rebuilt = network(), network()
+    wanted = host(saved(X))
+    rebuilt.predict(X, verbose=0)
+    restore(saved, rebuilt, tmp_path)
+    for y in rebuilt.predict(X, verbose=0), host(rebuilt(X)), exported(rebuilt, tmp_path):
+        np.testing.assert_allclose(y, wanted, atol=1e-5)
+    assert rebuilt.layers[0].get_config()["seed"] == saved.layers[0].seed
+
+
+def test_a_given_seed_outlasts_restored_variables(tmp_path):
+    model = network(seed=5)
+    by_assignment(network(), model, tmp_path)
+    wanted = host(model.layers[1](ops.fractional_max_pool(X, 1.5, seed=5)))
+    for y in model.predict(X, verbose=0), host(model(X)):
+        np.testing.assert_allclose(y, wanted, atol=1e-5)
+
+
+def test_a_callback_can_read_a_picked_seed_during_fit():
+    model, seen = network(), []
+    layer = model.layers[0]
+    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(layer.seed))
+    model.fit(X, Y, callbacks=[reader], verbose=0)
+    assert seen == [layer.seed]

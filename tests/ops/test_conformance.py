@@ -45,7 +45,7 @@ def test_random_cases_compiled(seed, count, adapter, engine):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("adapter", "engine"),
-    [(NUMPY, "numpy"), *((a, e) for a in (TENSORFLOW, TORCH) for e in ("numpy", "portable"))],
+    [(adapter, engine) for adapter in (NUMPY, TENSORFLOW, TORCH) for engine in adapter.engines],
     ids=str,
 )
 def test_every_op_takes_every_type(adapter, engine, dtype):

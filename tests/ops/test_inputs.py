@@ -198,7 +198,7 @@ def test_in_one_dimension_a_bare_pair_is_before_and_after():
     ],
     ids=lambda seed: type(seed).__name__,
 )
-def test_seeds(seed, adapter):
+def test_seeding(seed, adapter):
     (y,) = adapter.call(lambda x: ops.fractional_max_pool(x, 1.5, seed=seed), X)
     agree("y", y, ops.fractional_max_pool(X, 1.5, seed=5))
 

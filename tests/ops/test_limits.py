@@ -1,5 +1,7 @@
 """The stated limits, and windows far larger than their input."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ import torch
 
 import keras_pooling
 from keras_pooling import ops
+from keras_pooling.ops import entry, routing
 from tests.conformance import Case, agree, signal
-from tests.frameworks import JIT, TENSORFLOW
+from tests.frameworks import EAGER, JIT, TENSORFLOW
 
 X = signal([1, -6, 2])
 HUGE = {"pool_size": 2**20, "strides": 1, "padding": "same"}
@@ -104,3 +107,30 @@ def test_adaptive_edges_on_a_long_signal_overflow_nothing(adapter, engine):
     x = signal(np.arange(n))
     (y,) = adapter.call(lambda x: ops.adaptive_max_pool(x, m), x)
     agree("last cells", y, signal(-(-np.arange(1, m + 1) * n // m) - 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "pool"),
+    [
+        ("output_size", lambda x: ops.adaptive_max_pool(x, 2**24)),
+        ("output_size", lambda x: ops.adaptive_average_pool(x, 2**22)),
+        ("output_size", lambda x: ops.max_unpool(x, np.zeros(x.shape, "int32"), 2**24)),
+        ("padding", lambda x: ops.max_pool(x, 2**24, 1, 2**24 - 1)),
+        ("padding", lambda x: ops.lp_pool(x, 2**24, 1, 2**24 - 1)),
+    ],
+)
+@pytest.mark.parametrize("adapter", EAGER, ids=str)
+def test_a_result_that_no_memory_holds_is_refused_before_any_table(
+    name, pool, adapter, monkeypatch
+):
+    monkeypatch.setattr(routing, "decide", None)
+    with pytest.raises(ValueError, match=f"`{name}` asks for a result of .* GiB"):
+        adapter.call(pool, np.ones((1, 4, 4, 3), "float32"))
+
+
+def test_only_an_eager_result_has_to_fit_this_machine(monkeypatch):
+    x = np.ones((1, 4, 4, 3), "float32")
+    monkeypatch.setattr(entry, "np", mock.Mock(**{"empty.side_effect": MemoryError}))
+    with pytest.raises(ValueError, match=r"12 GiB.*Received: output_size=32768"):
+        ops.adaptive_max_pool(x, 2**15)
+    assert jax.eval_shape(lambda x: ops.adaptive_max_pool(x, 2**15), x).shape[1] == 2**15

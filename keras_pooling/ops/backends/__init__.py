@@ -2,11 +2,12 @@
 
 TensorFlow, JAX and torch each have a folder with at least these files:
 
-- `__init__`: the `Backend` protocol, and with it the choice of engine;
+- `__init__`: the `Backend` protocol, which runs a primitive where `routing` says;
+- `context`: gathers the facts that `routing` decides by;
 - `namespace`: the array namespace;
 - `stock`: the `portable` engine, on the framework's own pooling ops where those are right;
 - `derivatives`: the primitives' derivative and batching rules;
-- `buffers`: the way from a tensor's memory to an engine, and back;
+- `buffers`: hands a tensor's memory to an engine, and wraps the results;
 - `native`: the op through which a compiled program calls the CPU kernels;
 - `unstable`: every private or unstable API that the others need.
 """

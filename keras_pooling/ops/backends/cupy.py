@@ -6,16 +6,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-from keras_pooling.ops import engines
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.protocols import Site
+from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import cuda, portable
-
-_ARRAYS = NumPyLike(cupy)
 
 
 def adopt(x: Any) -> Array:
@@ -23,25 +21,22 @@ def adopt(x: Any) -> Array:
 
 
 def arrays(x: Array) -> Arrays:
-    return _ARRAYS
-
-
-def site(x: Array) -> Site:
     device = "ROCm" if cupy.cuda.runtime.is_hip else "cuda"
-    return Site(device, f"a CuPy array on GPU {x.device.id}", gpu=x.device.id)
+    return NumPyLike(cupy, Context("CuPy", device, gpus=(x.device.id,)))
 
 
 def run(
+    xp: Arrays,
+    route: Route,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     x = operands[0]
-    engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
     with x.device:
-        if engine == "portable" or primitive.is_norm:
-            return portable.run(_ARRAYS, primitive, windows, operands, runtime_tables)
+        if route.engine == "portable":
+            return portable.run(xp, primitive, windows, operands, runtime_tables)
         queue = cuda.Queue(x.device.id, cupy.cuda.get_current_stream().ptr)
         buffers = [queue.describe(cupy.asarray(a, order="C")) for a in operands]
         tables = [

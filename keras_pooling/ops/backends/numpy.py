@@ -7,13 +7,11 @@ import numpy as np
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.core.arguments import refusal
-from keras_pooling.ops.core.arrays import Arrays
+from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.protocols import Site
+from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
-
-_SITE = Site("cpu", "a NumPy array")
 
 
 def adopt(x: Any) -> np.ndarray:
@@ -31,16 +29,13 @@ def arrays(x: np.ndarray) -> Arrays:
     return HOST
 
 
-def site(x: np.ndarray) -> Site:
-    return _SITE
-
-
 def run(
+    xp: Arrays,
+    route: Route,
     primitive: Primitive,
     windows: Windows,
-    operands: Sequence[np.ndarray],
-    runtime_tables: Sequence[np.ndarray],
-) -> Sequence[np.ndarray]:
-    engine, _ = engines.choose(_SITE, HOST.dtype(operands[0]), engines.requested())
-    engine = "numpy" if engine == "portable" else engine
-    return engines.load(engine).run(primitive, windows, operands, runtime_tables)
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
+) -> Sequence[Array]:
+    name = "numpy" if route.engine == "portable" else route.engine  # the two are the same code here
+    return engines.load(name).run(primitive, windows, operands, runtime_tables)

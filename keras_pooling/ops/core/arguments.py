@@ -1,9 +1,11 @@
 """Reads arguments as people write them, and refuses the rest. Ops and layers share these rules."""
 
+import contextlib
 import math
 import numbers
+import re
 import sys
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -19,6 +21,18 @@ def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError
     shown = repr(value)
     shown = shown if len(shown) <= 200 else shown[:200] + "..."
     return kind(f"`{name}` {rule}. Received: {name}={shown}")
+
+
+@contextlib.contextmanager
+def renamed(**names: str) -> Iterator[None]:
+    """Makes the ops' refusals call arguments what the caller called them."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if error.args and isinstance(error.args[0], str):
+            pattern = rf"(`|Received: )({'|'.join(names)})\b"
+            error.args = (re.sub(pattern, lambda m: m[1] + names[m[2]], error.args[0]),)
+        raise
 
 
 def plain(value: Any) -> Any:

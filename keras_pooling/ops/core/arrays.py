@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from keras_pooling.ops.core.context import Context
+
 Array: TypeAlias = Any
 """An array or tensor of any framework."""
 Size: TypeAlias = Any
@@ -31,6 +33,8 @@ class Arrays(Protocol):
 
     module: Any
     """The framework's own module."""
+    context: Context
+    """The facts about the call. They alone decide between the forms that an op can take."""
     index: str
     """The widest integer type."""
     word: str
@@ -57,11 +61,14 @@ class Arrays(Protocol):
     def small_index_dtype(self) -> str:
         """The type for a large array of positions that int32 could hold."""
 
-    def slices(self, static: bool = True) -> bool:
+    def prefers_slices(self, static: bool = True) -> bool:
         """Whether regular windows, on a known size or an open one, are to be read as slices."""
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
+
+    def stored(self, x: Array) -> np.ndarray | None:
+        """The value that a variable holds now, even during a trace; None if it has none."""
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         """Returns `size`, having checked a condition as early as the framework can."""

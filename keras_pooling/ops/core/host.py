@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.context import Context, Mode
 
 
 class NumPyLike(Arrays):
@@ -17,8 +18,8 @@ class NumPyLike(Arrays):
     word = "int64"
     dynamic_sizes = False
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, context: Context) -> None:
+        self.module, self.context = module, context
 
     def shape(self, x: Array) -> tuple[Size, ...]:
         return tuple(x.shape)
@@ -27,7 +28,7 @@ class NumPyLike(Arrays):
         return dtypes.name_of(x.dtype)
 
     def tracing(self) -> bool:
-        return False
+        return self.context.mode is not Mode.EAGER
 
     def random_seed(self) -> Array:
         return np.array([random.getrandbits(31), 0])
@@ -41,13 +42,16 @@ class NumPyLike(Arrays):
     def small_index_dtype(self) -> str:
         return "int32"
 
-    def slices(self, static: bool = True) -> bool:
+    def prefers_slices(self, static: bool = True) -> bool:
         return static
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if self.module is np:
             return x
         return x.get() if wait else None
+
+    def stored(self, x: Array) -> np.ndarray | None:
+        return self.host(x, wait=True)
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         if not holds:
@@ -174,4 +178,4 @@ class NumPyLike(Arrays):
         return total
 
 
-HOST: Arrays = NumPyLike(np)
+HOST: Arrays = NumPyLike(np, Context("NumPy"))

@@ -15,40 +15,34 @@ from keras_pooling.ops.core.windows import Windows
 Buffer = TypeVar("Buffer")
 
 
-class Site(NamedTuple):
-    """Where an input lives, as far as the choice of engine goes."""
+class Route(NamedTuple):
+    """The answer of `routing.route`."""
 
-    device: str
-    """"cpu", "cuda", or the framework's name for any other."""
-    what: str
-    """The input, in the words of a message."""
-    barred: str | None = None
-    """Why no kernel of ours can run here."""
-    unwise: str | None = None
-    """Why kernels run here only on request."""
-    gpu: int | None = None
-    """CUDA's number for the device, where that is known."""
+    engine: str
+    reason: str
+    final: bool = True
+    """False if JAX has to ask again. `engine` is then the one that was requested."""
 
 
 class Backend(Protocol):
     """All that is particular to one framework."""
 
     def adopt(self, x: Any) -> Array:
-        """The input in the form that the other functions take, or a refusal."""
+        """Returns the input in the form that the other functions take, or refuses it."""
 
     def arrays(self, x: Array) -> Arrays:
-        """The namespace for `x`. Given None, that of the framework's default device."""
-
-    def site(self, x: Array) -> Site: ...
+        """The namespace for `x`, which holds its `Context`. None stands for the default device."""
 
     def run(
         self,
+        xp: Any,
+        route: Route,
         primitive: Primitive,
         windows: Windows,
         operands: Sequence[Array],
         runtime_tables: Sequence[Array],
     ) -> Sequence[Array]:
-        """A primitive on the engine that suits the first operand, with derivatives attached."""
+        """Runs a primitive on the route's engine, and attaches its derivatives."""
 
 
 class Engine(Protocol[Buffer]):

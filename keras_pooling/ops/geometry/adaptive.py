@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
@@ -53,19 +51,6 @@ def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
     whole, rest = first[:, None] + i * (size // output_size), i * (size % output_size)
     start, stop = whole + rest // output_size, whole + (rest + (output_size - 1)) // output_size
     return runtime_table(xp, start[:, :-1], stop[:, 1:] - start[:, :-1])
-
-
-def unbroken(xp: Arrays, kept: Array) -> np.ndarray | None:
-    """A 1-D mask's rows, if the host knows them and each has one run of true steps.
-
-    Windows over the stretches then hold no masked step, which saves a copy of the input.
-    """
-    known = xp.host(kept)
-    if known is None or not known.size:
-        return None
-    rows = known.reshape(len(known), -1)
-    runs = rows[:, 0] + (rows[:, 1:] > rows[:, :-1]).sum(1)
-    return rows if (runs == 1).all() else None
 
 
 def runtime_axis(xp: Arrays, size: Size, output_size: int) -> Axis:

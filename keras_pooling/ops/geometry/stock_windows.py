@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.engines.portable.slices import UNROLLED
+from keras_pooling.ops.geometry.blur import MirroredPairs
 from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.unpooling import Unpooling
 
 # Those ops visit every cell of a window, padding included, so larger windows are left to ours.
 _WIDEST_AT_AN_UNKNOWN_SIZE = 256
@@ -88,7 +89,12 @@ def fits_any_size(windows: Windows) -> bool:
     return all(isinstance(r, Sliding) and r.pads == (0, 0) and not r.ceil_mode for r in rules)
 
 
-def are_disjoint(windows: Windows, widest: int = UNROLLED) -> bool:
+def have_formulas(windows: Windows) -> bool:
+    """Whether the widest window and every start are formulas of the input's size."""
+    return all(isinstance(a.rule, Sliding | Unpooling | MirroredPairs) for a in windows.axes)
+
+
+def are_disjoint(windows: Windows, widest: int) -> bool:
     """Whether the windows are regular and small, and no two overlap."""
     rules = [axis.rule for axis in windows.axes]
     return all(isinstance(r, Sliding) and r.dilated_size <= min(r.stride, widest) for r in rules)

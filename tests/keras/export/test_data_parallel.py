@@ -49,8 +49,8 @@ def mirrored_strategy(save, folder, monkeypatch):
 
 
 def two_processes(save, folder, monkeypatch):
-    if keras.backend.backend() == "torch":  # spares both workers the compiling of kernels
-        monkeypatch.setenv("KERAS_POOLING_ENGINE", "numpy")
+    if keras.backend.backend() == "torch":  # a named engine serves or raises
+        monkeypatch.setenv("KERAS_POOLING_ENGINE", "numba")
     assert not EXAMPLE["launch_workers"]([save, "--processes"])
 
 

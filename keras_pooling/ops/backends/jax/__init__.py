@@ -1,22 +1,18 @@
-"""JAX. Our primitive picks its engine when it is lowered, and so never enters an export."""
+"""JAX. Our primitive asks for its route when it is run or lowered, so no export holds a kernel."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from keras_pooling.ops import engines
-from keras_pooling.ops.backends.jax import derivatives, stock, unstable
-from keras_pooling.ops.backends.jax.buffers import site as site
-from keras_pooling.ops.backends.jax.namespace import JAX
-from keras_pooling.ops.backends.probing import exporting_onnx
+from keras_pooling.ops.backends.jax import context, derivatives, stock, unstable
+from keras_pooling.ops.backends.jax.namespace import JaxArrays
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.geometry.blur import MirroredPairs
-from keras_pooling.ops.geometry.sliding import Sliding
-from keras_pooling.ops.geometry.unpooling import Unpooling
 
 
 def adopt(x: Any) -> Array:
@@ -28,39 +24,31 @@ def adopt(x: Any) -> Array:
 
 
 def arrays(x: Array) -> Arrays:
-    return JAX
+    return JaxArrays(jax.numpy, context.of_call(x))
 
 
 def run(
+    xp: Arrays,
+    route: Route,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    def pool(*args: Array) -> Sequence[Array]:
-        return _run(primitive, windows, *primitive.split(args))
-
-    if not unstable.obstacle() and (spec := unstable.explicit_sharding(operands[0])):
+    pool: Any = functools.partial(_run, xp, route, primitive, windows)
+    if not xp.context.obstacle and (spec := unstable.explicit_sharding(operands[0])):
         kept = [
             None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)
         ]
-        return unstable.sharded_automatically(pool, operands[0], kept)(*operands, *runtime_tables)
+        pool = unstable.sharded_automatically(pool, operands[0], kept)
     return pool(*operands, *runtime_tables)
 
 
 def _run(
-    primitive: Primitive,
-    windows: Windows,
-    operands: Sequence[Array],
-    runtime_tables: Sequence[Array],
+    xp: Arrays, route: Route, primitive: Primitive, windows: Windows, *args: Array
 ) -> Sequence[Array]:
-    name, x = engines.requested(), operands[0]
-    if unstable.obstacle():
-        engines.choose(site(x), x.dtype.name, name)  # refuses an engine that was named
-        return stock.run(primitive, windows, operands, runtime_tables)
-    if not windows.static:
-        if all(isinstance(axis.rule, Sliding | Unpooling | MirroredPairs) for axis in windows.axes):
-            return stock.run(primitive, windows, operands, runtime_tables)
-    elif name == "portable" or (isinstance(x, jax.core.Tracer) and exporting_onnx()):
-        return derivatives.apply_portable(primitive, windows, operands, runtime_tables)
-    return derivatives.apply(*operands, *runtime_tables, name=name, kind=primitive, windows=windows)
+    if not route.final:
+        return derivatives.apply(*args, requested=route.engine, kind=primitive, windows=windows)
+    if xp.context.obstacle or not windows.static:  # our derivative rules cannot be attached
+        return stock.run(primitive, windows, *primitive.split(args))
+    return derivatives.apply_portable(primitive, windows, *primitive.split(args))

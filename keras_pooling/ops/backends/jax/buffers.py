@@ -7,55 +7,31 @@ from typing import Any
 import jax
 import numpy as np
 
-from keras_pooling.ops import engines
-from keras_pooling.ops.backends.jax import stock, unstable
+from keras_pooling.ops import engines, routing
+from keras_pooling.ops.backends.jax import context, stock, unstable
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.protocols import Site
 from keras_pooling.ops.core.windows import Windows
-
-_SHARDED = "it is spread over several devices"
-
-
-def _platform(device: Any) -> str:
-    if device.platform != "gpu":
-        return device.platform
-    return "cuda" if "cuda" in device.client.platform_version.lower() else "ROCm"
-
-
-def site(x: Array) -> Site:
-    if isinstance(x, jax.core.Tracer):
-        what = "a traced JAX array (unless its program is exported or sharded)"
-        return Site(_platform(jax.devices()[0]), what, unstable.obstacle())
-    device, *others = x.sharding.device_set
-    barred = _SHARDED if others else unstable.obstacle()
-    return Site(_platform(device), f"a JAX array on {device}", barred, gpu=device.local_hardware_id)
-
-
-def has_kernel(engine: str, kind: Primitive) -> bool:
-    if kind.is_norm:
-        return engine == "numba" and kind is not Primitive.NORM_TANGENT
-    return engine != "portable"
 
 
 def eager(engine: str, kind: Primitive, windows: Windows, args: Sequence[Array]) -> Sequence[Array]:
-    """A primitive on a CPU engine."""
+    """Runs a primitive on a CPU engine."""
     x = jax.numpy.asarray(args[0])
     made = engines.load(engine).run(kind, windows, *kind.split([np.asarray(a) for a in args]))
     return jax.device_put(list(made), x.sharding if x.committed else None, may_alias=True)
 
 
 def lowered(
-    program: unstable.Program, *, name: str, kind: Primitive, windows: Windows
+    program: unstable.Program, *, requested: str, kind: Primitive, windows: Windows
 ) -> Callable[..., Sequence[Array]]:
-    """What stands for a primitive in a program, when the engine `name` was asked for."""
+    """Returns the function that stands for our primitive in a program."""
     x = program.operands[0]
     if not windows.static:
         raise refusal("inputs", "needs fixed spatial sizes for this pooling on JAX", x.shape)
-    where = Site(program.platform, "a compiled JAX program", _SHARDED if program.sharded else None)
-    engine, _ = engines.choose(where, x.dtype.name, "portable" if program.exported else name)
-    if not has_kernel(engine, kind) or 0 in x.shape:
+    work = routing.Work(x.dtype.name, kind, windows)
+    engine = routing.decide(context.of_program(program), work, requested).engine
+    if engine == "portable":
         return lambda *args: stock.run(kind, windows, *kind.split(args))
     if engine == "numba":
         from keras_pooling.ops.backends.jax import native
@@ -73,10 +49,10 @@ def _on_cpu(
     engines.load(engine).run(kind, windows, *kind.split(host), made)
 
 
-def _on_gpu(kind: Primitive, windows: Windows, context: Any, outputs: Any, *args: Any) -> None:
+def _on_gpu(kind: Primitive, windows: Windows, call: Any, outputs: Any, *args: Any) -> None:
     from keras_pooling.ops.engines import cuda
 
-    queue = cuda.Queue(args[0].__dlpack_device__()[1], context.stream)
+    queue = cuda.Queue(args[0].__dlpack_device__()[1], call.stream)
 
     def describe(buffer: Any) -> cuda.Buffer:
         pointer = cuda.capsule_pointer(buffer.__dlpack__())

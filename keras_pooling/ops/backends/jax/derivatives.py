@@ -1,6 +1,6 @@
 """One JAX primitive for all of ours, with its derivative and batching rules.
 
-Its parameters are `name`, the engine that was asked for, `kind`, our primitive, and `windows`.
+Its parameters are `requested` (the engine that was asked for), `kind` (our primitive) and `windows`.
 """
 
 import functools
@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from keras_pooling.ops import engines
+from keras_pooling.ops import routing
 from keras_pooling.ops.backends import batching
-from keras_pooling.ops.backends.jax import buffers, stock, unstable
+from keras_pooling.ops.backends.jax import buffers, context, stock, unstable
 from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.arguments import refusal
@@ -30,7 +30,7 @@ def apply(*args: Array, **params: Any) -> Sequence[Array]:
 def apply_portable(
     kind: Primitive, windows: Windows, operands: Sequence[Array], runtime_tables: Sequence[Array]
 ) -> Sequence[Array]:
-    """Stock ops alone, for tools that read a jaxpr. Only a derivative may hold our primitive."""
+    """Traces stock ops alone, for tools that read a jaxpr. A derivative may hold our primitive."""
     if portable.has_plain_gradient(JAX, windows) or kind.is_norm:
         return stock.run(kind, windows, operands, runtime_tables)
 
@@ -41,12 +41,12 @@ def apply_portable(
     def pool(x: Array, *runtime_tables: Array) -> Sequence[Array]:
         return list(stock.run(kind, windows, [x], known or runtime_tables))
 
-    by_rules = functools.partial(apply, name="portable", kind=kind, windows=windows)
+    by_rules = functools.partial(apply, requested="portable", kind=kind, windows=windows)
     pool.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(by_rules(*a)), args, tangents))
     return pool(*operands, *runtime_tables)
 
 
-_compiled = jax.jit(apply, static_argnames=("name", "kind", "windows"))
+_compiled = jax.jit(apply, static_argnames=("requested", "kind", "windows"))
 
 
 @functools.cache
@@ -62,15 +62,16 @@ def _primitive() -> Callable[..., Sequence[Array]]:
     )
 
 
-def _eager(*args: Array, name: str, kind: Primitive, windows: Windows) -> Sequence[Array]:
+def _eager(*args: Array, requested: str, kind: Primitive, windows: Windows) -> Sequence[Array]:
     x = jax.numpy.asarray(args[0])
-    engine, _ = engines.choose(buffers.site(x), x.dtype.name, name)
-    if engine == "cuda" or not buffers.has_kernel(engine, kind):
-        return _compiled(*args, name=name, kind=kind, windows=windows)
+    work = routing.Work(x.dtype.name, kind, windows)
+    engine = routing.decide(context.of_array(x), work, requested).engine
+    if engine in ("cuda", "portable"):  # only a program has a stream, or fuses stock ops
+        return _compiled(*args, requested=engine, kind=kind, windows=windows)
     return buffers.eager(engine, kind, windows, args)
 
 
-def _abstract(x: Any, *_: Any, name: str, kind: Primitive, windows: Windows) -> list[Any]:
+def _abstract(x: Any, *_: Any, requested: str, kind: Primitive, windows: Windows) -> list[Any]:
     shape, types = primitives.results(kind, windows, x.shape, x.dtype.name)
     if "int64" in types[1:] and not jax.config.jax_enable_x64:
         raise refusal("inputs", "needs `jax_enable_x64` for over 2**31 cells a channel", x.shape)

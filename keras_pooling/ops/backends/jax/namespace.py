@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 
 
@@ -28,6 +29,9 @@ class JaxArrays(NumPyLike):
         if isinstance(x, jax.core.Tracer):
             return None
         return np.asarray(x) if wait or all(d.platform == "cpu" for d in x.devices()) else None
+
+    def stored(self, x: Array) -> np.ndarray | None:
+        return None if isinstance(x, jax.core.Tracer) or x.is_deleted() else np.asarray(x)
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         # A JAX program cannot raise. Callers keep what they could not check within bounds.
@@ -98,4 +102,5 @@ class JaxArrays(NumPyLike):
         return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
 
 
-JAX = JaxArrays(jnp)
+JAX = JaxArrays(jnp, Context("JAX"))
+"""For code that is given no namespace. On JAX, the forms of the ops are the same in any context."""

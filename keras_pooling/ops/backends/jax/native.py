@@ -18,7 +18,7 @@ from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.numba.codegen import code, compiler
 from keras_pooling.ops.engines.numba.codegen.code import Int, Ints, Record, Variable
 from keras_pooling.ops.engines.numba.kernels.records import Structure
-from keras_pooling.ops.engines.numba.runtime import plan_directory
+from keras_pooling.ops.engines.numba.runtime import plan_directory, planning
 
 _TARGET = "keras_pooling"
 _METADATA = 1
@@ -123,8 +123,8 @@ def handle(version: tuple[int, int], address: Int) -> Int:
     return error.get()
 
 
-@functools.cache
-def _register() -> None:
+def register() -> None:
+    """Compiles the handler and makes it known to XLA. The context's probe calls this, once."""
     handler = ctypes.CFUNCTYPE(None)(compiler.address(handle, unstable.ffi_version()))
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
@@ -132,10 +132,10 @@ def _register() -> None:
 def call(
     program: unstable.Program, kind: Primitive, windows: Windows
 ) -> Callable[..., Sequence[Array]]:
-    _register()
     operands, runtime_tables = kind.split(program.operands)
     types, results = ([x.dtype.name for x in group] for group in (operands, program.results))
     name = plan_directory.name_of(kind, windows, types, results, len(runtime_tables))
-    plan_directory.plan_ahead(name, [x.shape for x in program.operands])
+    # Planning now spares the first run the compilation, and raises any error in the caller.
+    planning.plan(kind, windows, tuple(x.shape for x in program.operands), tuple(types))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.results]
     return functools.partial(jax.ffi.ffi_call(_TARGET, shapes), name=np.int64(name))

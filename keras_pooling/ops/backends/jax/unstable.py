@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from keras_pooling.ops.backends import probing
+from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.arrays import Array
 
 
@@ -106,7 +106,7 @@ def sharded_automatically(
 
 
 def ffi_version() -> tuple[int, int]:
-    """That of XLA's C API for handlers. Structures keep their members within a major version."""
+    """The version of XLA's C API for handlers. Its structures are stable in a major version."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
     version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
     if version.get("MAJOR") != "0":
@@ -119,7 +119,6 @@ def _probe() -> None:
 
     def unused(*_: Any) -> Any: ...
 
-    ffi_version()
     bind = define_primitive(
         "keras_pooling_probe",
         eager=unused,
@@ -129,9 +128,13 @@ def _probe() -> None:
         transpose=unused,
         batch=unused,
     )
-    jax.jit(lambda x: (zero_like(x), bind(x))[1]).lower(jax.ShapeDtypeStruct((), "float32"))
+    traced = jax.jit(lambda x: (zero_like(x), bind(x))[1]).trace(jax.ShapeDtypeStruct((), "f4"))
+    traced.lower(lowering_platforms=("cpu",))  # the default platform may have no callbacks
+
+
+_WHAT = f"the private API of JAX {jax.__version__}"
 
 
 def obstacle() -> str | None:
     """Why the kernels cannot be reached, if they cannot."""
-    return probing.obstacle(f"JAX {jax.__version__}", _probe)
+    return probing.obstacle(_WHAT, _probe)

@@ -1,34 +1,18 @@
-"""TensorFlow. Kernels serve eager tensors, training and Keras's loops; stock ops the rest."""
+"""TensorFlow. Eager tensors reach the kernels directly, and graphs through an op of ours."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_pooling.ops import engines
-from keras_pooling.ops.backends.probing import in_keras_loop
-from keras_pooling.ops.backends.tensorflow import buffers, derivatives, stock, unstable
-from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW, device_type
+from keras_pooling.ops.backends.tensorflow import context, derivatives, stock
+from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays, with_shape
 from keras_pooling.ops.core import primitives
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.protocols import Site
+from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
-
-_training = contextvars.ContextVar("training", default=False)
-
-
-@contextlib.contextmanager
-def training_step() -> Iterator[None]:
-    """Marks what is traced inside as part of a training step, which no one exports by accident."""
-    token = _training.set(True)
-    try:
-        yield
-    finally:
-        _training.reset(token)
 
 
 def adopt(x: Any) -> tf.Tensor:
@@ -41,48 +25,32 @@ def adopt(x: Any) -> tf.Tensor:
 
 
 def arrays(x: tf.Tensor) -> Arrays:
-    return TENSORFLOW
+    return TensorFlowArrays(tf, context.of_call(x))
 
 
-def site(x: tf.Tensor) -> Site:
-    unwise: str | None = None
-    if tf.executing_eagerly():
-        device = device_type(x).lower()
-        if device == "gpu":
-            device = "cuda" if tf.test.is_built_with_cuda() else "this kind of GPU"
-        what = f"an eager TensorFlow tensor on {device}"
-        if device != "cuda" or unstable.obstacle():
-            return Site(device, what, unstable.obstacle())
-        unwise = (
-            "TensorFlow keeps nearly all of a GPU's memory, and the kernels' results are CuPy's"
-        )
-        return Site(device, what, buffers.renumbered(), unwise, buffers.gpu_of(x))
-    if not (_training.get() or in_keras_loop()):
-        unwise = "a graph outside training and Keras's own loops may be exported"
-    elif tf.distribute.has_strategy():
-        unwise = "it runs under a distribution strategy"
-    elif tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("TPU"):
-        unwise = "the graph may run on an accelerator"
-    barred = unstable.obstacle() or (
-        "XLA compiles stock ops only" if unstable.under_xla() else None
-    )
-    return Site("cpu", "a tensor in a TensorFlow graph", barred, unwise)
+def padded(rows: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Pads a ragged batch, and returns it with the mask of its real elements."""
+    # Every axis keeps at least one cell, so that a batch of empty rows can be pooled too.
+    shape = tf.maximum(rows.bounding_shape(), [0, *[1] * (rows.shape.rank - 1)])
+    real = tf.ones_like(rows, tf.bool)
+    dense, mask = (with_shape(x.to_tensor(shape=shape), rows.shape) for x in (rows, real))
+    return dense, mask
 
 
 def run(
+    xp: TensorFlowArrays,
+    route: Route,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
-) -> Sequence[tf.Tensor]:
-    x = operands[0]
-    engine, _ = engines.choose(site(x), x.dtype.name, engines.requested())
-    made: Sequence[tf.Tensor]
-    if primitive is Primitive.NORM and engine == "numba":
+) -> Sequence[Array]:
+    x, others = operands[0], (*operands[1:], *runtime_tables)
+    if route.engine == "portable":
+        made = stock.run(xp, primitive, windows, operands, runtime_tables)
+    elif primitive is Primitive.NORM:
         made = [derivatives.norms(windows, x)]
-    elif engine != "portable" and not primitive.is_norm:
-        made = derivatives.apply(engine, primitive, windows, x, (*operands[1:], *runtime_tables))
     else:
-        made = stock.run(primitive, windows, operands, runtime_tables)
+        made = derivatives.apply(route.engine, primitive, windows, x, others)
     shape, _ = primitives.results(primitive, windows, x.shape, x.dtype.name)
-    return [TENSORFLOW.with_shape(result, shape) for result in made]
+    return [with_shape(result, shape) for result in made]

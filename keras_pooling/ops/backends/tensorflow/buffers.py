@@ -7,14 +7,15 @@ import tensorflow as tf
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.tensorflow import unstable
-from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW
+from keras_pooling.ops.backends.tensorflow.context import device_of
+from keras_pooling.ops.backends.tensorflow.namespace import with_shape
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 
 _WORTH_BORROWING = 2**16
-"""Fewer bytes are copied sooner than they are passed through DLPack."""
+"""Below this many bytes, a copy is faster than DLPack."""
 _ALIGNMENT = 64
 
 _UNSAVEABLE = (
@@ -31,7 +32,7 @@ def run(
     unstable.forbid_saving(_UNSAVEABLE)
 
     shape, types = primitives.results(primitive, windows, x.shape, x.dtype.name)
-    args = [tf.stop_gradient(TENSORFLOW.asarray(a)) for a in (x, *others)]
+    args = [tf.stop_gradient(a) for a in (x, *others)]
     sizes = tf.convert_to_tensor([] if windows.static else windows.all_sizes, tf.int64)
     if engine == "numba":
         from keras_pooling.ops.backends.tensorflow import native
@@ -44,7 +45,7 @@ def run(
             return _eager(engine, primitive, known, args)
 
         made = tf.py_function(callback, [sizes, *args], [tf.as_dtype(dtype) for dtype in types])
-    return [TENSORFLOW.with_shape(result, shape) for result in made]
+    return [with_shape(result, shape) for result in made]
 
 
 def _eager(
@@ -73,31 +74,16 @@ def _from_numpy(x: np.ndarray) -> tf.Tensor:
     return unstable.from_dlpack(x.__dlpack__())
 
 
-def gpu_of(x: tf.Tensor) -> int:
-    return tf.DeviceSpec.from_string(x.backing_device).device_index
-
-
-def renumbered() -> str | None:
-    """Why DLPack, which would crash, cannot be used, if TensorFlow's GPU numbers are not CUDA's."""
-    visible, physical = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
-    split = any(len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in visible)
-    if split or visible != physical[: len(visible)]:
-        return (
-            "TensorFlow numbers its GPUs unlike CUDA; pick them with CUDA_VISIBLE_DEVICES instead"
-        )
-    return None
-
-
 def _on_gpu(
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[tf.Tensor]:
-    """It runs on the device of the first operand."""
+    """Runs a primitive on the GPU that holds the first operand."""
     from keras_pooling.ops.engines import cuda
 
-    device, queue = operands[0].backing_device, cuda.Queue(gpu_of(operands[0]), 0)
+    device, queue = operands[0].backing_device, cuda.Queue(device_of(operands[0]).device_index, 0)
     is_bool = operands[0].dtype == tf.bool  # which DLPack does not take
 
     def describe(x: Array) -> cuda.Buffer:

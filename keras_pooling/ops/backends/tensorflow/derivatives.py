@@ -46,9 +46,9 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
     """The 2-norms and their gradient on `numba`'s kernels. Higher derivatives are the formula's."""
 
     def formula(x: tf.Tensor) -> tf.Tensor:
-        return stock.run(Primitive.NORM, windows, [x], ())[0]
+        return stock.run(stock.for_gradients(), Primitive.NORM, windows, [x], ())[0]
 
-    def slope_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    def gradient_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         return stock.pulled_back(formula, [x], dy)[0]
 
     @tf.custom_gradient
@@ -56,15 +56,17 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
         (y,) = buffers.run("numba", Primitive.NORM, windows, x, ())
 
         @tf.custom_gradient
-        def slope(x: tf.Tensor, dy: tf.Tensor) -> Any:
-            def curvature(direction: tf.Tensor) -> Any:
-                return stock.pulled_back(slope_by_formula, [x, dy], direction)
+        def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> Any:
+            def second_derivative(direction: tf.Tensor) -> Any:
+                return stock.pulled_back(gradient_by_formula, [x, dy], direction)
 
-            return buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (y, x))[0], curvature
+            return buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (y, x))[
+                0
+            ], second_derivative
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             dy = stock.shaped(dy, y.shape)
-            return slope(outer, dy)
+            return kernel_gradient(outer, dy)
 
         return y, gradient
 

@@ -1,6 +1,6 @@
 """The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
 
-import contextvars
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,24 +8,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.probing import in_keras_loop
-from keras_pooling.ops.backends.tensorflow.unstable import obstacle, recording, under_xla
+from keras_pooling.ops.backends.tensorflow.context import device_of
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
-
-in_gradient = contextvars.ContextVar("in_gradient", default=False)
-"""Whether the graph is differentiated. Inside a `custom_gradient`, no tape says so."""
 
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
 _MOST_SELECT_AXES = 5
 """LiteRT's limit."""
-
-
-def device_type(x: tf.Tensor) -> str:
-    return tf.DeviceSpec.from_string(x.backing_device).device_type
 
 
 def _dimensions(shape: Sequence[Size]) -> list[Size]:
@@ -34,6 +27,12 @@ def _dimensions(shape: Sequence[Size]) -> list[Size]:
 
 def _known(shape: Sequence[Size]) -> list[int | None]:
     return [size if isinstance(size, int) and size >= 0 else None for size in shape]
+
+
+def with_shape(x: Array, shape: Sequence[Size]) -> Array:
+    """Tells the graph those sizes of `x` that are known."""
+    x.set_shape(_known(shape))
+    return x
 
 
 class TensorFlowArrays(NumPyLike):
@@ -45,45 +44,49 @@ class TensorFlowArrays(NumPyLike):
             for axis, size in enumerate(x.shape)
         )
 
-    def with_shape(self, x: Array, shape: Sequence[Size]) -> Array:
-        """Tells the graph those sizes of `x` that are known."""
-        x.set_shape(_known(shape))
-        return x
+    @property
+    def under_xla(self) -> bool:
+        return self.context.compiler == "XLA"
+
+    @property
+    def _may_be_converted(self) -> bool:
+        """Whether the graph may reach the converter of LiteRT or ONNX."""
+        context = self.context
+        return context.mode is Mode.EXPORTABLE and not (self.under_xla or context.wants_gradient)
 
     def dtype(self, x: Array) -> str:
         return x.dtype.name
-
-    def tracing(self) -> bool:
-        return not tf.executing_eagerly()
 
     def random_seed(self) -> Array:
         return tf.random.uniform((2,), 0, 2**31 - 1, "int32")
 
     def records(self, x: Array) -> bool:
-        return x.dtype.is_floating and (bool(obstacle()) or recording())
+        return x.dtype.is_floating and self.context.wants_gradient
 
     def small_index_dtype(self) -> str:
         # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
-        on_gpu = tf.config.get_visible_devices("GPU") and not under_xla()
-        return "int64" if on_gpu and self._stays() else "int32"
+        on_gpu = self.context.sees_accelerator and not self.under_xla
+        return "int64" if on_gpu and not self._may_be_converted else "int32"
 
-    def _stays(self) -> bool:
-        """Whether what is being computed or traced will reach no converter."""
-        return self.slices() or in_keras_loop() or in_gradient.get()
-
-    def slices(self, static: bool = True) -> bool:
-        # Any other graph may be exported, and LiteRT would turn a padding of -inf into a number.
-        return not self.tracing() or under_xla() or recording()
+    def prefers_slices(self, static: bool = True) -> bool:
+        return not self._may_be_converted  # LiteRT would turn a padding of -inf into a number
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
-        if tf.is_symbolic_tensor(x) or not (wait or device_type(x) == "CPU"):
+        if tf.is_symbolic_tensor(x) or not (wait or device_of(x).device_type == "CPU"):
             return None
         return np.asarray(memoryview(x)) if x.dtype.is_integer and x.shape.rank else x.numpy()
+
+    def stored(self, x: Array) -> np.ndarray | None:
+        # A variable that was made during the trace has no value until the trace ends.
+        with tf.init_scope(), contextlib.suppress(tf.errors.OpError):
+            if tf.executing_eagerly() and not tf.is_symbolic_tensor(x):
+                return x.numpy()
+        return None
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         if not tf.is_symbolic_tensor(holds):
             return super().require(holds, size, error)
-        if under_xla():  # XLA drops assertions, but refuses to compile a negative size
+        if self.under_xla:  # XLA drops assertions, but refuses to compile a negative size
             return tf.where(holds, self.asarray(size, "int64"), -1)
         with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[str(error())])]):
             return tf.identity(self.asarray(size, "int64"))
@@ -101,20 +104,20 @@ class TensorFlowArrays(NumPyLike):
         return tf.cast(x, tf.uint8) if x.dtype == tf.bool else super().ordered(x)
 
     def arange(self, stop: Size) -> Array:
-        return self.with_shape(tf.cast(tf.range(*_dimensions([stop])), tf.int64), [stop])
+        return with_shape(tf.cast(tf.range(*_dimensions([stop])), tf.int64), [stop])
 
     def constant(self, x: Array) -> Array:
         return tf.stop_gradient(x)
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
-        return self.with_shape(tf.reshape(x, _dimensions(shape)), shape)
+        return with_shape(tf.reshape(x, _dimensions(shape)), shape)
 
     def broadcast(self, x: Array, shape: Sequence[Size]) -> Array:
-        return self.with_shape(tf.broadcast_to(x, _dimensions(shape)), shape)
+        return with_shape(tf.broadcast_to(x, _dimensions(shape)), shape)
 
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         dtype = (x if tf.is_tensor(x) else y).dtype.name
-        if self._stays():
+        if not self._may_be_converted:
             return tf.where(condition, self.asarray(x, dtype), self.asarray(y, dtype))
         # tf2onnx selects by multiplying with 0 and 1, which turns infinities into NaN, unless it
         # sees a NaN in a constant operand or a test for NaN as the condition.
@@ -182,7 +185,7 @@ class TensorFlowArrays(NumPyLike):
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
         first, stop = _dimensions([first, first + (count - 1) * every + 1])
         shape = [count if a == axis else size for a, size in enumerate(x.shape)]
-        return self.with_shape(x[(slice(None),) * axis + (slice(first, stop, every),)], shape)
+        return with_shape(x[(slice(None),) * axis + (slice(first, stop, every),)], shape)
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
         amounts = [
@@ -190,7 +193,7 @@ class TensorFlowArrays(NumPyLike):
         ]
         shape = [None if a == axis else size for a, size in enumerate(x.shape)]
         padded = tf.pad(x, amounts, constant_values=self.asarray(value, x.dtype.name))
-        return self.with_shape(padded, shape)
+        return with_shape(padded, shape)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
         for axis, margin in enumerate(margins, first):  # `tf.pad` refuses an empty batch
@@ -203,9 +206,7 @@ class TensorFlowArrays(NumPyLike):
     def rank_in(self, ordered: Array, values: Array) -> Array:
         *rows, _ = self.shape(ordered)
         shape = (*rows, *self.shape(values))
-        return self.with_shape(
-            tf.searchsorted(ordered, self.broadcast(values, shape), "right"), shape
-        )
+        return with_shape(tf.searchsorted(ordered, self.broadcast(values, shape), "right"), shape)
 
     def _flat(self, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(cells)
@@ -220,6 +221,3 @@ class TensorFlowArrays(NumPyLike):
         flat = tf.reshape(self._flat(cells, size), [-1])
         total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
-
-
-TENSORFLOW = TensorFlowArrays(tf)

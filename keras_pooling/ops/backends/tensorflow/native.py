@@ -4,13 +4,14 @@ Its inputs are a primitive's operands, its runtime tables, and each pooled axis'
 """
 
 import ctypes
-import threading
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 from llvmlite import binding
 
 from keras_pooling.ops.backends.tensorflow import unstable
+from keras_pooling.ops.core import caching
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.numba.codegen import code, compiler
@@ -28,8 +29,8 @@ _DEFINITION = (
 _INVALID_ARGUMENT = 3
 _INT = 2**32
 """A C `int` comes back in the low half of a word."""
-_registering = threading.Lock()
-_registered = threading.Event()
+_NODE = "XLA_cannot_compile_this_kernel.Trace_the_function_under_keras_pooling.use_engine_portable"
+"""XLA's refusal of a graph that was traced without it shows only this name, so it is the remedy."""
 
 
 def create(construction: Int) -> Int:
@@ -89,6 +90,13 @@ def _allocate(context: Int, number: Int, entry: Record, status: Int) -> Int:
     return code.call("TF_AllocateOutput", context, number, dtype, shape, entry.rank, size, status)
 
 
+def register() -> None:
+    """Compiles the op's kernel, and registers both with TensorFlow unless it has them already."""
+    with caching.preparing:
+        _register()
+
+
+@functools.cache
 def _register() -> None:
     api = unstable.c_api()
 
@@ -125,11 +133,7 @@ def call(
     results: Sequence[str],
 ) -> Sequence[tf.Tensor]:
     """Adds the op to the graph. `args` are the operands and the runtime tables."""
-    with _registering:
-        if not _registered.is_set():
-            _register()
-            _registered.set()
     operands, runtime_tables = primitive.split(args)
     types = [x.dtype.name for x in operands]
     name = plan_directory.name_of(primitive, windows, types, results, len(runtime_tables))
-    return unstable.add_op(_OP, arguments=[*args, sizes], Tout=list(results), plan=name)
+    return unstable.add_op(_OP, arguments=[*args, sizes], Tout=list(results), plan=name, name=_NODE)

@@ -1,6 +1,5 @@
 """The portable engine on TensorFlow, with its pooling ops' faults mended."""
 
-import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.probing import exporting_onnx
-from keras_pooling.ops.backends.tensorflow.namespace import TENSORFLOW as xp
-from keras_pooling.ops.backends.tensorflow.namespace import in_gradient
-from keras_pooling.ops.backends.tensorflow.unstable import under_xla
+from keras_pooling.ops.backends.tensorflow import context
+from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.engines.portable.slices import UNROLLED
 from keras_pooling.ops.geometry import grids, stock_windows
 from keras_pooling.ops.geometry.tables import tables_of
 
@@ -27,6 +25,7 @@ _MOST_COPIES = 16
 
 
 def run(
+    xp: TensorFlowArrays,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
@@ -35,9 +34,9 @@ def run(
     x, reduces = operands[0], primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
-    if not (reduces and x.dtype.is_floating) or _has_right_gradient(primitive, x, windows):
-        return _forward(primitive, windows, operands, runtime_tables)
-    traced, taped = [t for t in runtime_tables if tf.is_tensor(t)], xp.records(x)
+    if not (reduces and x.dtype.is_floating) or _has_right_gradient(xp, primitive, x, windows):
+        return _forward(xp, primitive, windows, operands, runtime_tables)
+    traced = [t for t in runtime_tables if tf.is_tensor(t)]
 
     @tf.custom_gradient
     def pool(x: tf.Tensor, *tensors: tf.Tensor) -> Any:
@@ -45,46 +44,49 @@ def run(
         own = [next(given) if tf.is_tensor(t) else t for t in runtime_tables]
 
         def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-            dx = _marked(True, _gradient, primitive, windows, tf.stop_gradient(x), dy, own)
+            dx = _gradient(for_gradients(), primitive, windows, tf.stop_gradient(x), dy, own)
             return [dx, *[None] * len(tensors)]
 
-        return _marked(taped, _forward, primitive, windows, [x], own), gradient
+        return _forward(xp, primitive, windows, [x], own), gradient
 
     return pool(x, *traced)
 
 
-def _marked(differentiated: bool, function: Callable[..., Any], *args: Any) -> Any:
-    context = contextvars.copy_context()
-    context.run(in_gradient.set, differentiated)
-    return context.run(function, *args)
+def for_gradients() -> TensorFlowArrays:
+    """The namespace inside a custom gradient, where no tape shows that one is being taken."""
+    return TensorFlowArrays(tf, context.of_call(None)._replace(wants_gradient=True))
 
 
 def _forward(
+    xp: TensorFlowArrays,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> list[tf.Tensor]:
     x = operands[0]
-    if primitive is Primitive.MAX and x.dtype.is_floating and not under_xla():
-        return [tf.cast(_maxima(xp.ordered(x), windows, runtime_tables), x.dtype)]
+    if primitive is Primitive.MAX and x.dtype.is_floating and not xp.under_xla:
+        return [tf.cast(_maxima(xp, xp.ordered(x), windows, runtime_tables), x.dtype)]
     if primitive is Primitive.SUM:
-        return [_average(x, windows, runtime_tables)]
+        return [_average(xp, x, windows, runtime_tables)]
     return list(portable.run(xp, primitive, windows, operands, runtime_tables))
 
 
-def _has_right_gradient(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
+def _has_right_gradient(
+    xp: TensorFlowArrays, primitive: Primitive, x: tf.Tensor, windows: Windows
+) -> bool:
     """Whether TensorFlow's own gradient of `_forward` is ours, with no needless scatter."""
-    if primitive is Primitive.MAX and not under_xla():  # that of its maxima is wrong for ties
+    if primitive is Primitive.MAX and not xp.under_xla:  # that of its maxima is wrong for ties
         return False
     if primitive is Primitive.SUM and (
-        _may_overhang(windows) or (under_xla() and stock_windows.are_disjoint(windows))
+        _may_overhang(windows) or (xp.under_xla and stock_windows.are_disjoint(windows, UNROLLED))
     ):
         return False
-    return _is_plain_average(primitive, x, windows) or portable.has_plain_gradient(xp, windows)
+    return _is_plain_average(xp, primitive, x, windows) or portable.has_plain_gradient(xp, windows)
 
 
 def _gradient(
+    xp: TensorFlowArrays,
     primitive: Primitive,
     windows: Windows,
     x: tf.Tensor,
@@ -97,8 +99,7 @@ def _gradient(
     if not windows.static:
         pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])
         windows = windows.with_sizes([size for pair in pairs for size in pair])
-    with tf.GradientTape():  # under which regular windows are slices
-        plain = portable.has_plain_gradient(xp, windows)
+    plain = portable.has_plain_gradient(xp, windows)
     if plain and not (primitive is Primitive.SUM and portable.transposes_by_slices(xp, windows)):
         return pulled_back(
             lambda x: portable.run(xp, primitive, windows, [x], runtime_tables)[0], [x], dy
@@ -106,10 +107,11 @@ def _gradient(
     winners: Sequence[Array] = ()
     if primitive is not Primitive.SUM:
         _, *winners = portable.run(xp, Primitive.ARGMAX, windows, [x], runtime_tables)
-    return _linear(primitive.transpose, windows, dy, winners, runtime_tables)
+    return _linear(xp, primitive.transpose, windows, dy, winners, runtime_tables)
 
 
 def _linear(
+    xp: TensorFlowArrays,
     primitive: Primitive,
     windows: Windows,
     x: tf.Tensor,
@@ -124,7 +126,7 @@ def _linear(
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             return _linear(
-                primitive.transpose, windows, shaped(dy, y.shape), winners, runtime_tables
+                xp, primitive.transpose, windows, shaped(dy, y.shape), winners, runtime_tables
             )
 
         return y, gradient
@@ -166,13 +168,13 @@ def _has_op(x: Array, windows: Windows) -> bool:
     return fits and padding is not None
 
 
-def _pool(pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
+def _pool(xp: TensorFlowArrays, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
     rank, padding = windows.rank, str(stock_windows.named_padding(windows)).upper()
     rules: list[Any] = [axis.rule for axis in windows.axes]
     if windows.first == 2:  # the CPU kernels are channels-last only
         x = tf.transpose(x, [0, *range(2, rank + 2), 1])
     sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
-    if rank < 3 or under_xla() or exporting_onnx():
+    if rank < 3 or xp.under_xla or xp.context.for_onnx:
         y = pool(x, sizes, strides, padding)
     else:  # LiteRT has no 3-D pooling, so planes are pooled first and then the depth
         batch, depth, *plane, channels = xp.shape(x)
@@ -185,23 +187,28 @@ def _pool(pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
     return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if windows.first == 2 else y
 
 
-def _is_plain_average(primitive: Primitive, x: tf.Tensor, windows: Windows) -> bool:
+def _is_plain_average(
+    xp: TensorFlowArrays, primitive: Primitive, x: tf.Tensor, windows: Windows
+) -> bool:
     plain = windows.divisor is None and not stock_windows.counts_padding(windows)
-    fuses = under_xla() and stock_windows.are_disjoint(
-        windows
-    )  # then slices beat XLA's own average
+    # On disjoint windows, XLA fuses slices into a faster average than its own.
+    fuses = xp.under_xla and stock_windows.are_disjoint(windows, UNROLLED)
     return primitive is Primitive.SUM and plain and not fuses and _has_op(x, windows)
 
 
-def _average(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> tf.Tensor:
+def _average(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
+) -> tf.Tensor:
     dtype = dtypes.averaged(x.dtype.name)
     x = tf.cast(x, dtypes.widened(dtype))
-    if _is_plain_average(Primitive.SUM, x, windows):
-        return tf.cast(_pool(tf.nn.avg_pool, x, windows), dtype)
+    if _is_plain_average(xp, Primitive.SUM, x, windows):
+        return tf.cast(_pool(xp, tf.nn.avg_pool, x, windows), dtype)
     return tf.cast(portable.averages(xp, x, windows, tables_of(xp, windows, runtime_tables)), dtype)
 
 
-def _maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> tf.Tensor:
+def _maxima(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
+) -> tf.Tensor:
     """TensorFlow's own maxima wherever they are right, for they are much faster than selects."""
     has_op, known = (
         _has_op(x, windows),
@@ -213,13 +220,13 @@ def _maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> 
 
     def quick(x: tf.Tensor) -> tf.Tensor:
         if has_op:
-            return _pool(tf.nn.max_pool, x, windows)
+            return _pool(xp, tf.nn.max_pool, x, windows)
         return portable.finite_maxima(xp, x, windows, tables_of(xp, windows, runtime_tables))
 
     if not (has_op or known) or 0 in x.shape:
         return exact(x)
     if windows.skip_nans:
-        return quick(x) if has_op else _skipping_maxima(x, windows, runtime_tables)
+        return quick(x) if has_op else _skipping_maxima(xp, x, windows, runtime_tables)
     return tf.cond(  # the op drops NaN and raises -inf; one sum finds out whether there is any
         tf.abs(tf.reduce_sum(x)) < np.inf,
         # tf2onnx forgets the shape of what a branch captures.
@@ -228,7 +235,9 @@ def _maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> 
     )
 
 
-def _skipping_maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]) -> tf.Tensor:
+def _skipping_maxima(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
+) -> tf.Tensor:
     """For each axis a gather and the pooling op, which skips NaN. Both have integer forms."""
     tables = grids.known_tables(windows, runtime_tables)
     modest = all(
@@ -241,17 +250,17 @@ def _skipping_maxima(x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Ar
         grid = grids.for_maxima(axis, table)
         if not np.array_equal(grid.cells, np.arange(axis.input_size)):
             x = xp.take(x, grid.cells, dim)
-        x = _pool_axis(x, dim, grid)
+        x = _pool_axis(xp, x, dim, grid)
     return x
 
 
-def _pool_axis(x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
+def _pool_axis(xp: TensorFlowArrays, x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
     if x.shape.rank == 4 and dim in (1, 2):  # the op's own layout
         size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.window_size, grid.stride))
         return tf.nn.max_pool2d(x, size, stride, "VALID")
     shape = xp.shape(x)
     rows = xp.reshape(x, (math.prod(shape[:dim]), 1, shape[dim], math.prod(shape[dim + 1 :])))
-    y = _pool_axis(rows, 2, grid)
+    y = _pool_axis(xp, rows, 2, grid)
     return xp.reshape(y, (*shape[:dim], y.shape[2], *shape[dim + 1 :]))
 
 

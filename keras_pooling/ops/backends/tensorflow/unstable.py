@@ -1,14 +1,12 @@
-"""Every part of TensorFlow that we need and that TensorFlow does not promise to keep.
-
-Once one is gone, only `under_xla` is still asked, and gives the safe answer.
-"""
+"""Every part of TensorFlow that we need and that TensorFlow does not promise to keep."""
 
 import ctypes
-import functools
+import sys
+from pathlib import Path
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends import probing
+from keras_pooling.ops.core import probing
 
 _C_FUNCTIONS = """
     AllocateOutput DeleteStatus DeleteTensor Dim ExpectedOutputDataType GetCode GetInput Message
@@ -21,9 +19,7 @@ _C_FUNCTIONS = """
 
 
 def under_xla() -> bool:
-    """Whether XLA may compile what is being traced. What suits XLA runs everywhere."""
-    if obstacle():
-        return not tf.executing_eagerly()
+    """Whether XLA will compile what is being traced."""
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
@@ -46,12 +42,15 @@ def add_op(op_type: str, **arguments: object) -> list[tf.Tensor]:
     return list(op_def_library.apply_op(op_type, **arguments))
 
 
-@functools.cache
 def c_api() -> dict[str, int]:
-    """The addresses of the C functions. A library that links to the others finds them all."""
+    """The addresses of the C functions."""
     from tensorflow.python import _pywrap_tensorflow_internal
 
-    library = ctypes.CDLL(_pywrap_tensorflow_internal.__file__)
+    # Windows looks a function up in one library, and other systems in those that it links to too.
+    path = Path(_pywrap_tensorflow_internal.__file__)
+    if sys.platform == "win32":
+        path = path.with_name("_pywrap_tensorflow_common.dll")
+    library = ctypes.CDLL(str(path))
     functions = {f"TF_{name}": getattr(library, f"TF_{name}") for name in _C_FUNCTIONS.split()}
     return {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
 
@@ -60,9 +59,8 @@ def _probe() -> object:
     from tensorflow.python.framework import op_def_library
 
     return (
-        c_api(),
         op_def_library.apply_op,
-        tf.__internal__.get_enclosing_xla_context(),
+        under_xla(),
         recording(),
         tf.__internal__.FuncGraph.mark_as_unsaveable,
         tf.experimental.dlpack.from_dlpack,
@@ -83,9 +81,9 @@ def wait_for_devices() -> None:
     tf.test.experimental.sync_devices()
 
 
-_VERSION = f"TensorFlow {tf.__version__}"
+_WHAT = f"the private API of TensorFlow {tf.__version__}"
 
 
 def obstacle() -> str | None:
     """Why the kernels cannot be reached, if they cannot."""
-    return probing.obstacle(_VERSION, _probe)
+    return probing.obstacle(_WHAT, _probe)

@@ -7,7 +7,7 @@ import torch
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.backends.torch import addresses
-from keras_pooling.ops.backends.torch.namespace import arrays, to_numpy
+from keras_pooling.ops.backends.torch.namespace import name_of, to_numpy
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -59,14 +59,15 @@ def _from_numpy(x: np.ndarray) -> torch.Tensor:
 def _on_gpu(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Sequence[Array]:
     from keras_pooling.ops.engines import cuda
 
-    device, xp = args[0].device, arrays(args[0])
+    device = args[0].device
 
     def allocate(shape: Sequence[int], dtype: str) -> cuda.Buffer:
         return describe(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=device))
 
     def describe(tensor: torch.Tensor) -> cuda.Buffer:
         tensor = tensor.contiguous()
-        return cuda.Buffer(tensor.data_ptr(), tuple(tensor.shape), xp.dtype(tensor), tensor, queue)
+        dtype = name_of(tensor.dtype)
+        return cuda.Buffer(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor, queue)
 
     stream = torch.cuda.current_stream(device)
     queue = cuda.Queue(stream.device_index, stream.cuda_stream, allocate)

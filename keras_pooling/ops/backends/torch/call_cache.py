@@ -1,19 +1,20 @@
-"""Lets a layer skip reading its arguments and choosing an engine, once it has done both.
+"""Remembers which kernel calls a layer's op came down to, and repeats them for a like input.
 
-In a small eager model they cost more than the pooling, since each convolution in between pushes
-Python's code out of the processor's caches.
+In a small eager model, reading the arguments and routing cost more than the pooling, because each
+convolution in between pushes Python's code out of the processor's caches.
 """
 
 import contextvars
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from keras_pooling.ops import engines
-from keras_pooling.ops.backends.torch import derivatives
-from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops import routing
+from keras_pooling.ops.backends.torch import context, derivatives
+from keras_pooling.ops.core.context import Mode
 
 _MOST_KNOWN = 1024
 
@@ -26,10 +27,15 @@ class Step(NamedTuple):
     made: Sequence[torch.Tensor]
 
 
-watched: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
-"""Where the backend notes its steps, during the first call of a kind."""
+_steps: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
+"""The steps that have run so far, during the first call of a kind."""
 _known: dict[tuple[Any, ...], list[derivatives.Call]] = {}
 """The calls that an op comes down to; none if it does more than those."""
+
+
+def record(call: derivatives.Call, x: torch.Tensor, made: Sequence[torch.Tensor]) -> None:
+    if (steps := _steps.get()) is not None and call.engine != "portable":
+        steps.append(Step(call, x, made))
 
 
 def bound(op: Callable[..., Any], **arguments: Any) -> Callable[[Any], Any]:
@@ -38,13 +44,16 @@ def bound(op: Callable[..., Any], **arguments: Any) -> Callable[[Any], Any]:
 
 
 def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor or arrays(x).tracing():
+    if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor or x.is_nested:
         return op(x, **arguments)
-    kind = op, *arguments.values(), x.shape, x.dtype, x.device, x.layout, engines.requested()
+    facts = context.of_call(x)
+    if facts.mode is not Mode.EAGER or routing.logger.isEnabledFor(logging.DEBUG):
+        return op(x, **arguments)
+    kind = op, *arguments.values(), x.shape, x.dtype, x.layout, facts, routing.requested()
     try:
         calls = _known[kind]
     except KeyError:
-        return _watch(kind, functools.partial(op, **arguments), x)
+        return _learn(kind, functools.partial(op, **arguments), x)
     except TypeError:  # a layer's attribute has been set to a list
         calls = []
     if not calls:
@@ -55,13 +64,13 @@ def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any) -> Any:
     return tuple(made) if call.windows.indexed else x
 
 
-def _watch(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> Any:
+def _learn(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> Any:
     steps: list[Step] = []
-    token = watched.set(steps)
+    token = _steps.set(steps)
     try:
         result = op(x)
     finally:
-        watched.reset(token)
+        _steps.reset(token)
     inputs = [*(step.x for step in steps), result[0] if isinstance(result, tuple) else result]
     outputs = [x, *(step.made[0] for step in steps)]
     chained = all(a is b for a, b in zip(inputs, outputs))

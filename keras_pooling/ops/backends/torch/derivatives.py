@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from keras_pooling.ops import routing
 from keras_pooling.ops.backends import batching
 from keras_pooling.ops.backends.torch import buffers, native, stock, unstable
-from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops.backends.torch.context import is_transformed
+from keras_pooling.ops.backends.torch.namespace import TorchArrays, arrays
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -19,27 +20,32 @@ from keras_pooling.ops.core.windows import Windows
 class Call:
     """The arguments that are no arrays. Unlike a tuple, `torch.func` leaves it whole."""
 
+    xp: TorchArrays
     engine: str
     primitive: Primitive
     windows: Windows
-    traced: bool
 
     def of(self, primitive: Primitive) -> "Call":
-        return Call(self.engine, primitive, self.windows, self.traced)
+        return Call(self.xp, self.engine, primitive, self.windows)
+
+    def rerouted(self, x: torch.Tensor) -> "Call":
+        """Asks for the route again, for a derivative `x` whose context the forward pass lacked."""
+        xp = arrays(x)
+        work = routing.Work(xp.dtype(x), self.primitive, self.windows)
+        engine = routing.decide(xp.context, work, self.engine).engine
+        return Call(xp, engine, self.primitive, self.windows)
 
     def run(self, *args: Array) -> tuple[torch.Tensor, ...]:
+        xp, primitive, windows = self.xp, self.primitive, self.windows
         if self.engine == "portable":
-            return tuple(stock.run(self.primitive, self.windows, *self.primitive.split(args)))
-        way = native.call if self.traced else buffers.run
-        return tuple(way(self.engine, self.primitive, self.windows, args))
+            return tuple(stock.run(xp, primitive, windows, *primitive.split(args)))
+        if xp.tracing():
+            return tuple(native.call(xp, self.engine, primitive, windows, args))
+        return tuple(buffers.run(self.engine, primitive, windows, args))
 
 
 def _is_recorded(x: torch.Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
-
-
-def _is_transformed(x: torch.Tensor) -> bool:
-    return unstable.transformed() or forward_ad.unpack_dual(x).tangent is not None
 
 
 def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]:
@@ -47,8 +53,8 @@ def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]
     if unstable.is_batched_gradient(x):
         operands, runtime_tables = call.primitive.split((x, *others))
         runtime_tables = tuple(t.cpu().numpy() if torch.is_tensor(t) else t for t in runtime_tables)
-        return stock.run(call.primitive, call.windows, operands, runtime_tables)
-    transformed = _is_transformed(x)
+        return call.rerouted(x).run(*operands, *runtime_tables)
+    transformed = is_transformed(x)
     if not (transformed or _is_recorded(x)):
         return call.run(x, *others)
     function = _Pooling if transformed else _Recorded
@@ -105,7 +111,7 @@ class _Pooling(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], call: Call, *args: Array) -> tuple[Any, Any]:
         mapped = batching.merge(
-            arrays(args[0]), args, dims[1:], call.primitive, call.windows, info.batch_size
+            call.xp, args, dims[1:], call.primitive, call.windows, info.batch_size
         )
         made = apply(call, *mapped.arrays)
         return tuple(map(mapped.split, made)), (0,) * len(made)
@@ -125,8 +131,6 @@ class _Recorded(torch.autograd.Function):
 
 def norms(call: Call, x: torch.Tensor) -> torch.Tensor:
     """The 2-norms and their gradient on `numba`'s kernels. Other derivatives are the formula's."""
-    if _is_transformed(x) or unstable.is_batched_gradient(x):
-        return stock.run(Primitive.NORM, call.windows, [x], ())[0]
     return _Norms.apply(call, x) if _is_recorded(x) else call.run(x)[0]
 
 
@@ -144,9 +148,9 @@ class _Norms(torch.autograd.Function):
             from keras_pooling.ops.backends.torch import dynamo
 
             return dynamo.untraced(_Norms.backward, ctx, dy)
-        (y, x), goes_on = ctx.saved_tensors, torch.is_grad_enabled()
-        if not (goes_on or _is_transformed(dy) or unstable.is_batched_gradient(dy)):
+        (y, x), higher_order = ctx.saved_tensors, torch.is_grad_enabled()
+        if not (higher_order or is_transformed(dy) or unstable.is_batched_gradient(dy)):
             return None, ctx.call.of(Primitive.NORM_GRADIENT).run(dy, y, x)[0]
         with torch.enable_grad():
-            (y,) = stock.run(Primitive.NORM, ctx.call.windows, [x], ())
-        return None, torch.autograd.grad(y, x, dy, create_graph=goes_on)[0]
+            (y,) = stock.run(ctx.call.xp, Primitive.NORM, ctx.call.windows, [x], ())
+        return None, torch.autograd.grad(y, x, dy, create_graph=higher_order)[0]

@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
-from keras_pooling.ops.backends.torch import native
+from keras_pooling.ops.backends.torch import context
 from keras_pooling.ops.core.registry import OPS
 
 
 @torch.compiler.allow_in_graph
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
-    with native.under_dynamo():
+    with context.under_dynamo():
         return OPS[name](*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def call_while_tracing(function: Any, x: torch.Tensor) -> Any:
+    """Calls a function once, during the trace, whose result then is a constant of the graph."""
+    with context.under_dynamo():
+        return function(x)
 
 
 @torch.compiler.disable

@@ -1,5 +1,6 @@
 """The namespace for torch."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import unstable
+from keras_pooling.ops.backends.torch import context, unstable
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 
 _SIGN = -(2**63)
@@ -28,20 +30,21 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 
 
 class TorchArrays(NumPyLike):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(torch)
+    def __init__(self, device: torch.device, context: Context) -> None:
+        super().__init__(torch, context)
         self.device = device
 
+    @property
+    def jit_tracing(self) -> bool:
+        return self.context.compiler == "torch.jit"
+
     def shape(self, x: Array) -> tuple[Size, ...]:
-        if torch.jit.is_tracing():  # sizes are tensors here; all but the batch are taken as fixed
+        if self.jit_tracing:  # sizes are tensors here; all but the batch are taken as fixed
             return (x.shape[0], *map(int, x.shape[1:]))
         return tuple(x.shape)
 
     def dtype(self, x: Array) -> str:
         return name_of(x.dtype)
-
-    def tracing(self) -> bool:
-        return torch.jit.is_tracing() or torch.compiler.is_compiling() or unstable.recording()
 
     def random_seed(self) -> Array:
         return torch.randint(2**31, (2,), device=self.device if self.tracing() else "cpu")
@@ -49,14 +52,20 @@ class TorchArrays(NumPyLike):
     def records(self, x: Array) -> bool:
         return x.requires_grad and torch.is_grad_enabled()
 
-    def slices(self, static: bool = True) -> bool:
+    def prefers_slices(self, static: bool = True) -> bool:
         # In `torch.jit`, `take` ties the trace to its sizes. An export allows no new guard on one.
-        return not torch.jit.is_tracing() and (static or not unstable.exporting())
+        return not self.jit_tracing and (static or self.context.compiler != "torch.export")
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
-        if self.tracing() or unstable.transformed() or x.is_meta or not (wait or x.is_cpu):
+        if self.tracing() or self.context.transformed or x.is_meta or not (wait or x.is_cpu):
             return None
         return to_numpy(x.cpu())
+
+    def stored(self, x: Array) -> np.ndarray | None:
+        if x.is_meta:
+            return None
+        with unstable.outside_traces() if self.tracing() else contextlib.nullcontext():
+            return np.array(x.tolist())
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         # A trace cannot raise. Callers keep what they could not check within bounds.
@@ -66,7 +75,8 @@ class TorchArrays(NumPyLike):
         return torch.sym_max(size, 0)
 
     def fixed(self, size: Size) -> Size:
-        return size if isinstance(size, torch.SymInt) and not unstable.exporting() else int(size)
+        follows = isinstance(size, torch.SymInt) and self.context.compiler != "torch.export"
+        return size if follows else int(size)
 
     def dynamic_size(self, value: Any) -> Size | None:
         return value if isinstance(value, torch.SymInt) else None
@@ -98,8 +108,7 @@ class TorchArrays(NumPyLike):
 
     def opaque(self, x: Array) -> Array:
         # Inductor makes one formula of all arithmetic on a range, up to a `where`.
-        compiled = torch.compiler.is_compiling() and not unstable.exporting()
-        return torch.where(x < 0, x, x) if compiled else x
+        return torch.where(x < 0, x, x) if self.context.compiler == "torch.compile" else x
 
     def transpose(self, x: Array, order: Sequence[int]) -> Array:
         return x.permute(*order)
@@ -134,9 +143,10 @@ class TorchArrays(NumPyLike):
         return x.sort(-1).values
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
-        # LiteRT gathers by int32 alone, and torch takes that for shared cells.
-        cells = self.asarray(cells, "int32" if cells.ndim == 1 else "int64")
-        if torch.jit.is_tracing():
+        # LiteRT gathers by int32 alone, and torch takes that for cells that the samples share.
+        narrow = cells.ndim == 1 and not self.context.transformed
+        cells = self.asarray(cells, "int32" if narrow else "int64")
+        if self.jit_tracing:
             x = pinned(x)
         if cells.ndim == 1:
             return x.index_select(axis, cells)
@@ -154,7 +164,7 @@ class TorchArrays(NumPyLike):
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
         # The gradient of torch's `pad` scatters. On a CPU that is repeatable, and twice as fast.
-        if self.records(x) and not x.is_cpu:
+        if self.records(x) and self.context.device != "cpu":
             for axis, margin in enumerate(margins, first):
                 head, tail = (x.narrow(axis, at, margin).flip(axis) for at in (1, -margin - 1))
                 x = torch.cat([head, x, tail], axis)
@@ -178,11 +188,8 @@ class TorchArrays(NumPyLike):
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
 
 
-_on_device = functools.cache(TorchArrays)
-
-
 def arrays(x: torch.Tensor | None) -> TorchArrays:
-    return _on_device(torch.device("cpu") if x is None else x.device)
+    return TorchArrays(torch.device("cpu") if x is None else x.device, context.of_call(x))
 
 
 def pinned(x: torch.Tensor) -> torch.Tensor:

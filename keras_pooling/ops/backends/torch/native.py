@@ -3,22 +3,19 @@
 A graph can hold no `Windows`, so it holds a digest of them, and the sizes that it leaves open.
 """
 
-import contextlib
-import contextvars
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from keras_pooling.ops.backends.torch import buffers, unstable
-from keras_pooling.ops.backends.torch.namespace import arrays
+from keras_pooling.ops.backends.torch import buffers
+from keras_pooling.ops.backends.torch.namespace import name_of
 from keras_pooling.ops.core import primitives
-from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 
 _named: dict[str, Windows] = {}
-_under_dynamo = contextvars.ContextVar("under_dynamo", default=False)
 _OP = "keras_pooling::pool"
 torch.library.define(
     _OP,
@@ -27,30 +24,14 @@ torch.library.define(
 )
 
 
-@contextlib.contextmanager
-def under_dynamo() -> Iterator[None]:
-    """Marks an op that Dynamo has recorded. Other tracers, such as `make_fx`, get stock ops."""
-    token = _under_dynamo.set(True)
-    try:
-        yield
-    finally:
-        _under_dynamo.reset(token)
-
-
-def compiling(x: torch.Tensor) -> bool:
-    """Whether a plain tensor is being traced for a program that stays in this process."""
-    plain = _under_dynamo.get() and unstable.is_plain_stand_in(x)
-    return plain and not (unstable.exporting() or unstable.transformed())
-
-
 def call(
-    engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
+    xp: Arrays, engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
 ) -> Sequence[torch.Tensor]:
-    operands, runtime_tables = primitive.split([arrays(args[0]).asarray(a) for a in args])
+    operands, runtime_tables = primitive.split([xp.asarray(a) for a in args])
     windows, operands, restored = buffers.as_stored(windows, operands)
-    closed = windows.without_dynamic_sizes()
-    name = hashlib.sha256(repr(closed).encode()).hexdigest()[:16]
-    _named[name] = closed
+    key = windows.without_dynamic_sizes()
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    _named[name] = key
     sizes = [] if windows.static else windows.all_sizes
     args = [*operands, *runtime_tables]
     made = torch.ops.keras_pooling.pool(args, engine, primitive.name, name, sizes)
@@ -73,7 +54,7 @@ def _run(
 def _fake(
     args: list[torch.Tensor], engine: str, primitive: str, windows: str, sizes: list[int]
 ) -> list[torch.Tensor]:
-    x, dtype = args[0], arrays(args[0]).dtype(args[0])
+    x, dtype = args[0], name_of(args[0].dtype)
     shape, types = primitives.results(
         Primitive[primitive], _windows(windows, sizes), x.shape, dtype
     )

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from keras_pooling.ops.backends.torch import native
-from keras_pooling.ops.backends.torch.namespace import arrays, pinned
+from keras_pooling.ops.backends.torch.namespace import TorchArrays, pinned
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
@@ -17,15 +17,15 @@ from keras_pooling.ops.geometry import grids, stock_windows
 
 
 def run(
+    xp: TorchArrays,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[torch.Tensor]:
     x, y = operands[0], None
-    xp = arrays(x)
     dtype = xp.dtype(x)
-    if torch.jit.is_tracing() and not stock_windows.fits_any_size(windows):
+    if xp.jit_tracing and not stock_windows.fits_any_size(windows):
         x = pinned(x)
         operands = (x, *operands[1:])
     if primitive in (Primitive.MAX, Primitive.SUM):
@@ -43,9 +43,9 @@ def run(
 def _maximum(xp: Arrays, x: Array, windows: Windows) -> Array | None:
     if not windows.skip_nans:
         # torch's op sends the gradient to the last NaN of a window, and an export of it loses NaN.
-        serves = native.compiling(x) and not x.requires_grad
+        serves = xp.context.mode is Mode.COMPILED and not x.requires_grad
         return _pool(xp, "max", x, windows) if serves else None
-    if not torch.onnx.is_in_onnx_export():  # there, NaN is left to the runtime's `MaxPool`
+    if not xp.context.for_onnx:  # there, NaN is left to the runtime's `MaxPool`
         x = torch.where(x.isnan(), -np.inf, x)
     return _pool(xp, "max", x, windows)
 
@@ -59,6 +59,8 @@ def _average(xp: Arrays, x: Array, windows: Windows) -> Array | None:
 def _pool(xp: Arrays, kind: str, x: Array, windows: Windows, **options: bool) -> Array | None:
     axes = stock_windows.explicit(windows)
     if axes is None or x.ndim != windows.rank + 2 or 0 in xp.shape(x)[1:]:
+        return None
+    if windows.rank == 3 and xp.context.device == "mps":  # older versions have no such op there
         return None
     overhangs = any(s.window_size > n for s, n in zip(axes, windows.input_sizes))
     if overhangs and (kind, windows.rank) == ("avg", 3):  # refused even where padding covers it

@@ -1,29 +1,35 @@
-"""Every part of torch that we need and that torch does not promise to keep.
-
-Once one is gone, only `recording` and `transformed` are still asked, and give the safe answer.
-"""
+"""Every part of torch that we need and that torch does not promise to keep."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from keras_pooling.ops.backends import probing
+from keras_pooling.ops.core import probing
 
 
-def _recording() -> bool:
+def _faked_or_recorded() -> bool:
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
+def _functionalized() -> bool:
+    functorch = torch._C._functorch
+    kinds = [interpreter.key() for interpreter in functorch.get_interpreter_stack() or ()]
+    return functorch.TransformType.Functionalize in kinds
+
+
 def recording() -> bool:
-    """Whether ops are being faked or recorded, as by `make_fx`."""
-    return not obstacle() and torch._C._len_torch_dispatch_stack() > 0 and _recording()
+    """Whether ops are being faked, recorded or rewritten, as by `make_fx` or `functionalize`."""
+    if torch._C._len_torch_dispatch_stack() and _faked_or_recorded():
+        return True
+    return transformed() and _functionalized()
 
 
 def transformed() -> bool:
-    """Whether a `torch.func` transform may be running."""
-    return bool(obstacle()) or torch._C._are_functorch_transforms_active()
+    """Whether a `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_batched_gradient(x: torch.Tensor) -> bool:
@@ -31,14 +37,16 @@ def is_batched_gradient(x: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(x)
 
 
-def is_plain_stand_in(x: torch.Tensor) -> bool:
-    """Whether `x` is what a compiler traces an ordinary tensor with, and no subclass."""
-    return type(x).__name__ in ("FakeTensor", "FunctionalTensor")
+def is_plain_tensor(x: torch.Tensor) -> bool:
+    """Whether `x` is an ordinary tensor, or what a compiler traces one with, and no subclass."""
+    return type(x).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
 
 
-def exporting() -> bool:
-    """Whether `torch.export` may be tracing. Older versions of torch do not say."""
-    return getattr(torch.compiler, "is_exporting", lambda: True)()
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Runs ops on real tensors while `torch.export` or `make_fx` is tracing."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def forward_mode() -> contextlib.AbstractContextManager[Any]:
@@ -53,18 +61,18 @@ def library() -> str:
 
 def _probe() -> object:
     return (
-        _recording(),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._are_functorch_transforms_active(),
+        _faked_or_recorded(),
+        _functionalized(),
+        recording(),
         torch._C._functorch.is_legacy_batchedtensor,
         torch.autograd.forward_ad._set_fwd_grad_enabled,
         library(),
     )
 
 
-_VERSION = f"torch {torch.__version__}"
+_WHAT = f"the private API of torch {torch.__version__}"
 
 
 def obstacle() -> str | None:
     """Why the kernels cannot be reached, if they cannot."""
-    return probing.obstacle(_VERSION, _probe)
+    return probing.obstacle(_WHAT, _probe)

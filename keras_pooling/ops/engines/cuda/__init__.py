@@ -2,12 +2,11 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from keras_pooling.ops.core import caching, primitives
+from keras_pooling.ops.core import caching, primitives, probing
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -30,24 +29,21 @@ def obstacle(dtype: str) -> str | None:
 
 @functools.cache
 def trial(device: int) -> str | None:
-    """Pools one tiny input on a device. A failure is a warning, and its cause is returned."""
-    queue, windows = Queue(device, 0), Windows(1, sliding.axes(HOST, sliding.rules(1, 2), (4,)))
-    try:
-        with queue.current():
-            x = queue.upload(np.array([1, 5, -3, -2], np.float32).reshape(1, 4, 1))
-        found = driver.fetch(run(Primitive.MAX, windows, [x], [])[0]).ravel().tolist()
-        if found == [5, -2]:
-            return None
-        cause = f"it gave {found} for [5, -2]"
-    except Exception as error:  # CuPy, NVRTC and the driver each have errors of their own
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
+    """Pools one tiny input on a device. If that fails, this warns and returns the reason."""
     reason = (
-        f"a trial of the CUDA kernels on GPU {device} failed ({cause}). They need CuPy with the "
-        "headers and NVRTC of your framework's CUDA: install keras-pooling[cuda] for CUDA 12, or "
-        "keras-pooling[cuda13] for CUDA 13"
+        f"the CUDA kernels on GPU {device}, which need the extra keras-pooling[cuda] for CUDA 12 "
+        "or keras-pooling[cuda13] for CUDA 13,"
     )
-    warnings.warn(f"keras_pooling falls back to stock ops: {reason}.", stacklevel=1)
-    return reason
+    return probing.obstacle(reason, functools.partial(_pool_a_sample, device))
+
+
+def _pool_a_sample(device: int) -> None:
+    queue, windows = Queue(device, 0), Windows(1, sliding.axes(HOST, sliding.rules(1, 2), (4,)))
+    with queue.current():
+        x = queue.upload(np.array([1, 5, -3, -2], np.float32).reshape(1, 4, 1))
+    found = driver.fetch(run(Primitive.MAX, windows, [x], [])[0]).ravel().tolist()
+    if found != [5, -2]:
+        raise RuntimeError(f"it gave {found} for [5, -2]")
 
 
 _captured: dict[int, Buffer] = {}

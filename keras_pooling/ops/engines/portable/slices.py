@@ -54,7 +54,7 @@ class Slices(NamedTuple):
 def as_slices(xp: Arrays, axis: Axis) -> Slices | None:
     """The axis as slices, if it is regular and needs little padding."""
     rule, n, m = axis.rule, axis.input_size, axis.output_size
-    if not isinstance(rule, Sliding) or not xp.slices(axis.static):
+    if not isinstance(rule, Sliding) or not xp.prefers_slices(axis.static):
         return None
     if not axis.static:
         if max(rule.dilated_size, rule.stride) > _ALWAYS_MODEST:

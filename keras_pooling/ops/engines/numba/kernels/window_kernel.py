@@ -12,7 +12,6 @@ from keras_pooling.ops.engines.numba.kernels.jobs import Tile, tile_of
 from keras_pooling.ops.engines.numba.kernels.memory import View, scratch_view
 from keras_pooling.ops.engines.numba.kernels.reductions import REDUCTIONS, Format, Reduction
 from keras_pooling.ops.engines.numba.kernels.separable import separable
-from keras_pooling.ops.engines.numba.kernels.swept import swept
 
 
 class Variant(NamedTuple):
@@ -28,7 +27,6 @@ class Variant(NamedTuple):
     separable: int = 0
     """The number of axes, if they are taken one at a time."""
     buffered: bool = False
-    swept: bool = False
     interleaved: bool = False
     prefetches: bool = False
     short_tables: bool = False
@@ -68,7 +66,7 @@ def _reduce(variant: Variant, reduction: Reduction, source: View, target: View, 
         separable(reduction, source, target, tile, variant.separable)
     else:
         row_loop = RowLoop(reduction, source, target, tile, variant.columns, variant.prefetches)
-        (buffered if variant.buffered else swept if variant.swept else direct)(row_loop)
+        (buffered if variant.buffered else direct)(row_loop)
 
 
 def _interleaved(

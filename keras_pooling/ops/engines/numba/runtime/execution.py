@@ -70,7 +70,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)
 
 
-def _python(name: str, *arguments: int) -> int:
+def python_api(name: str, *arguments: int) -> int:
+    """Calls a function of Python's C API."""
     kind = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(arguments))
     return kind((name, ctypes.pythonapi))(*arguments)
 
@@ -82,12 +83,12 @@ def start_workers(wanted: int) -> None:
     serving = compiler.address(serve)
     with caching.preparing:
         while _pool.size + 1 < wanted:
-            semaphores = [Semaphore(lock=_python("PyThread_allocate_lock")) for _ in range(2)]
+            semaphores = [Semaphore(lock=python_api("PyThread_allocate_lock")) for _ in range(2)]
             for semaphore in semaphores:
-                _python("PyThread_acquire_lock", semaphore.lock, 1)
+                python_api("PyThread_acquire_lock", semaphore.lock, 1)
             _pool.workers[_pool.size] = Worker(_IDLE, *semaphores)
             worker = ctypes.addressof(_pool.workers[_pool.size])
-            if _python("PyThread_start_new_thread", serving, worker) == -1:
+            if python_api("PyThread_start_new_thread", serving, worker) == -1:
                 return
             _pool.size += 1
 

@@ -55,8 +55,6 @@ _SEPARABLE_READ, _SEPARABLE_WRITE = 5, 5
 """What the separable loop spends on each source and target of an axis, in plain reads."""
 _RING_COST = 4
 """What a trip through the ring costs a target, in plain reads."""
-_SWEPT_CELL, _SWEPT_WINDOW = 256, 2**14
-"""The bytes of a cell and of a window from which on the window is read in the memory's order."""
 _END_COST = 32
 """Along a row, an element at an end costs as much as this many in the interior."""
 _FOLLOWING_COST, _FOLLOWING_CHANNELS = 1.2, 16
@@ -194,16 +192,8 @@ def _across_channels(problem: Problem, axes: list[AxisMap], separable: bool) -> 
     if written >= STREAMED and not separable and cell % vector == vector % CACHE_LINE == 0:
         variant = variant._replace(form=variant.form._replace(streams=True))
     if not (separable or variant.buffered):
-        swept = _sweeps(problem, variant)
-        variant = variant._replace(swept=swept, prefetches=_prefetches(problem, axes) and not swept)
+        variant = variant._replace(prefetches=_prefetches(problem, axes))
     return Choice(variant, axes, [_launch(problem, variant, axes)])
-
-
-def _sweeps(problem: Problem, variant: window_kernel.Variant) -> bool:
-    cell = problem.layout.channels * dtypes.itemsize(problem.dtype)
-    window = problem.reads / math.prod(problem.windows.output_sizes) * cell
-    wide = not (problem.primitive.backward or variant.columns or problem.small)
-    return wide and cell >= _SWEPT_CELL and window >= _SWEPT_WINDOW
 
 
 def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
@@ -339,8 +329,6 @@ def _scratch(
         channels = problem.layout.channels * (form.lanes if variant.interleaved else 1)
         ring = axes[0].dilated_size * targets[1] * targets[2] * channels
         needs["partials"] = vectors(math.ceil(ring / form.lanes), True)
-    if variant.swept:
-        needs["partials"] = vectors(math.ceil(problem.layout.channels / form.lanes), True)
     if not (variant.interleaved or variant.separable):
         return needs
     sources = [
@@ -401,6 +389,7 @@ def _index_choice(problem: Problem) -> Choice:
     launch = _jobs(problem, ranges, lengths, max(BAND // plane, 1))
     launch.dilated_size = dilated_size
     _lay_out(
-        launch, {"target_tile": _RegionSize(4 * lengths[slot] * slab if variant.sums_in_scratch else 0)}
+        launch,
+        {"target_tile": _RegionSize(4 * lengths[slot] * slab if variant.sums_in_scratch else 0)},
     )
     return Choice(variant, axes, [launch])

@@ -1,13 +1,18 @@
-"""The way into the kernels from a compiled program, with no Python on a warm call.
+"""Lets a compiled program find and run its plans, with no Python on a warm call.
 
 A program holds only a *name*: a digest of the primitive, its windows and types. When it runs, its
-framework's handler looks the name and the shapes up in a directory of plans. Python is called only
-to make a plan that is not there.
+framework's handler looks the name and the shapes up in a directory of plans.
+
+Only a missing plan calls Python, and on a thread of its own. Signal handlers run on the main
+thread alone, so Ctrl-C cannot raise between the handler's C frames.
 """
 
+import atexit
 import contextlib
 import ctypes
 import hashlib
+import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -54,7 +59,19 @@ class _Directory(Structure):
     """The address of an array of the entries' addresses, which ends with 0."""
     users: int
     """How many calls may be looking at entries."""
-    resolve: int
+    make_plan: int
+    """The address of `_make_plan`, or 0 once Python is shutting down."""
+    waiting: int
+    """How many calls may be waiting for it."""
+
+
+class _Order(Structure):
+    """A handler's request for a plan."""
+
+    key: int
+    entry: int
+    done: int
+    """A lock that is released once `entry` is set."""
 
 
 class _Named(NamedTuple):
@@ -87,13 +104,6 @@ def name_of(
     return name
 
 
-def plan_ahead(name: int, shapes: Sequence[tuple[int, ...]]) -> None:
-    """Compiles now, on the caller's thread, for shapes that are known."""
-    key = _Key(name, *(word for shape in shapes for word in (len(shape), *shape)))
-    if not any(entry.key[:] == key[:] for entry in _entries):
-        _publish(_planned(key), own_calls=0)
-
-
 def _planned(key: Any) -> Entry:
     words = iter(key)
     primitive, windows, types, results, runtime_tables = _names[next(words)]
@@ -115,10 +125,10 @@ def _planned(key: Any) -> Entry:
     return entry
 
 
-def _publish(entry: Entry, own_calls: int) -> None:
+def _publish(entry: Entry) -> None:
     """Puts a new array in the directory, since other threads may be reading the old one."""
     with caching.preparing:
-        if _directory.users == own_calls:
+        if _directory.users == 1:  # only the call that waits for this entry
             _retired.clear()
         _retired.append(vars(_directory).get("owned"))
         if entry.error:
@@ -133,27 +143,72 @@ def _publish(entry: Entry, own_calls: int) -> None:
         _directory.entries, _directory.owned = ctypes.addressof(addresses), addresses
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-def _resolve(key: int) -> int:
+@ctypes.CFUNCTYPE(None, ctypes.c_int64)
+def _make_plan(address: int) -> None:
+    order = _Order.from_address(address)
     try:
-        entry = _planned(_Key.from_buffer_copy(_Key.from_address(key)))
-    except BaseException as error:  # it cannot cross the C frames
-        message = ctypes.create_string_buffer(f"{type(error).__name__}: {error}".encode())
-        entry = Entry(error=ctypes.addressof(message))
-        entry.owned = message
-    _publish(entry, own_calls=1)
-    return ctypes.addressof(entry)
+        try:
+            entry = _planned(_Key.from_buffer_copy(_Key.from_address(order.key)))
+        except Exception as error:  # the framework raises it in the user's thread
+            entry = _failure(f"{type(error).__name__}: {error}")
+        _publish(entry)
+        order.entry = ctypes.addressof(entry)
+    finally:
+        execution.python_api("PyThread_release_lock", order.done)
+
+
+def _failure(text: str) -> Entry:
+    message = ctypes.create_string_buffer(text.encode())
+    entry = Entry(error=ctypes.addressof(message))
+    entry.owned = message
+    return entry
+
+
+class _Closer:
+    """Stops the planning at exit. Python would halt the thread, and the framework wait for it.
+
+    `atexit` drops its arguments after the last handler has run, so a user's can still pool.
+    """
+
+    process = os.getpid()
+
+    def __del__(self) -> None:
+        _directory.make_plan = 0
+        while os.getpid() == self.process:  # the child of a fork has none of those threads
+            time.sleep(0.001)
+            if not _directory.waiting:
+                break
 
 
 _NO_ENTRIES = ctypes.c_int64(0)
-_NO_MEMORY = ctypes.create_string_buffer(b"keras_pooling's kernel has no memory, or overran it.")
+_NO_MEMORY = _failure("keras_pooling's kernel has no memory, or overran it.")
+_NO_PLANNER = _failure("keras_pooling cannot plan a new shape: Python is exiting or has no thread.")
 _directory = _Directory(
-    entries=ctypes.addressof(_NO_ENTRIES), resolve=ctypes.cast(_resolve, ctypes.c_void_p).value
+    entries=ctypes.addressof(_NO_ENTRIES), make_plan=ctypes.cast(_make_plan, ctypes.c_void_p).value
 )
 binding.add_symbol("keras_pooling_directory", ctypes.addressof(_directory))
-binding.add_symbol("keras_pooling_failure", ctypes.addressof(_NO_MEMORY))
+binding.add_symbol("keras_pooling_failure", _NO_MEMORY.error)
+binding.add_symbol("keras_pooling_no_planner", ctypes.addressof(_NO_PLANNER))
+atexit.register(id, _Closer())
 # A framework's thread may still be in a kernel while Python shuts down.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object((_directory, _entries, _retired, _resolve, _NO_MEMORY)))
+_FOR_GOOD = _directory, _entries, _retired, _make_plan, _NO_MEMORY, _NO_PLANNER
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_FOR_GOOD))
+
+
+def _ordered_entry(directory: Record, key: Int) -> Int:
+    """Writes the code that starts `_make_plan` on a new thread, and waits for its entry."""
+    order = Record.on_stack(_Order)
+    order.key, order.entry = key, code.address_of("keras_pooling_no_planner")
+    code.atomic("add", directory.address_of("waiting"), 1)
+    with code.when(make_plan := code.atomic_load(directory.address_of("make_plan"))):
+        order.done = done = code.call("PyThread_allocate_lock")
+        code.call("PyThread_acquire_lock", done, 1)
+        thread = code.call("PyThread_start_new_thread", make_plan, order.address)
+        with code.when((thread + 1) % 2**32):  # a failure is -1, as a C `long`
+            code.call("PyThread_acquire_lock", done, 1)
+        code.call("PyThread_free_lock", done)
+    code.atomic("add", directory.address_of("waiting"), -1)
+    return order.entry
 
 
 class Request:
@@ -196,7 +251,7 @@ class Request:
             found.set(code.select(self._is_for(candidate), candidate, 0))
             number.add(1)
         with code.when(found.get() == 0):
-            found.set(code.call(directory.resolve, self._key))
+            found.set(_ordered_entry(directory, self._key))
         entry = Record(Entry, found.get())
         with code.either(entry.error) as (refused, planned):
             with refused:

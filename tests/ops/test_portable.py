@@ -1,12 +1,8 @@
-"""Compiled programs: they reach the kernels with no Python, or else hold the right stock ops."""
+"""The `portable` engine: which stock ops its programs hold, and that no gradient scatters."""
 
 import functools
 import itertools
-import os
 import re
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -22,14 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import torch_nn
 from keras_pooling.ops import adaptive
+from keras_pooling.ops.backends.torch import context as torch_context
+from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.engines import numba
-from keras_pooling.ops.engines.numba.runtime import plan_directory, planning
-from keras_pooling.ops.geometry import sampler, sliding, tables, transposed
-from tests import spies
+from keras_pooling.ops.geometry import sliding, tables, transposed
 from tests.conformance import Case, agree, check, data, numpy_dtype
 from tests.engines import stretches
-from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH, XLA, Torch
+from tests.frameworks import GRAPH, JIT, TORCH, XLA
 
 X = data(np.random.default_rng(0), (2, 24, 22, 3), "float32")
 SAME = {"padding": "same"}
@@ -45,7 +40,7 @@ REGULAR = [
     Case("lp_pool", X, {"pool_size": 3, "strides": 2, "p": 3, **SAME}),
 ]
 FRACTIONAL = {"pooling_ratio": 1.5, "overlapping": True, "seed": 1}
-LISTED = [
+IRREGULAR = [
     Case("fractional_max_pool", X, FRACTIONAL),
     Case("fractional_max_pool", X, {**FRACTIONAL, "per_sample": True, "return_indices": True}),
     Case("fractional_average_pool", X, {**FRACTIONAL, "per_sample": True}),
@@ -88,7 +83,8 @@ def lowered(adapter, pool, *others, x=X):
 def compiler(request):
     """The last is what a sharded or exported program gets: our rules, on stock ops."""
     if request.param == "jax without the kernels":
-        with mock.patch("keras_pooling.ops.backends.jax.buffers.has_kernel", lambda *_: False):
+        sharded = Context("JAX", mode=Mode.COMPILED, distributed=True)
+        with mock.patch("keras_pooling.ops.backends.jax.context.of_program", lambda _: sharded):
             jax.clear_caches()
             yield JIT
         jax.clear_caches()
@@ -104,14 +100,14 @@ def test_regular_windows_are_slices_under_xla(case, compiler):
     check(case, compiler)
 
 
-@each(LISTED)
+@each(IRREGULAR)
 def test_no_gradient_scatters_under_xla(case, compiler):
     assert ("scatter", "f32") not in lowered(compiler, case)
     check(case, compiler)
 
 
 @pytest.mark.parametrize("op", [ops.fractional_max_pool, ops.fractional_average_pool])
-def test_nor_does_it_with_a_traced_seed(op, compiler):
+def test_no_gradient_scatters_with_a_traced_seed(op, compiler):
     def pool(x, seed):
         return op(x, 1.5, overlapping=True, seed=seed)
 
@@ -122,7 +118,7 @@ def test_nor_does_it_with_a_traced_seed(op, compiler):
 
 
 @each(STRETCHED[2:4] + STRETCHED[6:])
-def test_nor_does_it_with_a_traced_mask(case, compiler):
+def test_no_gradient_scatters_with_a_traced_mask(case, compiler):
     kept, wanted = stretches.KEPT, case.expected()
     assert ("scatter", "f32") not in lowered(compiler, case, compiler.tensor(kept), x=case.x)
     dy = data(np.random.default_rng(1), wanted.values.shape, "float32")
@@ -157,7 +153,7 @@ def scatters_in(graph):
     return {node.op for node in nodes if re.search("Segment|Scatter", node.op)}
 
 
-@each(REGULAR + LISTED + STRETCHED[2:4])
+@each(REGULAR + IRREGULAR + STRETCHED[2:4])
 def test_no_gradient_of_two_orders_scatters_in_a_plain_tensorflow_graph(case):
     function = GRAPH.compiled(with_gradient(GRAPH, lambda x: with_gradient(GRAPH, case)(x)[1]))
     graph = function.get_concrete_function(case.x).graph
@@ -166,15 +162,15 @@ def test_no_gradient_of_two_orders_scatters_in_a_plain_tensorflow_graph(case):
 
 
 WIDE = {"pool_size": (70, 2), "strides": (6, 1), "dilation_rate": (4, 3), **SAME}
-OPEN = tf.TensorSpec((None, None, None, 3))
+DYNAMIC = tf.TensorSpec((None, None, None, 3))
 
 
 @pytest.mark.parametrize("op", ["max_pool", "average_pool"])
 @pytest.mark.parametrize("adapter", [GRAPH, XLA], ids=str)
-def test_nor_does_that_of_wide_dilated_windows_at_open_sizes(op, adapter):
+def test_no_gradient_of_wide_dilated_windows_scatters_at_dynamic_sizes(op, adapter):
     both = with_gradient(adapter, Case(op, X, WIDE))
     with use_engine("portable"):
-        function = adapter.compiled(both).get_concrete_function(OPEN)
+        function = adapter.compiled(both).get_concrete_function(DYNAMIC)
     assert not scatters_in(function.graph)
     for shape in (2, 24, 22, 3), (1, 400, 4, 3):
         x = data(np.random.default_rng(0), shape, "float32")
@@ -184,7 +180,7 @@ def test_nor_does_that_of_wide_dilated_windows_at_open_sizes(op, adapter):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("adapter", [GRAPH, XLA], ids=str)
-def test_nor_does_that_of_the_fractional_pooling_of_torch_at_open_sizes(dtype, adapter):
+def test_no_gradient_of_compat_torch_scatters_at_dynamic_sizes(dtype, adapter):
     def pool(x, samples):
         return torch_nn.fractional_max_pool2d(x, (3, 2), None, 0.75, _random_samples=samples)
 
@@ -200,7 +196,7 @@ def test_nor_does_that_of_the_fractional_pooling_of_torch_at_open_sizes(dtype, a
         agree("gradient", function(tf.constant(x), tf.constant(samples))[1].numpy(), wanted)
 
 
-def test_the_windows_over_each_cell_of_an_open_axis():
+def test_the_windows_over_each_cell_at_a_dynamic_size():
     shapes = itertools.product((1, 2, 5), (1, 2, 3, 4), (1, 2, 6), ("valid", "same", "causal"))
     for (size, stride, dilation, padding), n in itertools.product(shapes, (25, 26, 31)):
         (axis,) = sliding.axes(HOST, sliding.rules(1, size, stride, padding, dilation), (n,))
@@ -224,9 +220,24 @@ class Noting(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@each(REGULAR + LISTED + STRETCHED)
+def as_on(device, real=torch_context._eager):
+    return lambda *facts: real(*facts)._replace(device=device)
+
+
+@pytest.mark.parametrize("op", ["max_pool", "average_pool"])
+@pytest.mark.parametrize(("device", "uses_the_op"), [("cuda", True), ("mps", False)])
+def test_apple_gpus_get_no_3d_pooling_op_of_torch(op, device, uses_the_op, monkeypatch):
+    monkeypatch.setattr(torch_context, "_eager", as_on(device))
+    options = {"pool_size": 2, **({"propagate_nans": False} if op == "max_pool" else {})}
+    case = Case(op, data(np.random.default_rng(0), (1, 4, 4, 6, 2), "float32"), options)
+    with use_engine("portable"), Noting() as noted:
+        check(case, TORCH)
+    assert any("pool3d" in name for name in noted.names) == uses_the_op
+
+
+@each(REGULAR + IRREGULAR + STRETCHED)
 def test_no_gradient_scatters_on_torch(case):
-    on_a_device = mock.patch.object(torch.Tensor, "is_cpu", False)
+    on_a_device = mock.patch.object(torch_context, "_eager", as_on("cuda"))
     with use_engine("portable"), on_a_device, Noting() as noted:
         y, dx = TORCH.call(with_gradient(TORCH, case), case.x)
     agree("gradient", dx, case.expected().gradient(y), 1e-4)
@@ -235,7 +246,7 @@ def test_no_gradient_scatters_on_torch(case):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_nor_does_that_of_the_fractional_pooling_of_torch(dtype, compiler):
+def test_no_gradient_of_compat_torch_scatters_under_xla(dtype, compiler):
     samples = np.random.default_rng(0).random((2, 24, 2), "float32")
     samples[:, :2] = [[0], [1]]
 
@@ -285,134 +296,28 @@ def test_stock_ops_serve_many_sizes_in_one_torch_program(op, options):
     assert not re.search("scatter_add|index_add|index_put", backward)
 
 
-def test_make_fx_gets_stock_ops():
-    graph = make_fx(lambda x: ops.max_pool(x, 2))(torch.tensor(X)).graph
-    assert "keras_pooling" not in str(graph)
+def functionalized(pool, x):
+    return torch.func.functionalize(pool)
 
 
-def fractional(x, seed):
-    return ops.fractional_max_pool(x, 1.5, overlapping=True, seed=seed)
+def symbolically_traced(pool, x):
+    return torch.fx.symbolic_trace(lambda x: pool(x))
 
 
-@pytest.mark.parametrize("adapter", [GRAPH, JIT], ids=str)
-def test_a_warm_call_runs_no_python_and_draws_for_itself(adapter):
-    function, x = adapter.compiled(with_gradient(adapter, fractional)), adapter.tensor(X)
-    wanted = [
-        Case("fractional_max_pool", X, {**FRACTIONAL, "seed": (4, i)}).expected() for i in (1, 2)
-    ]
-    with use_engine("numba"), mock.patch.object(sampler, "draw", None):
-        np.asarray(function(x, adapter.tensor(np.array([4, 0], "int32")))[1])
-        with (
-            mock.patch.object(plan_directory, "_planned", None),
-            mock.patch.object(numba, "run", None),
-        ):
-            for draw, result in enumerate(wanted, 1):
-                y, dx = function(x, adapter.tensor(np.array([4, draw], "int32")))
-                agree("values", np.asarray(y), result.values)
-                agree("gradient", np.asarray(dx), result.gradient(result.values))
+def recorded(pool, x):
+    return make_fx(lambda x: pool(x))(x)
 
 
-@pytest.mark.parametrize("pseudo_random", [False, True])
-def test_the_kernels_draw_the_edges_of_the_sampler(pseudo_random):
-    rng = np.random.default_rng(0)
-    for n in [*range(1, 40), 1000, 70_001]:
-        for m in {1, n, *rng.integers(1, n + 1, 6).tolist()}:
-            options = {"pseudo_random": pseudo_random, "seed": rng.integers(0, 2**31, 2)}
-            (edges,) = ops.fractional_boundaries(n, m, **options)
-            cells = np.arange(n, dtype="float32").reshape(1, n, 1)
-            with use_engine("numba"):
-                last = ops.fractional_max_pool(cells, output_size=m, **options)
-            np.testing.assert_array_equal(last.ravel() + 1, edges[1:])
-
-
-def open_graph():
-    with use_engine("numba"):
-        function = tf.function(lambda x: ops.max_pool(x, 3, 2, "same"))
-        return function.get_concrete_function(tf.TensorSpec((None, None, 4)))
-
-
-def test_plans_come_and_go_while_threads_use_them(monkeypatch):
-    monkeypatch.setattr(plan_directory, "MOST_PLANS", 3)
-    monkeypatch.setattr(planning, "plan", planning.Plan)  # so that the directory alone keeps them
-    function = open_graph()
-
-    def work(number):
-        x = data(np.random.default_rng(number), (1, 20 + number % 17, 4), "float32")
-        with use_engine("numpy"):
-            return np.array_equal(function(x), ops.max_pool(x, 3, 2, "same"))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, range(300))) == [True] * 300
-    function(np.ones((1, 99, 4), "float32"))
-    assert len(plan_directory._entries) == 3 and len(plan_directory._retired) <= 2
-
-
-@pytest.mark.parametrize("adapter", [GRAPH, JIT], ids=str)
-def test_a_plan_that_cannot_be_made_is_an_error_of_the_framework(adapter):
-    function, x = adapter.compiled(REGULAR[0]), adapter.tensor(X)
-    with use_engine("numba"):
-        np.asarray(function(x))
-    spies.forget_plans()
-    broken = mock.patch.object(planning, "plan", side_effect=OSError("no room"))
-    with broken, pytest.raises((tf.errors.OpError, ValueError, RuntimeError), match="no room"):
-        np.asarray(function(x))
-    agree("values", np.asarray(function(x)), REGULAR[0].expected().values)
-
-
-def test_a_graph_traced_without_a_tape_can_be_differentiated():
-    with use_engine("numba"):
-        pool = GRAPH.compiled(REGULAR[1]).get_concrete_function(tf.TensorSpec(X.shape))
-    result = REGULAR[1].expected()
-    _, dx = TENSORFLOW.vjp(pool, result.values.astype("float32"), X)
-    agree("gradient", dx, result.gradient(result.values))
-
-
-CACHED = """
-import sys, jax, numpy as np
-from keras_pooling import ops
-jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-x = np.array([1, 5, 3, 2], "float32").reshape(1, 4, 1)
-pool = jax.jit(jax.grad(lambda x: ops.max_pool(x, 2).sum()))
-assert "keras_pooling" in pool.lower(x).as_text()
-hits = []
-jax.monitoring.register_event_listener(lambda event, **_: hits.append(event))
-print(np.asarray(pool(x)).ravel().tolist(), hits.count("/jax/compilation_cache/cache_hits"))
-"""
-
-
-def test_jax_finds_a_program_in_its_persistent_cache(tmp_path):
-    command, env = [sys.executable, "-c", CACHED, tmp_path], {**os.environ, "XLA_FLAGS": ""}
-    said = [subprocess.check_output(command, env=env, text=True).strip() for _ in range(2)]
-    assert said == ["[0.0, 1.0, 1.0, 0.0] 0", "[0.0, 1.0, 1.0, 0.0] 1"]
-
-
-class FirstOrder(Torch):
-    def pull(self, function, x, dy):
-        results = function(x.requires_grad_())
-        return results, torch.autograd.grad(results[0], x, dy)[0]
-
-
-@pytest.mark.parametrize(
-    ("adapter", "scale", "shape"),
-    [
-        (NUMPY, 1e30, (16, 7, 8, 3)),
-        (FirstOrder(), 1e-30, (2, 11, 10, 24)),
-        (FirstOrder(), 1e30, (1, 4, 1200, 1)),
-        (GRAPH, 1e30, (2, 11, 10, 24)),
-        (JIT, 1e-30, (16, 7, 8, 3)),
-    ],
-    ids=str,
-)
-def test_the_fused_norm(adapter, scale, shape):
-    x = data(np.random.default_rng(0), shape, "float32", "special") * np.float32(scale)
-    x[:, :4, :4] = 0
-    noted = []
-    with use_engine("numba"), spies.kernel_runs(lambda primitive: noted.append(primitive.name)):
-        for size, stride in (2, 2), (3, 2), (9, 1):
-            options = {"pool_size": size, "strides": stride, **SAME}
-            check(Case("lp_pool", x, options, dy=np.arange(-8, 9) / 4), adapter)
-    assert set(noted) == ({"NORM", "NORM_GRADIENT"} if adapter.differentiable else {"NORM"})
+@each([REGULAR[1], REGULAR[4], REGULAR[8], IRREGULAR[0], IRREGULAR[4]])
+@pytest.mark.parametrize("tool", [recorded, functionalized, symbolically_traced])
+def test_the_tools_of_torch_give_a_function_that_pools_other_values(case, tool):
+    """A kernel's result would be a constant of a recorded graph."""
+    pool, wanted = tool(case, torch.tensor(X)), case.expected(-X)
+    x = torch.tensor(-X, requires_grad=True)
+    y = pool(x)
+    agree("values", y.detach().numpy(), wanted.values, 1e-5)
+    (dx,) = torch.autograd.grad(y, x, y)
+    agree("gradient", dx.numpy(), wanted.gradient(wanted.values), 1e-4)
 
 
 def in_host_memory(op):
@@ -432,7 +337,7 @@ def in_host_memory(op):
     return large & set(found[0].host_memory_arg) if found else large
 
 
-@each(REGULAR + LISTED)
+@each(REGULAR + IRREGULAR)
 def test_a_tensorflow_graph_for_a_gpu_keeps_large_tensors_on_it(case, monkeypatch):
     # The indices that a caller asks for are int32, which TensorFlow keeps on the host.
     options = {name: value for name, value in case.options.items() if name != "return_indices"}
@@ -448,7 +353,7 @@ def test_a_tensorflow_graph_for_a_gpu_keeps_large_tensors_on_it(case, monkeypatc
             if op.type not in plumbing and in_host_memory(op)
         }
 
-    if case is LISTED[0]:  # the search finds int32 labels where they are used
+    if case is IRREGULAR[0]:  # the search finds int32 indices where they are used
         assert "AddV2" in on_host()
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["GPU"] * (kind == "GPU"))
     assert on_host() == set()

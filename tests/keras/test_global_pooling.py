@@ -154,7 +154,27 @@ def test_nan_and_infinity_reach_only_their_own_generalised_means():
     np.testing.assert_allclose(y, [[np.nan, np.inf, 1e-6, 2]], rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [*REDUCERS, "MaxPooling"])
+@each_kind
+def test_the_mask_may_be_the_second_argument_as_in_keras(kind):
+    x, mask, layer = samples("channels_last")[0], mask_for(SIZES[1]), made(kind, 1)
+    tensor, flags = map(keras.ops.convert_to_tensor, (x, mask.astype("int32")))
+    inputs = [keras.Input(x.shape[1:]), keras.Input(mask.shape[1:], dtype="bool")]
+    model = keras.Model(inputs, layer(*inputs))
+    for y in (
+        layer(x, mask),
+        layer(x, flags, training=True),
+        layer.call(tensor, flags),
+        layer.call(tensor, True, flags),
+        model([x, mask], training=True),
+    ):
+        np.testing.assert_allclose(
+            host(y), reference.global_pool(x, REDUCERS[kind], mask), 1e-5, 1e-6
+        )
+    unmasked = reference.global_pool(x, REDUCERS[kind])
+    np.testing.assert_allclose(host(layer.call(tensor, True)), unmasked, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["GlobalMaxPooling", "GeneralizedMeanPooling", "MaxPooling"])
 def test_a_mask_that_is_passed_by_hand_rules_a_twin_out(kind):
     x, mask = keras.Input((4, 2)), keras.Input((4,), dtype="bool")
     with pytest.raises(ValueError, match=r"Layer 'it' .* a mask"):

@@ -254,7 +254,7 @@ def test_jax_keys_are_seeds(make):
 SHARDED = """
 import jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from tests.ops.test_modes import OPTIONS, assert_right, case_of
+from tests.ops.test_backends import OPTIONS, assert_right, case_of
 
 for op in OPTIONS:
     case = case_of(op)

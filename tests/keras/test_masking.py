@@ -1,6 +1,7 @@
 """In the 1-D layers a masked step counts for nothing, and the pooled mask is passed on."""
 
 import contextlib
+import functools
 import itertools
 
 import keras
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers, ops
-from tests.keras.catalogue import LAYOUTS, host, tied
+from tests.keras.catalogue import LAYOUTS, QUICKEST, host, tied
 
 STEPS = 11
 KEPT = np.array([[int(c) for c in row] for row in ("11111000000", "00010011101", "0" * 11)], bool)
@@ -268,3 +269,26 @@ def test_rematerialised_fractional_layer_draws_once_a_step():
     plain = trained(contextlib.nullcontext())
     np.testing.assert_allclose(trained(keras.RematScope("full")), plain, rtol=1e-6)
     assert plain[-1] == 3
+
+
+@pytest.mark.parametrize(
+    ("make", "wanted"),
+    [
+        (layers.GlobalMaxPooling1D, [0, 1, 0, 0]),
+        (layers.GlobalMaxPooling2D, [0, 1, 0, 0]),
+        (functools.partial(layers.MaxPooling1D, 2), [0, 1, 0, 1]),
+        (functools.partial(layers.MaxPooling1D, 3, 1, return_indices=True), [0, 2, 0, 0]),
+        (functools.partial(layers.FractionalMaxPooling1D, output_size=1), [0, 1, 0, 0]),
+        (functools.partial(layers.AdaptiveMaxPooling1D, 2, follow_mask=True), [0, 1, 0, 1]),
+        (functools.partial(layers.SpatialPyramidPooling1D, (1, 2)), [0, 2, 0, 1]),
+    ],
+)
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_the_first_kept_minus_infinity_gets_the_gradient(make, wanted, layout):
+    layer = make(data_format=layout)
+    mask = np.array([False, True, False, True]).reshape(1, *[4 // layer.rank] * layer.rank)
+    x = np.float32([7, -np.inf, 5, -np.inf]).reshape(mask.shape)
+    x = np.expand_dims(x, -1 if layout == "channels_last" else 1)
+    y, *_ = keras.tree.flatten(host(layer(x, mask=mask)))
+    _, dx = QUICKEST.vjp(lambda x: layer(x, mask=mask), np.ones_like(y), x)
+    assert (y == -np.inf).all() and dx.ravel().tolist() == wanted

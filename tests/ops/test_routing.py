@@ -1,5 +1,6 @@
-"""`use_engine`, `explain` and the variable `KERAS_POOLING_ENGINE`."""
+"""Which engine serves a call on the real frameworks: `use_engine`, `explain`, probes and the log."""
 
+import logging
 import sys
 
 import jax
@@ -11,7 +12,10 @@ import torch
 import keras_pooling
 from keras_pooling import explain, ops, use_engine
 from keras_pooling.ops import engines
-from keras_pooling.ops.backends import probing
+from keras_pooling.ops.backends.jax import native as jax_native
+from keras_pooling.ops.backends.tensorflow import context as tensorflow_context
+from keras_pooling.ops.backends.tensorflow import native as tensorflow_native
+from keras_pooling.ops.core import probing
 from tests import spies
 from tests.conformance import Case, check, signal
 from tests.frameworks import ADAPTERS, EAGER, GRAPH, JAX, JIT, NUMPY, ROUTES, TENSORFLOW, TORCH, XLA
@@ -163,6 +167,113 @@ def test_jax_falls_back_with_a_warning_if_its_callback_has_moved(
         check(CASE, JIT)
     assert kernel_calls == []
     jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("adapter", "owner", "name"),
+    [
+        (JIT, jax_native, "register"),
+        (GRAPH, tensorflow_native, "register"),
+        (JAX, jax.interpreters.mlir, "register_lowering"),
+        (TORCH, torch._C, "_get_dispatch_mode"),
+    ],
+    ids=["XLA's handler", "TensorFlow's op", "JAX", "torch"],
+)
+def test_a_probe_that_fails_in_any_way_costs_one_warning(
+    adapter, owner, name, monkeypatch, kernel_calls, probed_anew
+):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    with tensorflow_context.training_step(), pytest.warns(UserWarning, match="Zero") as caught:
+        check(CASE, adapter)
+        check(Case("average_pool", X, {"pool_size": 3}), adapter)
+    assert sum("falls back" in str(warning.message) for warning in caught) == 1
+    assert kernel_calls == []
+
+
+def test_numba_that_does_not_import_costs_one_warning(monkeypatch, probed_anew):
+    def load(name, real=engines.load):
+        if name == "numba":
+            raise ImportError("Numba needs an older NumPy")
+        return real(name)
+
+    monkeypatch.setattr(engines, "load", load)
+    with pytest.warns(UserWarning, match="older NumPy"):
+        check(CASE, NUMPY)
+    assert chosen() == "portable"
+
+
+def test_eager_tensorflow_needs_no_c_api(monkeypatch, kernel_calls, probed_anew):
+    monkeypatch.setattr(tensorflow_native.unstable, "c_api", lambda: 1 / 0)
+    TENSORFLOW.call(CASE, X)
+    assert kernel_calls == ["numba"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tpu_host_gets_stock_ops_with_no_warning(monkeypatch, probed_anew):
+    def lower(traced, lowering_platforms=("tpu",), real=jax.stages.Traced.lower, **options):
+        return real(traced, lowering_platforms=lowering_platforms or ("tpu",), **options)
+
+    monkeypatch.setattr(jax.stages.Traced, "lower", lower)
+    program = jax.jit(jax.grad(lambda x: CASE(x).sum())).trace(X).lower().as_text()
+    assert "select" in program and "custom_call" not in program
+
+
+@pytest.fixture
+def logged(caplog):
+    """The engines that the log has named."""
+    caplog.set_level(logging.DEBUG, "keras_pooling")
+    return lambda: [
+        r.getMessage().split(":")[0] for r in caplog.records if r.name == "keras_pooling"
+    ]
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS, ids=str)
+def test_the_log_names_the_engine_that_runs(adapter, logged, kernel_calls):
+    adapter.call(CASE, X)
+    assert logged() == (kernel_calls or ["portable"])
+
+
+def test_the_log_knows_what_explain_cannot(logged):
+    lines = []
+
+    def pool(x):
+        lines.append(explain(x))
+        return ops.max_pool(x, 2)
+
+    jax.export.export(jax.jit(pool))(X)
+    torch.compiler.reset()
+    torch.compile(pool, backend="aot_eager", fullgraph=True)(torch.tensor(X))
+    assert set(logged()) == {"portable"}
+    assert [line.split(":")[0] for line in lines] == ["numba", "numba"]
+    assert "unless its program is exported" in lines[0] and "fuse" in lines[1]
+
+
+def test_the_name_of_a_users_function_decides_nothing(kernel_calls):
+    def to_onnx():
+        return JIT.call(CASE, X)
+
+    def export_onnx():
+        volume = tf.TensorSpec((1, 4, 4, 4, 1))
+        graph = tf.function(lambda x: ops.average_pool(x, 2)).get_concrete_function(volume).graph
+        return {op.type for op in graph.get_operations()}
+
+    with use_engine("numba"):
+        to_onnx()
+    assert kernel_calls == ["numba"]
+    assert "AvgPool" in export_onnx()  # and not `AvgPool3D`, which LiteRT lacks
+
+
+def test_xla_refuses_a_graph_that_holds_a_kernel_with_the_remedy():
+    def compiled_after_a_plain_call():
+        pool = tf.function(lambda x: CASE(x))
+        with tensorflow_context.training_step():
+            pool(X)
+        return tf.function(lambda x: pool(x), jit_compile=True)(X)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Trace_.*use_engine_portable"):
+        compiled_after_a_plain_call()
+    with use_engine("portable"):
+        assert np.ravel(compiled_after_a_plain_call()).tolist() == [5, 3]
 
 
 def test_autograph_leaves_the_ops_alone(monkeypatch):

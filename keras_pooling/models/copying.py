@@ -1,0 +1,219 @@
+"""Copies layers, and checks each copy against its source.
+
+A copy starts from the source's class and config. Once the new graph has built it, it is given all
+that a config leaves out: variables, vocabularies and attributes. `copy.deepcopy` would not do: it
+fails on layers that two models share, and confuses classes of the same name.
+"""
+
+import copy
+import functools
+import inspect
+import numbers
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pooling.models.traversal import layers_within, leaves, sublayers
+
+_DATA = (type(None), numbers.Number, str, bytes, np.ndarray, np.generic)
+_SETTINGS = (
+    keras.constraints.Constraint,
+    keras.Initializer,
+    keras.Regularizer,
+    keras.optimizers.schedules.LearningRateSchedule,
+)
+LAYER_SETTINGS = ("activity_regularizer", "autocast", "dtype_policy", "supports_masking")
+"""What a user can set on any layer, and a config may lack."""
+_VARIABLE_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
+
+
+def not_copied(layer: Any, reason: str) -> ValueError:
+    return ValueError(
+        f"Layer {layer.name!r} ({type(layer).__name__}) cannot be copied, because {reason}. "
+        "Pass `share_weights=True`, which keeps the layer itself."
+    )
+
+
+def holds_state(value: Any) -> bool:
+    """Whether a value is, holds or closes over a layer or a variable."""
+    for leaf in leaves(value):
+        referred = [leaf, getattr(leaf, "__self__", None)]
+        if inspect.isfunction(leaf):
+            closure = inspect.getclosurevars(leaf)
+            referred += leaves([closure.nonlocals, closure.globals, leaf.__defaults__])
+        if any(isinstance(each, keras.Layer | keras.Variable) for each in referred):
+            return True
+    return False
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isfunction(value) or isinstance(value, _SETTINGS)
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether a copy can have the very same value as its source."""
+
+    def is_tensor(leaf: Any) -> bool:
+        return keras.ops.is_tensor(leaf) and not hasattr(leaf, "assign")
+
+    plain = all(isinstance(x, _DATA) or _is_code(x) or is_tensor(x) for x in leaves(value))
+    return plain and not holds_state(value)
+
+
+def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda layer: layer) -> Any:
+    """Makes a Keras object anew. Code and layers in its config are taken live, not decoded."""
+    config, live = source.get_config(), {}
+    for key, entry in config.items():
+        entries = entry if isinstance(entry, list | tuple) and entry else [entry]
+        if all(isinstance(each, dict) and "class_name" in each for each in entries):
+            entry = getattr(source, key, getattr(source, f"_{key}", None))
+        held = list(leaves(entry))
+        if held and all(isinstance(each, keras.Layer) for each in held):
+            live[key] = keras.tree.map_structure(copy_of, entry)
+        elif _is_code(entry):
+            if holds_state(entry):
+                raise ValueError(f"its `{key}` refers to a layer or a variable")
+            live[key] = entry
+    within = layers_within(source) if isinstance(source, keras.Layer) else []
+    with keras.saving.custom_object_scope({type(each).__name__: type(each) for each in within}):
+        if live:
+            for make in (type(source).from_config, lambda config: type(source)(**config)):
+                try:
+                    return make(config | live)
+                except (TypeError, ValueError):  # it decodes these entries itself
+                    continue
+        return type(source).from_config(config)
+
+
+def carry(names: tuple[str, ...], source: Any, made: Any) -> None:
+    for name in names:
+        if hasattr(source, name) and getattr(made, name) != getattr(source, name):
+            setattr(made, name, getattr(source, name))
+
+
+@functools.cache
+def _keras_own_attributes() -> frozenset[str]:
+    x = keras.Input((1,), name="input")
+    model = keras.Sequential([x, keras.layers.Identity(name="identity")], name="model")
+    graph = keras.Model(x, model(x), name="graph")
+    return frozenset(name for layer in (graph, model, *model.layers) for name in vars(layer))
+
+
+class Copier:
+    """Makes one copy of each layer that it is asked for, so that shared layers stay shared."""
+
+    def __init__(self, copy_of: Callable[[keras.Layer], keras.Layer]) -> None:
+        """`copy_of` copies a layer that another holds. It may be a whole model."""
+        self._copy_of = copy_of
+        self._made: dict[int, Any] = {}
+        self._roots: list[tuple[Any, Any]] = []
+        self._before_build: dict[int, dict[str, Any]] = {}
+        self._counterparts: dict[int, Any] = {}
+        self.sources: dict[int, Any] = {}
+        """The source of each layer and variable that `fill` has checked, by the copy's id."""
+
+    def copy(self, source: Any) -> Any:
+        """Returns a copy that is still empty. `source` is a layer, or an op of a graph."""
+        if id(source) not in self._made:
+            try:
+                made = remade(source, self._copy_of)
+            except Exception as error:  # the user's own code may raise anything
+                cause = " ".join(str(error).split())[:300]
+                raise not_copied(source, f"its config does not rebuild it ({cause})") from error
+            self._made[id(source)] = made
+            if isinstance(source, keras.Layer):
+                self._roots.append((source, made))
+                for held, own in zip(layers_within(source), layers_within(made)):
+                    self._before_build.setdefault(id(own), dict(vars(own)))
+                    if type(held) is type(own):
+                        self._made.setdefault(id(held), own)
+        return self._made[id(source)]
+
+    def fill(self, model: keras.Model) -> None:
+        """Gives each copy in the finished model the state of its source."""
+        used = {id(layer) for layer in layers_within(model)}
+        for source, made in self._roots:
+            if id(made) in used:
+                self._fill(source, made, source)
+
+    def _pair(self, source: Any, made: Any, root: keras.Layer) -> bool:
+        """Records that two layers or variables belong together. Returns whether that is news."""
+        if made is source:
+            raise not_copied(root, f"its copy still holds {source.name!r} itself")
+        if self._counterparts.setdefault(id(source), made) is not made:
+            raise not_copied(root, f"its copy would not share {source.name!r} with another layer")
+        is_new = id(made) not in self.sources
+        self.sources[id(made)] = source
+        return is_new
+
+    def _fill(self, source: keras.Layer, made: keras.Layer, root: keras.Layer) -> None:
+        if not self._pair(source, made, root):
+            return
+        if source.built and not made.built:
+            made.build_from_config(source.get_build_config() or {})
+        if list(map(type, sublayers(source))) != list(map(type, sublayers(made))):
+            raise not_copied(root, "its config does not give it the same layers")
+        for held, own in zip(sublayers(source), sublayers(made)):
+            self._fill(held, own, root)
+        carry(LAYER_SETTINGS, source, made)
+        same_input = source.get_build_config() == made.get_build_config()
+        if source.built:
+            _check_variables(source, made, root, same_input)
+            _load_saved_state(source, made)
+            for variable, own in zip(source.variables, made.variables):
+                if self._pair(variable, own, root):
+                    own.assign(_values(variable))
+                    carry(_VARIABLE_SETTINGS, variable, own)
+        self._carry_attributes(source, made, root, same_input)
+
+    def _carry_attributes(self, source: Any, made: Any, root: Any, same_input: bool) -> None:
+        """What `build` has derived from a new input shape is left alone."""
+        before = self._before_build.get(id(made), {})
+        for name in vars(source).keys() - _keras_own_attributes():
+            value, own = vars(source)[name], vars(made).get(name)
+            if value is own or not (same_input or own is before.get(name)):
+                continue
+            if _is_constant(value):
+                setattr(made, name, _unshared(value))
+            elif own is None and not name.startswith("_"):
+                raise not_copied(root, f"its config leaves out its attribute `{name}`")
+
+
+def _unshared(value: Any) -> Any:
+    """Copies the containers and arrays of a constant, so that a change to one stays there."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unshared(item) for item in value]
+    return copy.copy(value) if isinstance(value, np.ndarray) else value
+
+
+def _check_variables(source: Any, made: Any, root: Any, same_input: bool) -> None:
+    old, new = ([(tuple(v.shape), v.dtype) for v in each.variables] for each in (source, made))
+    if old != new and same_input:
+        raise not_copied(root, f"its config gives it the variables {new}, and not {old}")
+    if old != new:
+        raise ValueError(
+            f"The weights of layer {root.name!r} ({type(root).__name__}) no longer fit: they are "
+            f"{old}, and its new input needs {new}. Replace this layer too."
+        )
+
+
+def _values(value: Any) -> np.ndarray:
+    """A copy on the host. Two variables must not share a buffer, which JAX's `fit` would free."""
+    is_tensor = isinstance(value, keras.Variable) or keras.ops.is_tensor(value)
+    return np.array(keras.ops.convert_to_numpy(value) if is_tensor else value)
+
+
+def _load_saved_state(source: keras.Layer, made: keras.Layer) -> None:
+    """Moves what Keras's own saving would, such as a vocabulary."""
+    store: dict[str, Any] = {}
+    source.save_own_variables(store)
+    made.load_own_variables({key: _values(value) for key, value in store.items()})
+    if hasattr(source, "save_assets"):
+        with tempfile.TemporaryDirectory() as folder:
+            source.save_assets(folder)
+            made.load_assets(folder)

@@ -1,0 +1,71 @@
+"""Finds out which outputs of a layer carry a mask when the model runs.
+
+A symbolic tensor does not tell: it loses a mask that comes out of a nested model or a custom layer.
+So the layer is traced on the backend's own abstract tensors, as Keras does to infer shapes.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_pooling.layers.masking import with_mask
+from keras_pooling.models.traversal import layers_within, overrides
+
+
+def makes_masks(layer: Any) -> bool:
+    """Whether the layer, or any within it, may give a mask where it is given none."""
+    return isinstance(layer, keras.Layer) and any(
+        isinstance(each, keras.layers.Masking)
+        or getattr(each, "mask_zero", False)
+        or (isinstance(each, keras.layers.Lambda) and each.supports_masking)
+        or "compute_mask" in overrides(each)
+        for each in layers_within(layer)
+    )
+
+
+class _MaskRank(keras.Layer):
+    """Records the number of axes of its input's mask, which Keras tells only a layer."""
+
+    def __init__(self) -> None:
+        super().__init__(name="mask_rank", autocast=False)
+        self.supports_masking, self.rank = True, 0
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        self.rank = 0 if mask is None else len(mask.shape)
+        return inputs
+
+
+class _Traced(keras.Operation):
+    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+        super().__init__(name="traced")
+        self.function = function
+
+    def call(self, tensors: list[Any]) -> Any:
+        self.function(tensors)
+        return tensors[0]
+
+
+def output_mask_ranks(layer: Any, call: Any, rank_of: Callable[[Any], int]) -> list[int]:
+    """For each output, its mask's number of axes or 0. `call` is `(args, kwargs)`."""
+    flat = keras.tree.flatten(call)
+    ranks: list[int] = []
+    places = [i for i, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]
+
+    def trace(tensors: list[Any]) -> None:
+        filled, reader = list(flat), _MaskRank()
+        for i, x in zip(places, tensors):
+            rank = rank_of(flat[i])
+            filled[i] = (
+                with_mask(x, keras.ops.ones(keras.ops.shape(x)[:rank], "bool")) if rank else x
+            )
+        args, kwargs = keras.tree.pack_sequence_as(call, filled)
+        ranks.clear()
+        for y in keras.tree.flatten(layer(*args, **kwargs)):
+            reader(y)
+            ranks.append(reader.rank)
+
+    with warnings.catch_warnings(action="ignore"):  # of masks that a layer drops
+        _Traced(trace).compute_output_spec([flat[i] for i in places])
+    return ranks

@@ -1,0 +1,70 @@
+"""Finds what a Keras layer holds, and whose code it runs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+_HARMLESS_OVERRIDES = ("__init__", "build", "get_config", "from_config")
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items in nested containers. `keras.tree` would fail to sort the keys of some dicts."""
+    if isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that a layer holds directly, in the order in which it got them."""
+    held = layer.layers if isinstance(layer, keras.Sequential) else leaves(vars(layer))
+    found = {id(each): each for each in held if isinstance(each, keras.Layer)}
+    return [each for each in found.values() if not isinstance(each, keras.layers.InputLayer)]
+
+
+def layers_within(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and those that it holds at any depth. Each comes after all that hold it."""
+    seen, found = set(), []
+
+    def visit(current: keras.Layer) -> None:
+        if id(current) not in seen:
+            seen.add(id(current))
+            for held in reversed(sublayers(current)):
+                visit(held)
+            found.append(current)
+
+    visit(layer)
+    return found[::-1]
+
+
+def is_functional(layer: Any) -> bool:
+    return isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
+
+
+def is_graph(layer: Any) -> bool:
+    return isinstance(layer, keras.Sequential) or is_functional(layer)
+
+
+def is_users(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] not in ("keras", "keras_pooling")
+
+
+def library_class(layer: Any) -> Any:
+    """The nearest class of Keras's or ours that the layer derives from."""
+    return next(kind for kind in type(layer).__mro__ if not is_users(kind))
+
+
+def overrides(layer: Any) -> set[str]:
+    """The methods that the user's code has replaced, less those that only set the layer up."""
+    base, found = library_class(layer), {"call"} & vars(layer).keys()
+    for kind in type(layer).__mro__[: type(layer).__mro__.index(base)]:
+        for name, value in vars(kind).items():
+            if hasattr(base, name) and (callable(value) or isinstance(value, property)):
+                found.add(name)
+    return found - {*_HARMLESS_OVERRIDES}
+
+
+def has_own_call(layer: Any) -> bool:
+    return bool(overrides(layer) & {"call", "__call__", "forward"})

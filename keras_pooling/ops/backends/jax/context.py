@@ -1,0 +1,71 @@
+"""The facts about a call on JAX, which are only final once our primitive is run or lowered."""
+
+from typing import Any
+
+import jax
+
+from keras_pooling.ops.backends.callers import Caller, caller
+from keras_pooling.ops.backends.jax import unstable
+from keras_pooling.ops.core import probing
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.context import Context, Mode
+
+
+def _platform(device: Any) -> str:
+    if device.platform != "gpu":
+        return device.platform
+    return "cuda" if "cuda" in device.client.platform_version.lower() else "ROCm"
+
+
+def _gpus(devices: Any) -> tuple[int, ...]:
+    return tuple(device.local_hardware_id for device in devices if device.platform == "gpu")
+
+
+def of_array(x: Array) -> Context:
+    """The facts about an array that holds values."""
+    devices = x.sharding.device_set
+    return Context(
+        "JAX",
+        _platform(next(iter(devices))),
+        gpus=_gpus(devices),
+        distributed=len(devices) > 1,
+        obstacle=unstable.obstacle(),
+    )
+
+
+def of_call(x: Array | None) -> Context:
+    """The facts as an op sees them. Even a call on a concrete array may end up in a program."""
+    if x is not None and not isinstance(x, jax.core.Tracer):
+        return of_array(x)._replace(provisional=True)
+    exported = caller() in (Caller.ONNX_EXPORTER, Caller.JAX2TF)
+    return Context(
+        "JAX",
+        _platform(jax.local_devices()[0]),
+        Mode.EXPORTABLE if exported else Mode.COMPILED,
+        gpus=_gpus(jax.local_devices()),
+        provisional=True,
+        obstacle=unstable.obstacle(),
+    )
+
+
+def of_program(program: unstable.Program) -> Context:
+    """The facts about a program. JAX may run it on any of its GPUs without lowering it again."""
+    return Context(
+        "JAX",
+        program.platform,
+        Mode.EXPORTABLE if program.exported else Mode.COMPILED,
+        gpus=_gpus(jax.local_devices()),
+        distributed=program.sharded,
+        holds_values=0 not in program.operands[0].shape,
+        probe_program=_handler_obstacle,
+    )
+
+
+def _register_handler() -> None:
+    from keras_pooling.ops.backends.jax import native
+
+    native.register()
+
+
+def _handler_obstacle() -> str | None:
+    return probing.obstacle("XLA's foreign function interface", _register_handler)

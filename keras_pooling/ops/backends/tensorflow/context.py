@@ -1,0 +1,83 @@
+"""The facts about a call on TensorFlow."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from keras_pooling.ops.backends.callers import Caller, caller
+from keras_pooling.ops.backends.tensorflow import unstable
+from keras_pooling.ops.core import probing
+from keras_pooling.ops.core.context import Context, Mode
+
+_training = contextvars.ContextVar("training", default=False)
+_parsed = functools.cache(tf.DeviceSpec.from_string)
+
+
+@contextlib.contextmanager
+def training_step() -> Iterator[None]:
+    """Marks what is traced inside as part of a training step, which no one exports by accident."""
+    token = _training.set(True)
+    try:
+        yield
+    finally:
+        _training.reset(token)
+
+
+def device_of(x: tf.Tensor) -> tf.DeviceSpec:
+    """The device that holds an eager tensor's memory."""
+    return _parsed(x.backing_device)
+
+
+def of_call(x: tf.Tensor | None) -> Context:
+    """If a private API is gone, this assumes the facts whose forms are right everywhere."""
+    obstacle, visible = unstable.obstacle(), tf.config.get_visible_devices
+    context = Context(
+        "TensorFlow",
+        sees_accelerator=bool(visible("GPU") or visible("TPU")),
+        wants_gradient=bool(obstacle) or unstable.recording(),
+        obstacle=obstacle,
+    )
+    if not tf.executing_eagerly():
+        return _in_graph(context)
+    if not isinstance(x, tf.Tensor) or (device := device_of(x)).device_type == "CPU":
+        return context
+    if device.device_type != "GPU" or not tf.test.is_built_with_cuda():
+        return context._replace(device=device.device_type)
+    obstacle = obstacle or _renumbered_gpus()
+    return context._replace(device="cuda", gpus=(device.device_index,), obstacle=obstacle)
+
+
+def _in_graph(context: Context) -> Context:
+    who, distributed = caller(), tf.distribute.has_strategy()
+    # A strategy traces each replica on a thread of its own, whose stack does not show the loop.
+    in_replica = distributed and not tf.distribute.in_cross_replica_context()
+    return context._replace(
+        mode=Mode.COMPILED if who is Caller.KERAS_LOOP or in_replica else Mode.EXPORTABLE,
+        compiler="XLA" if context.obstacle or unstable.under_xla() else None,
+        distributed=distributed,
+        for_onnx=who is Caller.ONNX_EXPORTER,
+        training=_training.get(),
+        probe_program=_op_obstacle,
+    )
+
+
+def _renumbered_gpus() -> str | None:
+    """DLPack would crash if TensorFlow's numbers for its GPUs were not CUDA's."""
+    visible, physical = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
+    split = any(len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in visible)
+    if split or visible != physical[: len(visible)]:
+        return "TensorFlow numbers its GPUs unlike CUDA; pick them with CUDA_VISIBLE_DEVICES"
+    return None
+
+
+def _register_op() -> None:
+    from keras_pooling.ops.backends.tensorflow import native
+
+    native.register()
+
+
+def _op_obstacle() -> str | None:
+    return probing.obstacle("TensorFlow's C API for plug-ins", _register_op)

@@ -1,0 +1,77 @@
+"""The facts about a call on torch."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from keras_pooling.ops.backends.torch import unstable
+from keras_pooling.ops.core.context import Context, Mode
+
+_under_dynamo = contextvars.ContextVar("under_dynamo", default=False)
+_NO_TENSOR = torch.empty(0, device="cpu")
+
+
+@contextlib.contextmanager
+def under_dynamo() -> Iterator[None]:
+    """Marks an op that Dynamo has recorded, as `torch.compile` and a strict export do."""
+    token = _under_dynamo.set(True)
+    try:
+        yield
+    finally:
+        _under_dynamo.reset(token)
+
+
+def is_transformed(x: torch.Tensor) -> bool:
+    return unstable.transformed() or forward_ad.unpack_dual(x).tangent is not None
+
+
+def of_call(x: torch.Tensor | None) -> Context:
+    """If a private API is gone, this assumes the facts whose forms are right everywhere."""
+    x = _NO_TENSOR if x is None else x
+    obstacle = unstable.obstacle()
+    transformed = bool(obstacle) or is_transformed(x)
+    holds_values = not x.is_meta and (bool(obstacle) or not unstable.is_batched_gradient(x))
+    compiler = _compiler()
+    if not (compiler or (not obstacle and unstable.recording())):
+        if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            obstacle = obstacle or "it has no memory of its own"
+        return _eager(x.device, x.requires_grad, transformed, holds_values, obstacle)
+    stays = compiler == "torch.compile" and _under_dynamo.get() and unstable.is_plain_tensor(x)
+    stays = stays and not transformed
+    return _eager(x.device, x.requires_grad, transformed, holds_values, obstacle)._replace(
+        mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
+        compiler=compiler,
+        for_onnx=not stays and torch.onnx.is_in_onnx_export(),
+    )
+
+
+def _compiler() -> Any:
+    if torch.jit.is_tracing():
+        return "torch.jit"
+    if torch.compiler.is_compiling() or _under_dynamo.get():
+        return "torch.export" if torch.compiler.is_exporting() else "torch.compile"
+    return None
+
+
+@functools.cache
+def _eager(
+    device: torch.device,
+    wants_gradient: bool,
+    transformed: bool,
+    holds_values: bool,
+    obstacle: str | None,
+) -> Context:
+    return Context(
+        "torch",
+        "ROCm" if device.type == "cuda" and torch.version.hip else device.type,
+        gpus=(device.index,) if device.type == "cuda" else (),
+        wants_gradient=wants_gradient,
+        transformed=transformed,
+        holds_values=holds_values,
+        obstacle=obstacle,
+    )

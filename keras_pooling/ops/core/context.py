@@ -1,0 +1,52 @@
+"""The facts about a call that decide which code serves it. A backend gathers them."""
+
+import enum
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+
+class Mode(enum.Enum):
+    EAGER = "eager"
+    COMPILED = "compiled"
+    """The call is traced for a program that stays in this process."""
+    EXPORTABLE = "exportable"
+    """The call is traced for a program that may run where this package is not installed."""
+
+    __hash__ = object.__hash__  # an enum's own hash is slow, and every call looks its context up
+
+
+class Context(NamedTuple):
+    framework: Literal["NumPy", "CuPy", "TensorFlow", "JAX", "torch"]
+    device: str = "cpu"
+    """"cpu", "cuda", or the framework's name for any other."""
+    mode: Mode = Mode.EAGER
+    compiler: Literal["XLA", "torch.compile", "torch.export", "torch.jit", None] = None
+    """What will compile the trace, on the frameworks that have a choice."""
+    gpus: tuple[int, ...] = ()
+    """CUDA's numbers for the GPUs that the call may run on."""
+    distributed: bool = False
+    """Whether the program is spread over several devices."""
+    sees_accelerator: bool = False
+    """Whether TensorFlow may place new ops on a GPU or TPU."""
+    for_onnx: bool = False
+    training: bool = False
+    """Whether a layer makes the call with `training=True`. Only TensorFlow records this."""
+    wants_gradient: bool = False
+    transformed: bool = False
+    """Whether a `torch.func` transform or torch's forward mode is differentiating or mapping."""
+    holds_values: bool = True
+    """False for a tensor with no values to read, such as a meta tensor."""
+    provisional: bool = False
+    """Whether the facts may yet change. JAX learns them when it runs or lowers a primitive."""
+    obstacle: str | None = None
+    """Why no kernel of ours can reach the tensor's memory, if none can."""
+    probe_program: Callable[[], str | None] | None = None
+    """Finds out why this program cannot call the CPU kernels. It compiles, so it is called late."""
+
+    @property
+    def description(self) -> str:
+        """The input, in the words of a message."""
+        traced = "" if self.mode is Mode.EAGER else "traced "
+        kind = "tensor" if self.framework in ("TensorFlow", "torch") else "array"
+        place = "" if self.device == "cpu" else f" on {self.device}"
+        return f"a {traced}{self.framework} {kind}{place}"

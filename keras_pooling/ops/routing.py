@@ -1,0 +1,208 @@
+"""Decides which engine serves a call. Every rule for that is here, and the backends obey.
+
+`route` tries its rules in this order, and the first that applies decides:
+
+1. JAX does not know its facts yet, and will ask again.
+2. Only stock ops can serve, whichever engine was requested.
+3. An engine was requested by name. It serves, or the call raises.
+4. Under "auto", the kernels are unsupported here, or known to be slower.
+5. The device's own engine serves if it works on this machine, and its stand-in if not.
+
+Last, a norm that the chosen engine has no kernel for goes to stock ops.
+"""
+
+import contextlib
+import contextvars
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+from keras_pooling.ops import engines
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Route
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.geometry import stock_windows
+
+NAMES = ("auto", "numpy", "numba", "cuda", "portable")
+_VARIABLE = "KERAS_POOLING_ENGINE"
+_BY_NAME = "it was asked for by name"
+_WIDEST_FUSED = 2
+"""`torch.compile` beats a call to a kernel on disjoint windows of up to this many cells an axis."""
+
+logger = logging.getLogger("keras_pooling")
+_named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
+
+StandIn: TypeAlias = Callable[[str, Context, str], Route | None]
+"""Given an engine, a context and a type: the route to take if that engine does not work."""
+
+
+class Work(NamedTuple):
+    """What is to be computed. `explain` knows only the type."""
+
+    dtype: str
+    primitive: Primitive | None = None
+    windows: Windows | None = None
+
+
+def route(context: Context, work: Work, requested: str, stand_in: StandIn) -> Route:
+    """Chooses the engine. It knows the machine only through `stand_in`, and has no other state."""
+    if _waits_for_jax(context, work, requested):
+        return Route(requested, "JAX will ask again", final=False)
+    if reason := _only_stock_ops(context, work):
+        return Route("portable", reason)
+    if requested == "auto":
+        chosen = _fastest(context, work, stand_in)
+    else:
+        chosen = _as_requested(context, work, requested, stand_in)
+    if chosen.engine != "portable" and _lacks_norm_kernel(context, work, chosen.engine):
+        return Route("portable", f"{chosen.engine} has no kernel for this norm")
+    return chosen
+
+
+def _waits_for_jax(context: Context, work: Work, requested: str) -> bool:
+    if not context.provisional or context.obstacle:
+        return False
+    if work.windows and not work.windows.static:
+        # Stock ops cannot even give the shape of irregular windows at a symbolic size.
+        return not stock_windows.have_formulas(work.windows)
+    return requested != "portable" and context.mode is not Mode.EXPORTABLE
+
+
+def _only_stock_ops(context: Context, work: Work) -> str | None:
+    if not context.holds_values:
+        return "it holds no values for a kernel to read"
+    if context.framework == "JAX" and context.mode is Mode.EXPORTABLE:
+        return "an export holds stock ops alone"
+    if context.framework == "JAX" and work.windows and not work.windows.static:
+        return "only an export has symbolic sizes"
+    return None
+
+
+def _as_requested(context: Context, work: Work, engine: str, stand_in: StandIn) -> Route:
+    if engine == "portable":
+        return Route(engine, _BY_NAME)
+    reason = _unsupported(context)
+    if not reason and context.device != ("cuda" if engine == "cuda" else "cpu"):
+        reason = f"it needs {'an NVIDIA GPU' if engine == 'cuda' else 'the CPU'}"
+    if not reason and (other := stand_in(engine, context, work.dtype)):
+        reason = other.reason
+    if reason:
+        raise RuntimeError(f"The {engine!r} engine cannot serve {context.description}: {reason}.")
+    return Route(engine, _BY_NAME)
+
+
+def _fastest(context: Context, work: Work, stand_in: StandIn) -> Route:
+    if reason := _unsupported(context) or _only_by_name(context, work):
+        return Route("portable", reason)
+    if context.device not in ("cpu", "cuda"):
+        return Route("portable", f"there are no kernels for {context.device}")
+    engine = "numba" if context.device == "cpu" else "cuda"
+    return stand_in(engine, context, work.dtype) or Route(
+        engine, "it is the fastest on this device"
+    )
+
+
+def _unsupported(context: Context) -> str | None:
+    """Why no kernel of ours can run here."""
+    if context.obstacle:
+        return context.obstacle
+    if context.compiler == "XLA":
+        return "TensorFlow's XLA compiles stock ops only"
+    if context.framework == "JAX" and context.distributed:
+        return "it is spread over several devices"
+    if context.framework == "torch" and context.mode is Mode.EXPORTABLE:
+        return "torch is tracing or exporting it"
+    if context.framework == "torch" and context.mode is Mode.COMPILED and context.device != "cpu":
+        return "a compiled torch program can call only the CPU kernels"
+    return None
+
+
+def _only_by_name(context: Context, work: Work) -> str | None:
+    """Why the kernels, which could run here, are the worse choice."""
+    if context.framework == "torch" and context.mode is Mode.COMPILED and _fuses(context, work):
+        return "the compiler fuses torch's own op for such small windows"
+    if context.framework != "TensorFlow":
+        return None
+    if context.mode is Mode.EAGER and context.device == "cuda":
+        return "TensorFlow keeps nearly all of a GPU's memory, and the kernels' results are CuPy's"
+    if context.mode is Mode.EAGER:
+        return None
+    if context.distributed:
+        return "it runs under a distribution strategy"
+    if context.mode is Mode.EXPORTABLE and not context.training:
+        return "a graph outside training and Keras's own loops may be exported"
+    return "the graph may run on an accelerator" if context.sees_accelerator else None
+
+
+def _fuses(context: Context, work: Work) -> bool:
+    if work.windows is None or work.dtype not in dtypes.FLOATS:
+        return False
+    plain_maximum = work.primitive is Primitive.MAX and not context.wants_gradient
+    return (
+        (plain_maximum or work.primitive is Primitive.SUM)
+        and stock_windows.are_disjoint(work.windows, _WIDEST_FUSED)
+        and stock_windows.named_padding(work.windows) == "valid"
+    )
+
+
+def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:
+    if work.primitive is None or not work.primitive.is_norm:
+        return False
+    return engine != "numba" or work.primitive is Primitive.NORM_TANGENT or context.transformed
+
+
+def decide(context: Context, work: Work, engine: str | None = None) -> Route:
+    """Asks `route` for this machine, and logs the answer. `engine` overrides `requested()`."""
+    chosen = route(context, work, engine or requested(), engines.stand_in)
+    if chosen.final and work.primitive and logger.isEnabledFor(logging.DEBUG):
+        what = f"{work.primitive.value} of {context.description}"
+        logger.debug("%s: for %s, because %s", chosen.engine, what, chosen.reason)
+    return chosen
+
+
+def explanation(context: Context, dtype: str) -> str:
+    """The line that `explain` gives. It says which facts it lacks, where they could matter."""
+    engine, reason, _ = decide(context._replace(provisional=False), Work(dtype))
+    caveat = ""
+    if engine != "portable" and context.mode is Mode.COMPILED:
+        if context.provisional:
+            caveat = " (unless its program is exported, sharded or run on another device)"
+        elif context.framework == "torch" and requested() == "auto":
+            caveat = " (unless its windows are small enough for the compiler to fuse)"
+    return f"{engine}: for {context.description}{caveat}, because {reason}"
+
+
+def use_engine(name: str) -> contextlib.AbstractContextManager[None]:
+    """Returns a context manager that makes this thread's ops run on the named engine.
+
+    The variable `KERAS_POOLING_ENGINE` sets the default. A compiled function keeps the engine that
+    it was traced with, and a gradient runs on the engine of its forward pass.
+
+    Args:
+        name: `"auto"`, `"numpy"`, `"numba"`, `"cuda"` or `"portable"`. A named engine that cannot
+            serve an input raises a `RuntimeError` with the reason.
+
+    Example:
+        >>> import numpy as np, keras_pooling
+        >>> with keras_pooling.use_engine("numpy"):
+        ...     keras_pooling.explain(np.zeros((1, 4, 1))).split(":")[0]
+        'numpy'
+    """
+    return _using(arguments.option("name", name, NAMES))
+
+
+@contextlib.contextmanager
+def _using(name: str) -> Iterator[None]:
+    token = _named.set(name)
+    try:
+        yield
+    finally:
+        _named.reset(token)
+
+
+def requested() -> str:
+    """The engine that the user has named, or "auto"."""
+    return _named.get() or arguments.option(_VARIABLE, os.environ.get(_VARIABLE) or "auto", NAMES)
