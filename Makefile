@@ -1,22 +1,27 @@
-# Every target sets up what it needs in .venv, or in .venv-oldest.
+# Every target sets up what it needs in .venv or in a folder named .venv-*.
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST_PYTHON := 3.14
 BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
-.PHONY: demo test test-quick test-oldest lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-quick test-bare test-oldest test-platforms test-exports test-applications
+.PHONY: lint docs bench test-gpu bench-gpu
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@echo "Making .venv"
+	@$(PYTHON) -m venv .venv
 
 # The pin comes first so that no later requirement brings in another build of torch.
 .venv/has-torch: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	touch $@
+	@echo "Installing torch"
+	@$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	@touch $@
 
 .venv/demo-%: pyproject.toml $(if $(filter torch,$(KERAS_BACKEND)),.venv/has-torch) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*,examples]'
-	touch $@
+	@echo "Installing keras-pooling[$*,examples]"
+	@$(BIN)/pip install --quiet --no-compile --editable '.[$*,examples]'
+	@touch $@
 
 # pip takes two minutes over these 140 packages. uv keeps the torch that is already there.
 .venv/dev: pyproject.toml .venv/has-torch
@@ -24,22 +29,35 @@ $(BIN)/python:
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@ $(BACKENDS:%=.venv/demo-%)
 
-.venv-oldest/bin/python:
-	$(PYTHON) -m venv .venv-oldest
+UV := $(BIN)/uv --quiet
 
-.venv-oldest/floors: pyproject.toml tests/floors.py | .venv-oldest/bin/python
-	.venv-oldest/bin/python -m tests.floors > $@.txt
-	.venv-oldest/bin/pip install --quiet --no-compile --requirement $@.txt --editable . hypothesis pytest
+.venv-oldest/floors: pyproject.toml tests/floors.py | .venv/dev
+	$(UV) venv --allow-existing --python $(BIN)/python .venv-oldest
+	$(BIN)/python -m tests.floors > $@.txt
+	$(UV) pip install --python .venv-oldest --requirement $@.txt --editable . hypothesis pytest
 	touch $@
 
+.venv-newest-python:
+	micromamba create --quiet --yes --channel conda-forge --prefix ./$@ python=$(NEWEST_PYTHON)
+
 demo: .venv/demo-$(KERAS_BACKEND)
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 test: .venv/dev
 	$(BIN)/python -m tests
 
 test-quick: .venv/dev
 	$(BIN)/python -m tests quick
+
+# The README's first example, where one backend's extra is all that is installed.
+test-bare: .venv/dev .venv-newest-python
+	$(BIN)/python -m tests.bare .venv-newest-python/bin/python
+
+test-platforms: .venv/dev
+	$(BIN)/python -m tests.platforms
+
+test-applications: .venv/dev
+	$(BIN)/python -m tests.applications
 
 # Two versions of Numba would overwrite each other's kernels in one cache.
 test-oldest: .venv-oldest/floors

@@ -3,7 +3,10 @@
 KERAS_BACKEND picks the backend. The digits are scikit-learn's copy of E. Alpaydin's UCI data set.
 """
 
+import os
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow would list what it finds
 
 import keras
 import numpy as np
@@ -56,12 +59,12 @@ def network(first_pooling=ReportingPooling):
     )
 
 
-def train(model, images, labels, verbose=1):
+def train(model, images, labels):
     rate = keras.optimizers.schedules.CosineDecay(1e-2, EPOCHS * len(images) // 32)
     model.compile(
         keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"]
     )
-    model.fit(images, labels, batch_size=32, epochs=EPOCHS, verbose=verbose)
+    model.fit(images, labels, batch_size=32, epochs=EPOCHS, verbose=0)
 
 
 def draw(digit, layer):
@@ -85,6 +88,7 @@ def main():
     keras.utils.set_random_seed(0)
     x_train, x_test, y_train, y_test = digits()
     model = network()
+    print(f"Training on {len(x_train)} digits for {EPOCHS} epochs...", flush=True)
     train(model, x_train, y_train)
     predicted = model.predict(x_test, batch_size=len(x_test), verbose=0).argmax(-1)
     layer = model.get_layer("first_pooling")
@@ -93,7 +97,7 @@ def main():
     volume = keras.random.normal((1, 32, 32, 32, 4))
     pooled = ops.fractional_max_pool(volume, 2**0.5, seed=0)
 
-    print(f"\nBackend:            {keras.backend.backend()}")
+    print(f"Backend:            {keras.backend.backend()}")
     print(f"Engine in training: {layer.engine}")
     print(f"Held-out accuracy:  {np.mean(predicted == y_test):.1%} of {len(y_test)} digits")
     print(f"3-D pooling:        {tuple(volume.shape)} to {tuple(pooled.shape)}")

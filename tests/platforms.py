@@ -98,13 +98,8 @@ def runs(name, platform):
     folder = HOME / name
     python = build(folder, platform)
     for backend in BACKENDS:
-        on_kernels = f"({backend} and numba) or test_platform.py"
-        arguments = [
-            "tests/ops/test_special_values.py",
-            "tests/keras/test_platform.py",
-            "-k",
-            on_kernels,
-        ]
+        others = [name for name in (*BACKENDS, "numpy", "portable") if name != backend]
+        arguments = [*TESTS, "-k", f"not ({' or '.join(others)})"]
         settings = variables(folder, platform) | {"KERAS_BACKEND": backend}
         sample = f"--sample={1 if platform.emulator else 4}"
         yield f"{name}, {backend}", runner.Run([*arguments, sample], settings, python)

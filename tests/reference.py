@@ -125,7 +125,8 @@ def _fractional_windows(
     elif per_sample and batch:
         lengths = _each(output_size, len(sizes))
         pair = tuple(seed) if isinstance(seed, tuple | list) else (seed, 0)
-        draws = zip(*sampler.draw(HOST, pair, sizes, lengths, pseudo_random, batch))
+        numbered = *pair, np.arange(batch)[:, None]
+        draws = zip(*sampler.draw(HOST, numbered, sizes, lengths, pseudo_random))
     else:
         draws = [
             ops.fractional_boundaries(sizes, output_size, pseudo_random=pseudo_random, seed=seed)

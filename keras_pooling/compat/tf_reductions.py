@@ -27,16 +27,12 @@ def reduce(source: entry.Input, stages: Sequence[Stage], average: bool) -> Array
     # The last axes go first, which keeps the first maximum in row-major order.
     for first, axes, runtime_tables, draw in sorted(stages, key=lambda stage: -stage.first):
         part = source._replace(x=x, first=first)
-        x = (
-            part.average(axes, runtime_tables, draw)
-            if average
-            else part.maximum(axes, runtime_tables, draw)
-        )
+        x = (part.average if average else part.maximum)(axes, runtime_tables, draw)
     return x
 
 
 def _truncated_mean(source: entry.Input, stages: Sequence[Stage]) -> Array:
-    """In integers throughout: the kernels sum in floats, which round above 2**24."""
+    """Averages in integers throughout, since the kernels sum in floats, which round above 2**24."""
     xp, ndim = source.xp, len(source.shape)
     total, cells = xp.cast(source.x, xp.index), 1
     for first, axes, runtime_tables, draw in stages:

@@ -35,14 +35,14 @@ def _output_sizes(
         rule = "must hold numbers up to 1 that leave at least one output cell"
         return refusal("output_ratio", rule, output_ratio)
 
-    lengths = []
+    output_sizes = []
     for n, given in zip(sizes, arguments.per_axis("output_ratio", output_ratio, len(sizes))):
         ratio = arguments.real(given)
         if ratio is None or not 0 < ratio <= 1:
             raise error()
         m = int(n * ratio) if type(n) is int else xp.cast(xp.cast(n, "float64") * ratio, "int64")
-        lengths.append(xp.require_size(m, error))
-    return tuple(lengths)
+        output_sizes.append(xp.require_size(m, error))
+    return tuple(output_sizes)
 
 
 def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) -> Array:
@@ -73,13 +73,13 @@ def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) 
             raise refusal("_random_samples", "must lie in [0, 1]", outside[0].item())
     ip = HOST if known is not None and type(batch) is type(channels) is int else xp
     rows = xp.constant(samples) if known is None else ip.asarray(known)
-    # Where a trace drops the checks above, this reshape still leaves no row out or over.
+    # Where a trace drops the checks above, this reshape still refuses a wrong number of rows.
     return ip.reshape(ip.cast(rows[:batch], dtype), (shape[0] * channels, rank))
 
 
-def _runtime_table(xp: Arrays, sample: Array, room: Size, length: Size, width: int) -> Array:
-    """`length` windows for each row of `sample`. The last starts at `room`, and none later."""
-    ip = namespace(xp, sample) if type(room) is type(length) is int else xp
+def _runtime_table(xp: Arrays, sample: Array, room: Size, output_size: Size, width: int) -> Array:
+    """`output_size` windows for each row of `sample`. The last starts at `room`, and none later."""
+    ip = namespace(xp, sample) if type(room) is type(output_size) is int else xp
     dtype = namespace(xp, sample).dtype(sample)
     wide = dtypes.widened(dtype)
 
@@ -91,21 +91,21 @@ def _runtime_table(xp: Arrays, sample: Array, room: Size, length: Size, width: i
         x = rounded(x)
         return ip.cast(ip.where(x < float(AXIS_LIMIT), x, 0), ip.index)
 
-    sp = HOST if type(room) is type(length) is int else xp
-    gaps = sp.maximum(sp.asarray(length - 1, sp.index), 1)
+    sp = HOST if type(room) is type(output_size) is int else xp
+    gaps = sp.maximum(sp.asarray(output_size - 1, sp.index), 1)
     pitch = ip.asarray(rounded(rounded(room, sp) / rounded(gaps, sp), sp))
-    u, i = ip.asarray(sample, wide), ip.arange(length)
+    u, i = ip.asarray(sample, wide), ip.arange(output_size)
     u = ip.where(u > 0, ip.minimum(u, 1), 0)
     start = cell(rounded(rounded(i) + u) * pitch) - cell(u * pitch)
     # Rounding can take a start past the end, and the kernels check nothing.
     last = ip.asarray(room, ip.index)
-    start = ip.sort(ip.where(i < length - 1, ip.minimum(ip.maximum(start, 0), last), last))
+    start = ip.sort(ip.where(i < output_size - 1, ip.minimum(ip.maximum(start, 0), last), last))
     return runtime_table(ip, start, start * 0 + width)
 
 
 @dataclass(frozen=True)
 class _Overlap:
-    """How many windows may hold one cell. Starts are a cell apart or more, but for rounding."""
+    """Bounds how many windows hold one cell. Starts are a cell or more apart, but for rounding."""
 
     width: int
     dtype: str
@@ -139,7 +139,7 @@ def _pool(
     batch, channels = (1, *lead)[-2:]
     sizes = sizes if xp.dynamic_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
     widths = arguments.sizes("kernel_size", kernel_size, rank)
-    lengths = _output_sizes(xp, sizes, output_size, output_ratio)
+    output_sizes = _output_sizes(xp, sizes, output_size, output_ratio)
     indexed = arguments.flag("return_indices", return_indices)
 
     def too_large() -> Exception:
@@ -148,7 +148,9 @@ def _pool(
             "kernel_size", f"{rule} on any axis of {tuple(x.shape[-rank:])}", kernel_size
         )
 
-    checked = [xp.require(n >= m + k - 1, m, too_large) for n, m, k in zip(sizes, lengths, widths)]
+    checked = [
+        xp.require(n >= m + k - 1, m, too_large) for n, m, k in zip(sizes, output_sizes, widths)
+    ]
     dtype = dtypes.averaged(xp.dtype(x))
     if samples is None:
         samples = draws.uniform(xp, (batch, channels, rank), dtype)
@@ -162,12 +164,13 @@ def _pool(
     planes = (batch * channels, *sizes, 1)
     source = entry.Input(backend, xp, xp.reshape(x, planes), planes, 1, sizes)
     axes = tuple(
-        Axis(None, n, m, k, overlap=_Overlap(k, dtype)) for n, m, k in zip(sizes, lengths, widths)
+        Axis(None, n, m, k, overlap=_Overlap(k, dtype))
+        for n, m, k in zip(sizes, output_sizes, widths)
     )
     made = source.maximum(axes, runtime_tables, return_indices=indexed)
     if not indexed:
-        return xp.reshape(made, (*lead, *lengths))
-    y, cells = (xp.reshape(part, (*lead, *lengths)) for part in made)
+        return xp.reshape(made, (*lead, *output_sizes))
+    y, cells = (xp.reshape(part, (*lead, *output_sizes)) for part in made)
     return y, xp.cast(cells, "int64")
 
 

@@ -24,7 +24,7 @@ class _Average(keras.layers.Average):
 
 
 _AVERAGES = {t: _Average(dtype=t, name="mean") for t in ("float32", "float64")}
-"""Made ahead, since `torch.compile` cannot make a layer inside a call."""
+"""These are made in advance, since `torch.compile` cannot make a layer inside a call."""
 
 
 def mean(passes: Sequence[Any], average: Callable[[str], keras.Layer]) -> Any:
@@ -44,7 +44,7 @@ def mean(passes: Sequence[Any], average: Callable[[str], keras.Layer]) -> Any:
 
 @saveable
 class Averaged(keras.Model):
-    """The passes stand side by side, so that an export holds each one's regions as constants."""
+    """Calls the model once for each pass, so an export holds each one's regions as constants."""
 
     def __init__(self, model: keras.Layer, passes: int, seed: int, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})

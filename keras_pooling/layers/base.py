@@ -31,7 +31,7 @@ if keras.backend.backend() == "torch":
 
 
 def step(training: Any) -> contextlib.AbstractContextManager[None]:
-    """The scope of a layer's ops. A TensorFlow graph may call the kernels in training alone."""
+    """Tells a TensorFlow graph whether the ops inside are part of a training step."""
     return _training_step() if training else contextlib.nullcontext()
 
 
@@ -48,7 +48,7 @@ class Pooling(keras.layers.Layer):
     _replaces: ClassVar[Literal["windowed", "global", None]] = None
     """Set if `from_keras` puts this class in the place of Keras's class of the same name."""
     _twin_takes_integers = False
-    """Of Keras's pooling layers, only the global maximum does."""
+    """Whether Keras's layer takes integers. Only its global maximum does."""
     _op: ClassVar[Any] = None
     return_indices = False
 
@@ -63,7 +63,7 @@ class Pooling(keras.layers.Layer):
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.data_format = arguments.data_format(data_format)
-        if type(self).build is keras.Layer.build:  # as Keras's pooling, it has nothing to build
+        if type(self).build is keras.Layer.build:  # like Keras's pooling, it has nothing to build
             self.built = True
 
     def _arguments(self) -> dict[str, Any]:

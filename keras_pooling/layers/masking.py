@@ -17,7 +17,7 @@ Pool: TypeAlias = Callable[..., Any]
 
 
 def covers_cells(mask: Array | None) -> bool:
-    """Whether it is a mask of cells. `TimeDistributed` passes one with an entry a sample."""
+    """Whether a mask is one of cells. `TimeDistributed` passes one of whole samples."""
     return mask is not None and len(mask.shape) > 1
 
 
@@ -27,7 +27,7 @@ def applies(layer: SpatialPooling, mask: Array | None) -> bool:
 
 
 def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
-    """The mask as bools with all of the input's axes. One of a clip's frames covers each frame."""
+    """Gives the mask all of the input's axes, as bools. A mask of frames covers each frame."""
     wanted = (inputs.shape[0], *tuple(inputs.shape)[layer._spatial])
     missing = len(wanted) - len(mask.shape)
     if missing < 0 or any(
@@ -108,9 +108,9 @@ def with_mask(x: Array, mask: Array) -> Array:
 
 @saveable
 class DeferredMask(keras.Operation):
-    """A pooled mask in a graph, where Keras before 3.16 wants every mask to have a parent.
+    """Stands for a pooled mask in a graph, since Keras before 3.16 needs an op behind every mask.
 
-    It gives `None`, so that the next layer takes the mask that travels with its real input.
+    It returns `None`, so that the next layer takes the mask that travels with its real input.
     """
 
     def __init__(self, length: int | None, name: str | None = None) -> None:

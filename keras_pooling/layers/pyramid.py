@@ -82,9 +82,10 @@ class SpatialPyramidPooling(SpatialPooling):
         return bound(ops.adaptive_average_pool, **windows)
 
     def _narrowed(self, x: Array) -> Array:
-        """`x` with its rows pooled to the finest level, if every level can be had from that.
+        """Pools the rows to the finest level first, if every level can be pooled from that.
 
-        The input is then read once. Pooling more than rows first would change who wins a tie.
+        The input is then read only once. Pooling more than the rows first would change who wins a
+        tie.
         """
         finest, width = max(level[-1] for level in self.levels), x.shape[self._spatial.stop - 1]
         nested = len(self.levels) > 1 and all(finest % level[-1] == 0 for level in self.levels)

@@ -91,10 +91,8 @@ def pooled(x: Any, known: KnownWindows, kind: str) -> Any:
         if not np.array_equal(grid.cells, np.arange(axis.input_size)):
             x = ops.take(x, grid.cells, axis=dim)
         sizes, strides = [1] * known.windows.rank, [1] * known.windows.rank
-        sizes[dim - known.windows.first], strides[dim - known.windows.first] = (
-            grid.window_size,
-            grid.stride,
-        )
+        sizes[dim - known.windows.first] = grid.window_size
+        strides[dim - known.windows.first] = grid.stride
         # In int8 a pooling op's input may get its output's range, which scaled cells would exceed.
         x = _times(known.layer(kind, dtype, sizes, strides)(_times(x, real, dim)), scale, dim)
     return x

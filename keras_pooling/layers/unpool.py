@@ -106,10 +106,8 @@ def _unpooled(
 ) -> Any:
     """Each cell looks among the `known` windows over it. Without them, the batch size is needed."""
     batch, cells = values.shape[0], math.prod(sizes)
-    values, indices = (
-        stock.flattened(values, first),
-        keras.ops.cast(stock.flattened(indices, first), "int32"),
-    )
+    values = stock.flattened(values, first)
+    indices = keras.ops.cast(stock.flattened(indices, first), "int32")
     channels = values.shape[-1]
     if known:
         windows, own = _windows_over(known)

@@ -160,7 +160,7 @@ class Copier:
             self._fill(held, own, root)
         carry(LAYER_SETTINGS, source, made)
         same_input = source.get_build_config() == made.get_build_config()
-        if source.built:
+        if source.built == made.built:
             _check_variables(source, made, root, same_input)
             _load_saved_state(source, made)
             for variable, own in zip(source.variables, made.variables):

@@ -163,20 +163,20 @@ class Rebuilder:
 
     def _inputs(self, model: keras.Model, own: list[Any], inputs: Any, mask: Any) -> list[Any]:
         """New `Input`s like a model's own, fitted to the tensors that it is called on."""
-        layers = [each for each in model.layers if isinstance(each, keras.layers.InputLayer)]
-        optional = {id(each.output) for each in layers if each.optional}
         given, masks = (_one_for_each(own, structure) for structure in (inputs, mask))
         made = []
         for x, outer, outer_mask in zip(own, given, masks):
+            layer = x._keras_history.operation
             fits = outer is not None and len(outer.shape) == len(x.shape)
             inner = keras.Input(
                 batch_shape=self.inner_shape(model, x.shape, outer.shape) if fits else x.shape,
                 dtype=x.dtype,
                 sparse=x.sparse,
                 ragged=x.ragged,
-                name=x.name,
-                optional=id(x) in optional,
+                name=layer.name,
+                optional=layer.optional,
             )
+            inner.name = x.name
             if outer is not None:
                 self.passed_on(outer, inner, outer_mask)
             made.append(inner)

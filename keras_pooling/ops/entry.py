@@ -1,4 +1,4 @@
-"""What every op does at its two ends: read the input, and hand windows to a primitive."""
+"""What every op does first and last: it checks the input, and hands its windows to a primitive."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from keras_pooling.ops.geometry import sliding
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ALWAYS_FITS, _NEVER_FITS = 2**30, 2**47
-"""Bytes of a result. The second is a whole address space."""
+"""A result of fewer bytes is not checked, and one of more exceeds a whole address space."""
 
 
 def _unconverted(function: F) -> F:
@@ -47,7 +47,7 @@ def op(function: F) -> F:
         if in_dynamo():
             from keras_pooling.ops.backends.torch import dynamo
 
-            if "seed" in kwargs:  # a generator is no graph value, but its next state is
+            if "seed" in kwargs:  # a graph can hold a generator's state, but no generator
                 kwargs["seed"] = seeds.advanced(kwargs["seed"])
             return dynamo.call(name, *args, **kwargs)
         if (fx := sys.modules.get("torch.fx")) is not None:
@@ -60,7 +60,7 @@ def op(function: F) -> F:
 
 
 def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays, Array]:
-    """The backend, the namespace and the array of an argument."""
+    """Returns the backend, the namespace and the array of an argument."""
     if type(inputs).__name__ == "KerasTensor":
         rule = f"is symbolic. To build a model, use {layer} from `keras_pooling.layers`"
         raise refusal(name, rule, inputs, TypeError)
@@ -177,7 +177,7 @@ def _misshapen(rule: str, x: Array) -> ValueError:
 
 
 def spatial(inputs: Any, data_format: Any, layer: str) -> Input:
-    """An input to pool over its spatial axes. `layer` is the layer's name less the rank."""
+    """Checks an input to pool over its spatial axes. `layer` is the name to suggest, less "2D"."""
     first = 1 if arguments.data_format(data_format) == "channels_last" else 2
     if type(inputs).__name__ == "KerasTensor":
         layer = f"`{layer}{min(max(len(inputs.shape) - 2, 1), 3)}D`"
@@ -190,7 +190,7 @@ def spatial(inputs: Any, data_format: Any, layer: str) -> Input:
 
 
 def channels(inputs: Any, data_format: Any, layer: str) -> Input:
-    """An input to pool over its channel axis."""
+    """Checks an input to pool over its channel axis."""
     last = arguments.data_format(data_format) == "channels_last"
     backend, xp, x, shape = _checked(inputs, f"`{layer}`", 0)
     first = len(shape) - 1 if last else 1
@@ -200,7 +200,7 @@ def channels(inputs: Any, data_format: Any, layer: str) -> Input:
 def dynamic_sizes(
     xp: Arrays, name: str, value: Any, rank: int, most: int = arguments.SIZE_LIMIT
 ) -> tuple[Size, ...]:
-    """A size argument whose entries may be dynamic sizes."""
+    """Reads a size argument whose entries may be dynamic sizes."""
     read = []
     for given in arguments.per_axis(name, value, rank):
         size = xp.dynamic_size(given)

@@ -73,7 +73,7 @@ def generalized_mean(
     unit = xp.constant(x)
     for dim in reversed(dims):
         unit = xp.max(unit, dim)
-    unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity stays one
+    unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
     beside = (slice(None),) * source.first + (None,) * source.rank
     powers = xp.module.exp(xp.multiply_add(xp.log(x), p, -p * xp.log(unit)[beside]))
     if kept is None:

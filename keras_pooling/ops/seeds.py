@@ -34,7 +34,7 @@ def advanced(seed: Any) -> Any:
 
 
 def pair(xp: Arrays, seed: Any) -> Array:
-    """Two int32: in NumPy where they are known without waiting for a device, or else in `xp`."""
+    """Reads a seed as two int32: in NumPy if that needs no wait for a device, or else in `xp`."""
     if seed is None:
         if xp.tracing():
             rule = "is needed in a traced function, which would otherwise repeat one draw for good"

@@ -1,4 +1,4 @@
-"""Max unpooling: the `place` primitive, with the caller's indices as winners."""
+"""Max unpooling: the `SCATTER_ADD` primitive, with the caller's indices as winners."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
         raise refusal("indices", "must be of the input's framework when traced", indices, TypeError)
     wide = "int64" if dtype in ("uint32", "int64", "uint64") else "int32"
     indices = xp.asarray(HOST.cast(known, wide) if foreign else indices, wide)
-    # Reading the indices through the checked sizes keeps the checks in a graph.
+    # The indices are made to depend on the checks, or a graph would drop the checks.
     return indices if all(type(size) is int for size in shape) else xp.reshape(indices, shape)
 
 

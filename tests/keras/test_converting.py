@@ -1,4 +1,4 @@
-"""`to_keras` and `from_keras`."""
+"""`to_keras` and `from_keras`: which layers they give. `test_copying.py` has what they keep."""
 
 import functools
 import subprocess
@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_pooling import from_keras, layers, to_keras, use_engine
+from keras_pooling import from_keras, layers, ops, to_keras, use_engine
 from keras_pooling.models.traversal import layers_within
 from tests.keras.catalogue import CASES, LAYOUTS, QUICKEST, every_layer, host, samples, tied
 from tests.keras.export import zoo
@@ -269,3 +269,127 @@ def test_an_application_predicts_the_same_and_loads_its_weights_file(tmp_path):
     made.set_weights([weight * 0 for weight in made.get_weights()])
     made.load_weights(tmp_path / "model.weights.h5")
     assert_same(made.predict_on_batch(x) / scale, wanted / scale)
+
+
+@pytest.mark.parametrize("sizes", [(12, 8), (8, 12)])
+def test_a_layer_that_is_called_twice_gets_a_twin_for_each_size(sizes):
+    pool, inputs = layers.AdaptiveAveragePooling2D(1), [keras.Input((n, n, 1)) for n in sizes]
+    twin = to_keras(keras.Model(inputs, [pool(x) for x in inputs]))
+    ramps = [np.arange(n * n, dtype="float32").reshape(1, n, n, 1) for n in sizes]
+    assert [y.item() for y in outputs(twin, ramps)] == [(n * n - 1) / 2 for n in sizes]
+
+
+class Embedded(keras.Layer):
+    """Its mask shows on no symbolic tensor."""
+
+    def build(self, input_shape):
+        self.masking = keras.layers.Masking()
+
+    def call(self, x):
+        return self.masking(x)
+
+
+PADDED = np.array([[-1, -2, 0], [0, 0, 0]], "float32")[..., None]
+MASK_SOURCES = {
+    "nested": lambda: [keras.Sequential([keras.layers.Masking()])],
+    "custom": lambda: [Embedded()],
+    "passed on": lambda: [keras.layers.Masking(), keras.Sequential([keras.layers.Dropout(0.5)])],
+}
+
+
+@pytest.mark.parametrize("source", MASK_SOURCES)
+def test_a_mask_is_found_wherever_it_comes_from(source):
+    def model(head):
+        return sequential(*MASK_SOURCES[source](), head, shape=(3, 1))
+
+    with pytest.raises(ValueError, match=r"Layer 'it' .* a mask"):
+        to_keras(model(layers.GlobalMaxPooling1D(name="it")))
+    twin = to_keras(model(layers.GlobalAveragePooling1D()))
+    assert outputs(twin, PADDED).ravel().tolist() == [-1.5, 0]
+
+
+def test_a_mask_that_a_layer_drops_rules_no_twin_out():
+    stack = keras.layers.Masking(), keras.layers.Conv1D(1, 1), layers.GlobalMaxPooling1D()
+    model = sequential(*stack, shape=(3, 1))
+    assert_same(outputs(to_keras(model), PADDED), outputs(model, PADDED))
+
+
+def test_a_model_with_no_input_is_refused_if_a_mask_may_reach_a_pooling():
+    with pytest.raises(ValueError, match="Give the model an `Input`"):
+        to_keras(keras.Sequential([keras.layers.Masking(), layers.MaxPooling1D()]))
+
+
+def test_the_twin_of_an_average_ignores_a_mask_of_frames():
+    frames = keras.layers.TimeDistributed(layers.GlobalAveragePooling1D())
+    x, mask = keras.Input((2, 3, 1)), keras.Input((2,), dtype="bool")
+    model, inputs = keras.Model([x, mask], frames(x, mask=mask)), [PADDED[None], [[True, False]]]
+    inputs[1] = np.array(inputs[1])
+    assert_same(outputs(to_keras(model), inputs), outputs(model, inputs))
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("shape", [(32, 32, 1), (None, None, 1)])
+def test_a_twin_sums_in_32_bits(policy, shape):
+    x = keras.Input(shape)
+    pools = layers.AveragePooling2D(32, dtype=policy), layers.GlobalAveragePooling2D(dtype=policy)
+    twin = to_keras(keras.Model(x, [pool(x) for pool in pools]))
+    found = outputs(twin, np.full((1, 32, 32, 1), 100, "float32"))
+    assert [y.astype(float).item() for y in found] == [100, 100]
+
+
+class Median(layers.AveragePooling2D):
+    def _bound(self, training):
+        return lambda x: keras.ops.median(x, (1, 2), keepdims=True)
+
+
+class OtherOp(layers.AveragePooling2D):
+    _op = staticmethod(ops.lp_pool)
+
+
+@pytest.mark.parametrize("kind", [Median, OtherOp])
+def test_a_subclass_that_pools_in_its_own_way_has_no_twin(kind):
+    with pytest.raises(ValueError, match=r"Layer 'it' .* overrides `_"):
+        to_keras(sequential(kind(2, name="it")))
+
+
+@pytest.mark.parametrize(("convert", "module"), [(from_keras, keras.layers), (to_keras, layers)])
+def test_a_subclass_that_only_sets_arguments_is_converted(convert, module):
+    class Halving(module.MaxPooling2D):
+        def __init__(self):
+            super().__init__(2, padding="same")
+
+    model = sequential(Halving())
+    (made,) = convert(model).layers
+    assert type(made) is (layers if convert is from_keras else keras.layers).MaxPooling2D
+    assert_same(outputs(made, X), outputs(model, X))
+
+
+class Block(keras.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.pools = [
+            keras.layers.MaxPooling2D(name="inner"),
+            keras.layers.GlobalMaxPool2D(name="head"),
+        ]
+
+    def call(self, x):
+        return self.pools[0](x) + self.pools[1](x)[:, None, None]
+
+
+class Negated(keras.layers.MaxPooling2D):
+    def call(self, x):
+        return -super().call(-x)
+
+
+@pytest.mark.parametrize("include_global", [False, True])
+def test_pooling_that_stays_is_named_in_one_warning(include_global):
+    x = keras.Input(X.shape[1:])
+    y = keras.ops.max_pool(Negated(1, name="own")(Block()(x)), 2)
+    model = keras.Model(x, keras.layers.GlobalAveragePooling2D(name="mean")(y))
+    with pytest.warns(UserWarning, match="has left") as caught:
+        made = from_keras(model, include_global=include_global)
+    (message,) = [str(each.message) for each in caught if "has left" in str(each.message)]
+    named = [name in message for name in ("inner", "own", "max_pool", "head", "mean")]
+    assert named == [True, True, True, include_global, False]
+    assert (type(made.get_layer("mean")) is layers.GlobalAveragePooling2D) == include_global
+    assert_same(outputs(made, X), outputs(model, X))

@@ -171,6 +171,8 @@ def test_a_given_seed_outlasts_restored_variables(tmp_path):
 def test_a_callback_can_read_a_picked_seed_during_fit():
     model, seen = network(), []
     layer = model.layers[0]
-    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(layer.seed))
+    reader = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: seen.append(layer.seed)
+    )
     model.fit(X, Y, callbacks=[reader], verbose=0)
     assert seen == [layer.seed]

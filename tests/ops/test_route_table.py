@@ -1,4 +1,4 @@
-"""`route`, by one table of cases and with no framework. The manual's table is checked against it."""
+"""`route`, by one table of cases and with no framework. It checks the manual's table too."""
 
 import re
 from pathlib import Path

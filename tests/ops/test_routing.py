@@ -1,4 +1,4 @@
-"""Which engine serves a call on the real frameworks: `use_engine`, `explain`, probes and the log."""
+"""Which engine serves a call on each framework: `use_engine`, `explain`, probes and the log."""
 
 import logging
 import sys

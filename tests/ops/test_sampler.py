@@ -140,7 +140,7 @@ def law_of_edges(n, m, pseudo_random):
 @pytest.mark.parametrize("varied", ["seed", "draw", "sample"])
 def test_edges_follow_their_law(varied, n, m, pseudo_random):
     if varied == "sample":
-        (rows,) = sampler.draw(HOST, (0, 0), (n,), (m,), pseudo_random, 50000)
+        (rows,) = sampler.draw(HOST, (0, 0, np.arange(50000)[:, None]), (n,), (m,), pseudo_random)
     else:
         seeds = [(i, 0) if varied == "seed" else (0, i) for i in range(700)]
         rows = [ops.fractional_boundaries(n, m, pseudo_random=pseudo_random, seed=s) for s in seeds]

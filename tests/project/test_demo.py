@@ -14,6 +14,7 @@ def test_the_demo_learns_on_the_engine_that_it_names(tmp_path, monkeypatch, caps
         demo.main()
     printed = capsys.readouterr().out
 
+    assert len(printed.splitlines()) == 6 and printed.replace("\n", "").isprintable()
     assert float(re.search(r"Held-out accuracy: +([\d.]+)%", printed)[1]) >= 95
     assert "Engine in training: numba:" in printed
     layers, steps = 2, 44 * demo.EPOCHS

@@ -21,7 +21,7 @@ from keras_pooling.ops.core.protocols import Backend
 
 
 def _load(package: str) -> Backend | None:
-    """The backend for a package's arrays. Being spelled out, each is checked as a `Backend`."""
+    """Imports the backend for a package. Each import is spelled out, so that mypy checks it."""
     if package == "tensorflow":
         from keras_pooling.ops.backends import tensorflow
 

@@ -11,7 +11,7 @@ from keras_pooling.ops.core.windows import Windows
 class Merged(NamedTuple):
     arrays: list[Array]
     split: Callable[[Array], Array]
-    """Takes a result's mapped axis out again, to the front."""
+    """Splits a result's batch axis again, with the mapped axis in front."""
 
 
 def merge(

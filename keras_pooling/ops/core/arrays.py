@@ -10,7 +10,7 @@ from keras_pooling.ops.core.context import Context
 Array: TypeAlias = Any
 """An array or tensor of any framework."""
 Size: TypeAlias = Any
-"""An int or, where a trace leaves it open, the framework's stand-in for one."""
+"""An int or, for a dynamic size, the framework's symbol or tensor."""
 
 
 class Shaped(Protocol):
@@ -47,7 +47,7 @@ class Arrays(Protocol):
     def dtype(self, x: Array) -> str: ...
 
     def tracing(self) -> bool:
-        """Whether Python runs once here for what will be many calls."""
+        """Whether this code is being traced, and so runs once for what will be many calls."""
 
     def random_seed(self) -> Array:
         """A seed and a draw number from the generator that this framework's own random ops use."""
@@ -62,7 +62,7 @@ class Arrays(Protocol):
         """The type for a large array of positions that int32 could hold."""
 
     def prefers_slices(self, static: bool = True) -> bool:
-        """Whether regular windows, on a known size or an open one, are to be read as slices."""
+        """Whether to read regular windows as slices. `static` says whether the size is known."""
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
@@ -77,7 +77,7 @@ class Arrays(Protocol):
         """Returns `size`, having checked that it is at least 1."""
 
     def at_most(self, a: Size, b: Size) -> Any:
-        """`a <= b`. On formulas, torch decides it and compiles again if the answer changes."""
+        """`a <= b`. For symbolic sizes torch decides now, and compiles again if that changes."""
 
     def positive(self, size: Size) -> Size:
         """`max(size, 0)`, as a size."""
@@ -87,13 +87,13 @@ class Arrays(Protocol):
         return a - self.positive(a - b)
 
     def fixed(self, size: Size) -> Size:
-        """`size` as an int, where the windows of a trace cannot follow it."""
+        """Turns a dynamic size into an int, if this kind of trace cannot keep windows dynamic."""
 
     def dynamic_size(self, value: Any) -> Size | None:
-        """`value` as a size, if it is the framework's stand-in for one."""
+        """Returns `value` if it is a dynamic size, and None if not."""
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
-        """A NumPy array, a number or one of this namespace's arrays, as one of the last."""
+        """Converts a NumPy array, a number or one of this namespace's arrays to this namespace."""
 
     def cast(self, x: Array, dtype: str) -> Array: ...
 
@@ -109,7 +109,7 @@ class Arrays(Protocol):
         """`x` with no gradient."""
 
     def opaque(self, x: Array) -> Array:
-        """The integers `x`, of which a compiler is to make no formula."""
+        """Returns the integers `x` in a form that a compiler will not fold into one formula."""
         return x
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array: ...
@@ -156,10 +156,10 @@ class Arrays(Protocol):
     def min(self, x: Array, axis: int) -> Array: ...
 
     def cumsum(self, x: Array) -> Array:
-        """Along the last axis."""
+        """Cumulative sums along the last axis."""
 
     def sort(self, x: Array) -> Array:
-        """Along the last axis."""
+        """Sorts along the last axis."""
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         """The slices of `x` at `cells`, which is `(count,)` or, per sample, `(batch, count)`."""
@@ -172,7 +172,7 @@ class Arrays(Protocol):
         """`x` with its spatial axes, from `first` on, mirrored about their end cells."""
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
-        """For each of a row of values, how many entries are not above it, in each sorted row."""
+        """As NumPy's `searchsorted` with `side="right"`, for each row of `ordered`."""
 
     def gather(self, x: Array, cells: Array) -> Array:
         """`x[o, cells[o, i, c], c]`."""

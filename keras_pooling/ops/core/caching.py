@@ -1,4 +1,4 @@
-"""One cache, bounded by its bytes, for all that grows with an axis."""
+"""One cache, bounded by its bytes, for the tables and plans whose size grows with an axis."""
 
 import functools
 import logging  # noqa: F401  (a fork is to take `preparing` first, and logging's lock after it)
@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MOST_BYTES = 2**26
 _OVERHEAD = 2**13
-"""About what the key and the Python objects of an entry take."""
+"""About the bytes that an entry's key and Python objects take."""
 _kept: Any = cachetools.FIFOCache(MOST_BYTES, getsizeof=lambda entry: _OVERHEAD + entry[1])
 
 preparing = threading.RLock()

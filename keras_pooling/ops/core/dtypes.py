@@ -33,7 +33,7 @@ def widened(name: str) -> str:
 
 
 def lowest(name: str) -> float | int:
-    """The value that beats no other."""
+    """The lowest value of the type, which never beats another in a maximum."""
     if name in FLOATS:
         return -np.inf
     return False if name == "bool" else int(np.iinfo(name).min)

@@ -29,11 +29,11 @@ class Primitive(enum.Enum):
     NORM = "window_norm"
     NORM_GRADIENT = "norm_gradient"
     NORM_TANGENT = "norm_tangent"
-    """`(x) -> (2-norms)`; its gradient `(y, norms, x) -> (cells)`; and that one's transpose. They
-    are a short cut for float32. `numba` has kernels for the first two, and all else is left to the
-    formula in `engines/norms.py`."""
+    """`NORM` is `(x) -> (2-norms)`, `NORM_GRADIENT` is `(y, norms, x) -> (cells)`, and
+    `NORM_TANGENT` is its transpose. They speed up float32: `numba` has kernels for the first two,
+    and all else is left to the formula in `engines/portable/norms.py`."""
 
-    __hash__ = object.__hash__  # an enum's own is Python code, and every call's cache asks for it
+    __hash__ = object.__hash__  # an enum's own hash is slow, and every call asks for it
 
     @functools.cached_property
     def is_norm(self) -> bool:
@@ -53,12 +53,12 @@ class Primitive(enum.Enum):
         return 3 if self.is_norm and self is not Primitive.NORM else 1 + self.reads_winners
 
     def split(self, args: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        """The operands, and the runtime tables that follow them."""
+        """Splits arguments into the operands and the runtime tables that follow them."""
         return args[: self.operands], args[self.operands :]
 
     @functools.cached_property
     def differentiated(self) -> "Primitive":
-        """What runs in its place when a derivative will be taken: a maximum keeps its winners."""
+        """The primitive to run when a derivative will be taken: a maximum keeps its winners."""
         return Primitive.ARGMAX if self is Primitive.MAX else self
 
     @functools.cached_property
@@ -104,19 +104,16 @@ def check(
     Returns each runtime table's number of rows.
     """
     given = operands[0]
-    cells, pooled = (
-        windows.shape(given, windows.input_sizes),
-        windows.shape(given, windows.output_sizes),
-    )
+    cells = windows.shape(given, windows.input_sizes)
+    pooled = windows.shape(given, windows.output_sizes)
     for shape, wanted in zip(operands, (pooled if primitive.backward else cells, pooled, cells)):
         if shape != wanted or len(shape) < windows.stop:
             raise ValueError(
                 f"An operand of `{primitive.value}`, such as a gradient, must have shape {wanted}. "
                 f"Received: shape={shape}"
             )
-    rows = (
-        [(2 + windows.draw.per_sample,)] if windows.draw else [(2, m) for m in windows.output_sizes]
-    )
+    draw = windows.draw
+    rows = [(2 + draw.per_sample,)] if draw else [(2, m) for m in windows.output_sizes]
     for shape, row in zip(runtime_tables, rows):
         if shape not in (row, (1, *row), (given[0], *row)):
             raise ValueError(f"Per-sample windows must match the batch. Received: shape={given}")

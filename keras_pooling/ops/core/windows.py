@@ -1,4 +1,4 @@
-"""A box of windows: one table of starts and counts for each pooled axis."""
+"""The windows of a pooling: one table of starts and counts for each pooled axis."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Rule(Protocol):
 
 
 class Overlap(Protocol):
-    """A hashable bound on how many windows hold one cell, which may follow an dynamic size."""
+    """A hashable bound on how many windows hold one cell. It may depend on a dynamic size."""
 
     def most(self, xp: Arrays, input_size: Size, output_size: Size) -> Size: ...
 
@@ -40,28 +40,30 @@ class Overlap(Protocol):
 
 class Axis(NamedTuple):
     rule: Rule | None
-    """None where the table is data: a *runtime table*, the starts stacked on the counts."""
+    """None if the call passes a *runtime table* instead: the starts stacked on the counts."""
     input_size: Size
-    """Cells in the input."""
+    """The number of cells."""
     output_size: Size
-    """Windows."""
+    """The number of windows."""
     window_size: int | None
-    """No window holds more cells than this. None if that depends on an unknown size.
+    """The most cells in a window. It is None if that depends on a dynamic size.
 
-    On an axis that `transposed_table` made from an `overlap`, it may be an dynamic size itself."""
+    On an axis that `transposed_table` has made from an `overlap`, it may be a dynamic size itself.
+    """
     dilation: int = 1
     """The distance between two cells of a window."""
     period: int = 1
     """Windows this far apart have starts that are equal modulo `dilation`."""
     shared: int | None = None
-    """If the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
+    """Set if the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
     overlap: Overlap | None = None
-    """Of other listed windows, unless they pile."""
+    """Set for a runtime table that is neither cut at edges nor repeats."""
     repeats: bool = False
-    """Of a box's only axis: neighbours share one cell at most, but many may be that cell alone."""
+    """Whether many windows may be one and the same cell, as with `follow_mask`. Neighbours then
+    share at most one cell, and no other axis is pooled."""
 
     def transposed(self) -> "Axis":
-        """Of a listed axis, that of its transposed table: each cell holds the windows over it."""
+        """The axis of a runtime table's transpose, whose cells are this one's windows."""
         window_size = None if self.shared is None else self.shared + 1
         return Axis(None, self.output_size, self.input_size, window_size)
 
@@ -76,9 +78,9 @@ class Axis(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """How fractional windows are drawn. The one runtime table is then int32 seeds, not a table.
+    """How fractional windows are drawn. The call then passes int32 seeds in place of its tables.
 
-    Its last axis holds the seed, the draw number and, with `per_sample`, the sample's number.
+    Their last axis holds the seed, the draw number and, with `per_sample`, the sample's number.
     """
 
     pseudo_random: bool
@@ -87,21 +89,21 @@ class Draw(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """All that a primitive needs besides arrays. Hashable where the sizes are known."""
+    """All that a primitive needs besides arrays. It is hashable if the sizes are known."""
 
     first: int
     """The first pooled axis of the input. The others follow it."""
     axes: tuple[Axis, ...]
     skip_nans: bool = False
     divisor: int | None = None
-    """What sums are divided by, if not by the tables' divisors."""
+    """Replaces the tables' divisors, if it is set."""
     indexed: bool = False
     """Whether the caller wants winners as flat positions."""
     draw: Draw | None = None
 
     @property
     def runtime_table_rank(self) -> int:
-        """Of a runtime table that all samples share. One more, in front, gives each its own."""
+        """The rank of a runtime table that all samples share. One for each sample has one more."""
         return 1 if self.draw else 2
 
     @property
@@ -122,7 +124,7 @@ class Windows(NamedTuple):
 
     @property
     def local(self) -> bool:
-        """Whether a winner is one byte, its offset in its window, or else its flat position."""
+        """Whether a winner is its one-byte offset in its window, and not its flat position."""
         extents = (axis.dilated_size or math.inf for axis in self.axes)
         return not self.indexed and math.prod(extents) <= BYTE_VALUES
 
@@ -135,7 +137,7 @@ class Windows(NamedTuple):
 
     @property
     def index_strides(self) -> tuple[Size, ...]:
-        """A winner is the sum over the axes of its coordinate times this."""
+        """A winner's index is the sum, over the axes, of its coordinate times this stride."""
         bases = [axis.dilated_size for axis in self.axes] if self.local else self.input_sizes
         return tuple(math.prod(bases[a + 1 :]) for a in range(self.rank))
 
@@ -145,7 +147,7 @@ class Windows(NamedTuple):
 
     @property
     def all_sizes(self) -> list[Size]:
-        """Each axis's size and then its length, as `with_sizes` takes them."""
+        """Each axis's input size and then its output size, as `with_sizes` takes them."""
         return [size for axis in self.axes for size in (axis.input_size, axis.output_size)]
 
     def with_sizes(self, sizes: Sequence[Size]) -> "Windows":
@@ -155,7 +157,7 @@ class Windows(NamedTuple):
         )
 
     def without_dynamic_sizes(self) -> "Windows":
-        """With None for each dynamic size, so that it outlives the trace."""
+        """A copy with None for each dynamic size, which can outlive the trace."""
         return self.with_sizes([size if type(size) is int else None for size in self.all_sizes])
 
     def shape(self, like: Sequence[Size], pooled: Sequence[Size]) -> tuple[Size, ...]:

@@ -1,7 +1,7 @@
-"""What the planners of the CPU and the GPU kernels have in common.
+"""How the planners of the CPU and the GPU kernels see a tensor.
 
-To a kernel, a tensor is (planes, pooled axes, channels). It fills *targets* from *sources*:
-forward, windows from cells, and backward, cells from windows.
+To a kernel, a tensor is (planes, pooled axes, channels). The kernel computes *targets* from
+*sources*. Forward, the targets are windows and the sources cells; backward, they swap.
 """
 
 import math
@@ -13,16 +13,16 @@ from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 
 LONGEST_FLOAT32_SUM = 1024
-"""With more terms than this, float32 would lose more than rounding."""
+"""A float32 sum of more terms than this would drift, so it is taken in float64."""
 
 
 class Layout(NamedTuple):
     samples: int
     """How many samples have windows of their own: the batch size, or 1."""
     planes: int
-    """For each of those, the product of the axes before the pooled ones."""
+    """The product of the axes before the pooled ones, divided by `samples`."""
     channels: int
-    """The product of the axes after them."""
+    """The product of the axes after the pooled ones."""
 
 
 def layout(windows: Windows, shape: Sequence[int], samples: Sequence[int]) -> Layout:

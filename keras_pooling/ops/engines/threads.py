@@ -1,4 +1,4 @@
-"""How many threads the CPU kernels run on, and whose."""
+"""How many threads the CPU kernels run on, and whether they are ours or torch's."""
 
 import contextlib
 import ctypes
@@ -47,7 +47,7 @@ def count() -> int:
 
 
 class BorrowedThreads(NamedTuple):
-    """A library's OpenMP team. It spins for milliseconds after each op, and would starve ours."""
+    """A library's OpenMP threads, which spin for a while after each op and would starve ours."""
 
     library: str
     size: int
@@ -55,7 +55,9 @@ class BorrowedThreads(NamedTuple):
 
 @functools.cache
 def _parallel(library: str) -> int:
-    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)  # it may have other threads
+    function = getattr(
+        ctypes.CDLL(library), "GOMP_parallel", None
+    )  # None if it does not use GNU OpenMP
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -20,14 +20,13 @@ class Adaptive:
 
 
 def axis(xp: Arrays, size: Size, output_size: int | None) -> Axis:
-    """With no `output_size`, each cell is a window."""
+    """The axis of `output_size` windows. Given None, each cell is a window."""
     if output_size is None:
         return sliding.axes(xp, (Sliding(1, 1),), (size,))[0]
     size = xp.fixed(size)
     if type(size) is int:
-        window_size = (
-            size // output_size if size % output_size == 0 else min(size, size // output_size + 2)
-        )
+        quotient, rest = divmod(size, output_size)
+        window_size = min(size, quotient + 2) if rest else quotient
         return Axis(Adaptive(), size, output_size, window_size)
     size = xp.require_size(size, lambda: refusal("inputs", "must have a cell on each axis", 0))
     return Axis(Adaptive(), size, output_size, None)
@@ -38,7 +37,7 @@ MOST_FOLLOWING = 2**15
 
 
 def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
-    """A runtime table for each row of `kept`, of windows from its first true step to its last.
+    """Makes a runtime table for each row of `kept`, from its first true step to its last.
 
     A row with none gets the last step alone.
     """
@@ -47,7 +46,7 @@ def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
     flags, last = xp.cast(kept, "int32"), xp.asarray(n - 1, "int32")
     first = last - xp.max(flags * (last - steps), 1)
     size = (xp.maximum(xp.max(flags * steps, 1) - first, 0) + 1)[:, None]
-    # `i * size` may not fit.
+    # `i * size` may not fit in int32, so the quotient and the remainder are kept apart.
     whole, rest = first[:, None] + i * (size // output_size), i * (size % output_size)
     start, stop = whole + rest // output_size, whole + (rest + (output_size - 1)) // output_size
     return runtime_table(xp, start[:, :-1], stop[:, 1:] - start[:, :-1])

@@ -13,7 +13,7 @@ from keras_pooling.ops.geometry.sliding import Sliding
 
 @dataclass(frozen=True)
 class MirroredPairs:
-    """Pairs of cells on an axis with one cell reflected at each end, where a pair thus repeats."""
+    """Windows of two cells, on an axis with one cell reflected at each end."""
 
     stride: int
 
@@ -41,18 +41,18 @@ class Blur(NamedTuple):
 
     @property
     def copied(self) -> int:
-        """The cells to reflect at each end before the steps: none, at strides up to 2."""
+        """The cells that have to be copied to each end first. At strides up to 2 there are none."""
         return self.margin if self.margin > self.window_size // 2 else 0
 
     def steps(self) -> list[Step]:
-        """With no copy, each two steps make up for one cell of the margin.
+        """The two-cell averages to take in turn. If nothing is copied, they handle the margin.
 
         The mean of the first cell and its reflection is that of the first two cells. So after one
         step the margin would repeat its neighbour, and a mean that skips padding is the same.
         """
         pair = Sliding(2, 1), Sliding(2, 1, pads=(0, 0) if self.copied else (1, 1))
         *steps, last = [pair[i % 2] for i in range(self.window_size - 1)] or [Sliding(1, 1)]
-        if not self.copied and 2 * self.margin == self.window_size:  # a cell is left, and one step
+        if not self.copied and 2 * self.margin == self.window_size:  # one reflected cell is left
             return [*steps, MirroredPairs(self.stride)]
         return [*steps, last._replace(stride=self.stride)]
 
@@ -81,7 +81,7 @@ def axes(xp: Arrays, stage: tuple[Step, ...], sizes: Sequence[Size]) -> tuple[Ax
 
 
 def checked(xp: Arrays, rules: tuple[Blur, ...], a: int, n: Size) -> Size:
-    """`n`, if axis `a` has enough cells to reflect and to fill a window."""
+    """Returns `n`, having checked that axis `a` has enough cells to reflect and fill a window."""
     rule = rules[a]
     least = max(rule.margin + 1, rule.window_size - 2 * rule.margin)
 

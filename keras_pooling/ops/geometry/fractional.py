@@ -72,7 +72,7 @@ def output_size(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
             lambda: refusal("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
         )
         if goal.rounding == "nearest":
-            # Up by one if the quotient holds an odd number of halves. Doubling a float is exact.
+            # Round up if the quotient holds an odd number of halves. Doubling a float is exact.
             m = m + _quotient(ip, n, ratio, parts=2) % 2
         return m
     if goal.output_size is not None:
@@ -153,7 +153,7 @@ def _axes(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
     for a, n in enumerate(sizes):
         m = output_size(xp, goal, a, n)
         if goal.output_size is not None:
-            # Reading the size through the checked length keeps the check in a graph.
+            # The input size is made to depend on the check, or a graph would drop the check.
             n, m = n + (m - goal.output_size[a]), goal.output_size[a]
         axes.append(_axis(n, m, _widest(goal, a, None, n, m), overlapping))
     return tuple(axes)
@@ -178,7 +178,7 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
         m = ip.shape(edges)[0] - 1
         axes.append(_axis(n, m, _widest(goal, a, edges, n, m), overlapping))
         if type(checked) is not int:
-            # Reading the edges through the checked length keeps the check in the graph.
+            # The edges are made to depend on the check, or a graph would drop the check.
             if ip is HOST:
                 edges = xp.take(xp.asarray(edges), xp.arange(checked + 1), 0)
             else:  # XLA takes no size that depends on values

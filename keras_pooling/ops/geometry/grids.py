@@ -1,4 +1,4 @@
-"""Known windows in the terms of a pooling op that takes only regular ones, as exports have."""
+"""Rewrites known windows as regular ones, which are all that an export's pooling op takes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def known_tables(windows: Windows, runtime_tables: Sequence[Array]) -> list[Tabl
 def regularised(
     windows: Windows, runtime_tables: Sequence[Array]
 ) -> tuple[Windows, Sequence[Array]]:
-    """The same windows under regular rules, if they happen to be regular on every axis."""
+    """Gives the windows regular rules, if they happen to be regular on every axis."""
     if all(isinstance(axis.rule, Sliding) for axis in windows.axes) or is_unpooling(windows):
         return windows, runtime_tables
     tables = known_tables(windows, runtime_tables) or []
@@ -46,7 +46,7 @@ def _regular(axis: Axis, table: Table) -> Axis | None:
 
 
 class Grid(NamedTuple):
-    """An axis's windows are those of this size and stride, without padding, over `cells`."""
+    """Regular, unpadded windows that equal an axis's own once the input is gathered at `cells`."""
 
     cells: np.ndarray
     window_size: int
@@ -60,7 +60,7 @@ def side_by_side(axis: Axis, table: Table) -> tuple[np.ndarray, np.ndarray]:
 
 
 def for_maxima(axis: Axis, table: Table) -> Grid:
-    """A repeated cell changes no maximum, so it can stand in for padding too."""
+    """The grid for a maximum, in which a repeated cell stands in for padding and does no harm."""
     cells, _ = side_by_side(axis, table)
     rule, window_size = axis.rule, cells.shape[1]
     if isinstance(rule, Sliding) and rule.dilation == 1:

@@ -12,11 +12,11 @@ from keras_pooling.ops.core.host import HOST
 # The first 31 bits of the fractions of the square roots of 2, 3, 5 and 7.
 ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
 FIRST_SAMPLE = 3
-"""Samples are numbered on from the three axes."""
+"""Samples are numbered from 3, because 0 to 2 are the axes' keys."""
 
 
 def _word(xp: Arrays, x: Array) -> Array:
-    """A number or a column as words. On the host a number stays an int, which is much faster."""
+    """Converts a number or a column to words. On the host a number stays an int, for speed."""
     if len(getattr(x, "shape", ())) == 2:
         return xp.asarray(x, xp.word)
     return int(x) if xp is HOST else xp.reshape(xp.asarray(x, xp.word), (1,))
@@ -81,14 +81,11 @@ def draw(
     sizes: tuple[Size, ...],
     output_sizes: tuple[Size, ...],
     pseudo_random: bool,
-    samples: Size | None = None,
 ) -> tuple[Array, ...]:
-    """Each axis's edges, for `(seed, draw)` or `(seed, draw, sample)`: numbers, or columns.
+    """Draws each axis's edges, for `(seed, draw)` or `(seed, draw, sample)`.
 
-    Columns give a row of edges for each entry, and `samples` one for each of so many samples.
+    Each part is a number or a column. Columns give one row of edges for each entry.
     """
-    if samples is not None:
-        seed = *seed, xp.reshape(xp.arange(samples), (samples, 1))
     key = _stream(xp, *seed)
     return tuple(
         _edges(xp, key, axis, n, m, pseudo_random)

@@ -1,4 +1,4 @@
-"""Regular windows in the terms of the frameworks' own pooling ops, where they can be put so."""
+"""Describes regular windows as the frameworks' own pooling ops take them, where they can."""
 
 import math
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class StockAxis(NamedTuple):
 
 
 def _ordinary(windows: Windows) -> list[Sliding] | None:
-    """The rules, if undilated and of a size that a cell-by-cell op handles in good time."""
+    """The rules, if all are undilated and small enough for an op that visits every cell."""
     found = []
     for axis in windows.axes:
         rule = axis.rule
@@ -59,15 +59,11 @@ def named_padding(windows: Windows) -> str | None:
     def matches(rule: Sliding, axis: Axis, pads: tuple[int, int] | None) -> bool:
         if not axis.static:
             return rule.pads == pads and (pads is None or not rule.ceil_mode)
-        named, n, m = (
-            Sliding(rule.window_size, rule.stride, pads=pads),
-            axis.input_size,
-            axis.output_size,
-        )
-        return (
-            named.output_size(n) == m
-            and named.padding(HOST, n, m)[0] == rule.padding(HOST, n, m)[0]
-        )
+        named = Sliding(rule.window_size, rule.stride, pads=pads)
+        n = axis.input_size
+        m = axis.output_size
+        same_start = named.padding(HOST, n, m)[0] == rule.padding(HOST, n, m)[0]
+        return same_start and named.output_size(n) == m
 
     for name, pads in (("valid", (0, 0)), ("same", None)):
         if all(matches(rule, axis, pads) for rule, axis in zip(found, windows.axes)):

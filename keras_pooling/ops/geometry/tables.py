@@ -1,4 +1,4 @@
-"""Makes, shapes and transposes the tables of a box of windows."""
+"""Makes, shapes and transposes the tables of windows."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def edges_of(
 
 
 def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
-    """The windows between edges. Each takes in `shared` cells of the next."""
+    """The table of the windows between edges. Each also holds `shared` cells of the next."""
     ip = namespace(xp, edges)
     edges = ip.asarray(edges, "int32")
     start, last = edges[..., :-1], ip.asarray(size - 1, "int32")
@@ -55,7 +55,7 @@ def _drawn(xp: Arrays, windows: Windows, seeds: Array) -> list[Table]:
 
 
 def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> Array:
-    """`x`, which has a value per window, over each window's divisor."""
+    """Divides `x`, which has a value per window, by each window's divisor."""
     dtype, ndim = xp.dtype(x), len(x.shape)
     if windows.divisor is not None:
         return x if windows.divisor == 1 else x / xp.asarray(windows.divisor, dtype)
@@ -75,7 +75,7 @@ def along(xp: Arrays, row: Array, dim: int, ndim: int, dtype: str | None = None)
 
 
 def namespace(xp: Arrays, row: Array) -> Arrays:
-    """Where to do arithmetic on a table: what is known stays on the host, out of the graph."""
+    """The namespace for arithmetic on a table. A known table stays out of the graph."""
     return HOST if isinstance(row, np.ndarray) else xp
 
 

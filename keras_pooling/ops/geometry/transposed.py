@@ -1,4 +1,4 @@
-"""For each cell, the windows over it. Gradients gather from these, so that none scatters."""
+"""Transposed tables, which list the windows over each cell. They let gradients gather."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class TransposedSliding:
     period: int
 
     def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
-        """Of `output_size` cells under `input_size` windows. A count may be 0."""
+        """Here `input_size` counts the windows and `output_size` the cells. A count may be 0."""
         rule, period = self.rule, self.period
         cells = xp.arange(output_size) + rule.padding(xp, output_size, input_size)[0]
         first = (xp.maximum(cells - (rule.dilated_size - 1), 0) + (rule.stride - 1)) // rule.stride
@@ -37,9 +37,9 @@ class TransposedSliding:
 
 
 def transposed_table(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table, Array | None]:
-    """`transposed` for any table, but a cell that no window holds is given one.
+    """Transposes any table. A cell that no window holds is given one, so that no count is 0.
 
-    Also returns which cells are really held, or None if all are.
+    It also returns which cells are really held, or None if all are.
     """
     ip = namespace(xp, table.start)
     if ip is HOST and table.start.ndim == 1:

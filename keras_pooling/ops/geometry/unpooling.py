@@ -1,4 +1,4 @@
-"""The windows of unpooling. The caller's indices may point anywhere, so each is a whole axis."""
+"""The windows of unpooling. An index may point anywhere, so each window is a whole axis."""
 
 from dataclasses import dataclass
 

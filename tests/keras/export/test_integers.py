@@ -29,7 +29,7 @@ def test_the_demo_loses_under_a_point_in_int8():
     x_train, x_test, y_train, y_test = demo.digits()
     keras.utils.set_random_seed(0)
     model = demo.network(layers.FractionalMaxPooling2D)
-    demo.train(model, x_train, y_train, verbose=0)
+    demo.train(model, x_train, y_train)
     predictions = model.predict(x_test, verbose=0), Int8(to_keras(model), x_train[:200])(x_test)
     floats, integers = (np.mean(y.argmax(-1) == y_test) for y in predictions)
     assert floats > 0.95 and floats - integers < 0.01

@@ -1,6 +1,7 @@
 """One JAX primitive for all of ours, with its derivative and batching rules.
 
-Its parameters are `requested` (the engine that was asked for), `kind` (our primitive) and `windows`.
+Its parameters are `requested` (the engine that was asked for), `kind` (our primitive) and
+`windows`.
 """
 
 import functools
@@ -93,7 +94,7 @@ def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **p
 def _norm_jvp(
     args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **params: Any
 ) -> Any:
-    """The first derivative has kernels. Those above it are the formula's."""
+    """The first derivative has kernels. Higher ones come from the formula."""
     if kind is Primitive.NORM:
         made = apply(*args, kind=kind, **params)
         return made, apply(*tangents, *made, *args, kind=Primitive.NORM_TANGENT, **params)

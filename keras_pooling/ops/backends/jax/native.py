@@ -22,7 +22,7 @@ from keras_pooling.ops.engines.numba.runtime import plan_directory, planning
 
 _TARGET = "keras_pooling"
 _METADATA = 1
-"""The extension with which XLA asks what a handler was built for."""
+"""The type of the extension through which XLA asks for the handler's version."""
 _INVALID_ARGUMENT = 3
 
 
@@ -94,7 +94,7 @@ class _Frame(_Header):
 
 
 def handle(version: tuple[int, int], address: Int) -> Int:
-    """Returns an error of XLA's, or 0."""
+    """Writes the handler, which returns an error of XLA's, or 0."""
     frame, error = Record(_Frame, address), Variable(0)
     extension = Record(_Extension, frame.extension)
     with code.when(extension.address), code.when(extension.type == _METADATA):

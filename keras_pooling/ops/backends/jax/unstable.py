@@ -96,7 +96,7 @@ def explicit_sharding(x: Array) -> tuple[Any, ...] | None:
 def sharded_automatically(
     function: Callable[..., Sequence[Array]], like: Array, spec: Sequence[Any]
 ) -> Callable[..., Sequence[Array]]:
-    """`function` with its sharding left to the compiler, and that of its results given."""
+    """Wraps `function` so that the compiler shards its body, and its results get `spec`."""
     mesh = (jax.typeof(like) if isinstance(like, jax.core.Tracer) else like).sharding.mesh
     results = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
     home: Any = jax.sharding

@@ -14,10 +14,10 @@ from keras_pooling.ops.core.windows import Windows
 def apply(
     engine: str, primitive: Primitive, windows: Windows, x: tf.Tensor, others: Sequence[Array]
 ) -> Sequence[tf.Tensor]:
-    """A primitive on the kernels. `others` are the winners, if it reads any, and the runtime tables."""
+    """Runs a primitive on the kernels. `others` are any winners, and then the runtime tables."""
     if not x.dtype.is_floating or (tf.executing_eagerly() and not unstable.recording()):
         return buffers.run(engine, primitive, windows, x, others)
-    # With no tape about, a gradient is unlikely. It would have to find the winners again.
+    # Without a tape a gradient is unlikely, so no winners are kept. One would find them again.
     forward = primitive.differentiated if unstable.recording() else primitive
     winners: list[tf.Tensor] = []
 

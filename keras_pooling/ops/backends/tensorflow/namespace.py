@@ -18,7 +18,7 @@ from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
 _MOST_SELECT_AXES = 5
-"""LiteRT's limit."""
+"""The most axes that LiteRT's select op takes."""
 
 
 def _dimensions(shape: Sequence[Size]) -> list[Size]:

@@ -1,6 +1,6 @@
 """Our TensorFlow op, whose CPU kernel is C code against TensorFlow's C API for plug-ins.
 
-Its inputs are a primitive's operands, its runtime tables, and each pooled axis's size and length.
+Its inputs are a primitive's operands, its runtime tables, and any dynamic sizes.
 """
 
 import ctypes
@@ -30,7 +30,7 @@ _INVALID_ARGUMENT = 3
 _INT = 2**32
 """A C `int` comes back in the low half of a word."""
 _NODE = "XLA_cannot_compile_this_kernel.Trace_the_function_under_keras_pooling.use_engine_portable"
-"""XLA's refusal of a graph that was traced without it shows only this name, so it is the remedy."""
+"""The node's name. When XLA refuses the op it shows only this, so it spells out the remedy."""
 
 
 def create(construction: Int) -> Int:
@@ -43,11 +43,9 @@ def create(construction: Int) -> Int:
 
 
 def compute(name: Int, context: Int) -> None:
-    status, request, slot = (
-        code.call("TF_NewStatus"),
-        plan_directory.Request(name),
-        code.stack_words(1),
-    )
+    status = code.call("TF_NewStatus")
+    request = plan_directory.Request(name)
+    slot = code.stack_words(1)
 
     def is_fine() -> Int:
         return code.call("TF_GetCode", status) % _INT == 0

@@ -19,9 +19,9 @@ from keras_pooling.ops.geometry import grids, stock_windows
 from keras_pooling.ops.geometry.tables import tables_of
 
 _NEVER_OVERHANGS = 4
-"""The widest window that cannot do what `_may_overhang` looks for."""
+"""The widest window for which `_may_overhang` is always false."""
 _MOST_COPIES = 16
-"""A grid that would hold each cell more often than this is not made."""
+"""Maxima are not taken on a grid that would copy each cell more often than this."""
 
 
 def run(
@@ -76,7 +76,7 @@ def _has_right_gradient(
     xp: TensorFlowArrays, primitive: Primitive, x: tf.Tensor, windows: Windows
 ) -> bool:
     """Whether TensorFlow's own gradient of `_forward` is ours, with no needless scatter."""
-    if primitive is Primitive.MAX and not xp.under_xla:  # that of its maxima is wrong for ties
+    if primitive is Primitive.MAX and not xp.under_xla:  # it is wrong for ties
         return False
     if primitive is Primitive.SUM and (
         _may_overhang(windows) or (xp.under_xla and stock_windows.are_disjoint(windows, UNROLLED))
@@ -93,7 +93,7 @@ def _gradient(
     dy: tf.Tensor,
     runtime_tables: Sequence[Array],
 ) -> tf.Tensor:
-    """It reads dynamic sizes and finds winners anew, since a saved gradient keeps only the inputs."""
+    """Finds dynamic sizes and winners anew, because a saved gradient keeps only the inputs."""
     pooled = slice(windows.first, windows.stop)
     dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
     if not windows.static:
@@ -118,7 +118,7 @@ def _linear(
     winners: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> tf.Tensor:
-    """A derivative, whose own gradient is its transpose. TensorFlow's would scatter."""
+    """Runs a derivative with its transpose as its gradient. TensorFlow's own would scatter."""
 
     @tf.custom_gradient
     def apply(x: tf.Tensor) -> Any:
@@ -209,11 +209,9 @@ def _average(
 def _maxima(
     xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
 ) -> tf.Tensor:
-    """TensorFlow's own maxima wherever they are right, for they are much faster than selects."""
-    has_op, known = (
-        _has_op(x, windows),
-        windows.static and not any(map(tf.is_tensor, runtime_tables)),
-    )
+    """Uses TensorFlow's own maxima wherever they are right, since they are faster than selects."""
+    has_op = _has_op(x, windows)
+    known = windows.static and not any(map(tf.is_tensor, runtime_tables))
 
     def exact(x: tf.Tensor) -> tf.Tensor:
         return portable.maxima(xp, x, windows, tables_of(xp, windows, runtime_tables), False)[0]
@@ -227,7 +225,7 @@ def _maxima(
         return exact(x)
     if windows.skip_nans:
         return quick(x) if has_op else _skipping_maxima(xp, x, windows, runtime_tables)
-    return tf.cond(  # the op drops NaN and raises -inf; one sum finds out whether there is any
+    return tf.cond(  # the op drops NaN and loses -inf; one sum tells whether there is any
         tf.abs(tf.reduce_sum(x)) < np.inf,
         # tf2onnx forgets the shape of what a branch captures.
         lambda: quick(tf.ensure_shape(x, x.shape)),
@@ -238,7 +236,7 @@ def _maxima(
 def _skipping_maxima(
     xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
 ) -> tf.Tensor:
-    """For each axis a gather and the pooling op, which skips NaN. Both have integer forms."""
+    """Takes maxima by a gather and a pooling op for each axis. Both can be quantised."""
     tables = grids.known_tables(windows, runtime_tables)
     modest = all(
         (a.window_size or a.input_size) * a.output_size <= _MOST_COPIES * a.input_size

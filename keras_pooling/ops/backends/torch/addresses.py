@@ -25,12 +25,12 @@ Form: TypeAlias = tuple[Sequence[int], Sequence[int], torch.dtype]
 class _Prepared(NamedTuple):
     plan: Any
     copy_order: Sequence[int] | None
-    """The order of the axes in the memory that the plan reads, unless the operands have it."""
+    """The order of axes to copy the operands into, or None if they are already in it."""
     results: Sequence[Form]
 
 
 def _strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    """Those of a tensor without gaps, whose axes lie in memory in this order."""
+    """The strides of a tensor without gaps, whose axes lie in memory in this order."""
     inner = [order[order.index(axis) + 1 :] for axis in range(len(shape))]
     return [math.prod(max(shape[axis], 1) for axis in axes) for axes in inner]
 
@@ -47,7 +47,7 @@ def _prepared(
     forms: Sequence[Form],
     table_shapes: Sequence[Sequence[int]],
 ) -> _Prepared:
-    """Memory in the other layout is pooled as that. `table_shapes` has the runtime tables' shapes."""
+    """Plans a call. A tensor whose memory is in the other layout is pooled in that layout."""
     order = list(range(len(forms[-1][0])))
     if len(order) == windows.rank + 2 and not _lies_in(order, forms[-1]):
         other = [0, order[-1], *order[1:-1]] if windows.first == 1 else [0, *order[2:], 1]

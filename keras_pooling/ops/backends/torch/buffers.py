@@ -30,9 +30,10 @@ def run(
 def as_stored(
     windows: Windows, operands: Sequence[torch.Tensor]
 ) -> tuple[Windows, list[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]:
-    """Contiguous operands, their windows, and what takes a result back to the caller's layout.
+    """Returns contiguous operands, their windows, and a function that restores a result's layout.
 
-    Memory that is in the other layout, as with the `channels_last` format, is passed as that.
+    Memory that is in the other layout, as with the `channels_last` format, is pooled in that
+    layout.
     """
     last = operands[-1]
     if not last.is_contiguous() and last.ndim == windows.rank + 2:
@@ -46,7 +47,7 @@ def as_stored(
 
 
 def _with_memory(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A negation may be pending, and some gradients are zeros that have no memory until copied."""
+    """Gives each tensor real memory. A negation may be pending, and zero gradients have none."""
     return [x.resolve_neg() if x.data_ptr() else x.clone() for x in operands]
 
 

@@ -18,7 +18,7 @@ from keras_pooling.ops.core.windows import Windows
 
 @dataclass
 class Call:
-    """The arguments that are no arrays. Unlike a tuple, `torch.func` leaves it whole."""
+    """A call's arguments besides its arrays. `torch.func` would take a tuple apart."""
 
     xp: TorchArrays
     engine: str
@@ -118,7 +118,7 @@ class _Pooling(torch.autograd.Function):
 
 
 class _Recorded(torch.autograd.Function):
-    """`_Pooling` in the older style, which `torch.func` refuses but torch calls far sooner."""
+    """`_Pooling` in the older style, which has less overhead but does not work in `torch.func`."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *args: Array) -> tuple[torch.Tensor, ...]:

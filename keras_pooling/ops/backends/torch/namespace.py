@@ -193,7 +193,7 @@ def arrays(x: torch.Tensor | None) -> TorchArrays:
 
 
 def pinned(x: torch.Tensor) -> torch.Tensor:
-    """`x` in `torch.jit.trace`, which then fails at other sizes instead of misreading them."""
+    """Makes a `torch.jit.trace` of `x` fail at other sizes, instead of misreading them."""
     for axis in range(1, x.ndim):  # one reshape would let 4 x 12 pass for 8 x 6
         x = x.reshape(*x.shape[:axis], int(x.shape[axis]), *x.shape[axis + 1 :])
     return x

@@ -1,6 +1,6 @@
 """Our torch op, which keeps the CPU kernels in a program that `torch.compile` builds.
 
-A graph can hold no `Windows`, so it holds a digest of them, and the sizes that it leaves open.
+A graph can hold no `Windows`, so it holds a digest of them, and their dynamic sizes.
 """
 
 import hashlib

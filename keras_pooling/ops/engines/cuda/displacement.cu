@@ -1,11 +1,11 @@
 // Finds windows for unpooling, whose indices could point anywhere.
 //
 // Value `i` of an axis belongs near cell `i * ratio >> 31`. This measures how far the indices stray
-// to either side, which bounds the values that `scatter_add` has to look at for a cell. The maximum of
-// integers does not depend on the order in which it is taken.
+// to either side, which bounds the values that `scatter_add` has to look at for a cell. The maximum
+// of integers does not depend on the order in which it is taken.
 
 template <int AXIS>
-DEVICE void note(const WindowArguments& p, int64 cell, int32 i) {
+DEVICE void record(const WindowArguments& p, int64 cell, int32 i) {
   if (AXIS < 3 - RANK) return;
   const int32 displacement = int32(cell - (i * p.axes[AXIS].ratio >> 31));
   int32* bounds = p.target + 2 * AXIS;
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const WindowArgument
   const Position at = locate(p);
   int64 cell = p.source_winners[row_offset<true>(p, at, at.i, at.j) + at.k * Offset(p.channels)];
   if (cell < 0 || cell >= p.axes[0].sources * p.axes[1].sources * p.axes[2].sources) return;
-  note<0>(p, coordinate<0>(p, cell), at.i);
-  note<1>(p, coordinate<1>(p, cell), at.j);
-  note<2>(p, cell, at.k);
+  record<0>(p, coordinate<0>(p, cell), at.i);
+  record<1>(p, coordinate<1>(p, cell), at.j);
+  record<2>(p, cell, at.k);
 }

@@ -3,8 +3,8 @@
 // A block has one axis of one sample, and takes its windows THREADS at a time.
 
 struct DrawnAxis {
-  int32* runtime_table;  // for each sample, the windows' starts and then their counts
-  int32* transposed_table;   // if wanted, the same for the cells: their first windows, then how many
+  int32* runtime_table;     // for each sample, the windows' starts and then their counts
+  int32* transposed_table;  // if wanted, each cell's first window and then their counts
   int64 cells, windows;
 };
 

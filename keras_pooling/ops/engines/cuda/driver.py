@@ -21,7 +21,7 @@ class Buffer(NamedTuple):
     dtype: str
     owner: Any
     queue: "Queue"
-    """Where work on it is ordered."""
+    """The stream on which work on it is ordered."""
 
 
 @functools.cache
@@ -72,13 +72,13 @@ class Queue:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """The scope of the methods below. CuPy reuses memory only on the stream that it was for."""
+        """Makes the device and stream current, as the methods below need them to be."""
         cuda = _cupy().cuda
         with cuda.Device(self.device), cuda.Stream.from_external(self):
             yield
 
     def describe(self, array: Any) -> Buffer:
-        """A contiguous CuPy array."""
+        """Wraps a contiguous CuPy array."""
         return Buffer(array.data.ptr, array.shape, array.dtype.name, array, self)
 
     def allocate(self, shape: Sequence[int], dtype: str) -> Buffer:
@@ -92,10 +92,10 @@ class Queue:
         return bool(self.stream and _cupy().cuda.get_current_stream().is_capturing())
 
     def upload(self, array: np.ndarray) -> Buffer:
-        """A table that every stream of the device may read as soon as this returns.
+        """Uploads a table, which every stream of the device may read as soon as this returns.
 
-        It is not from CuPy's pool, which would hand it out again while other streams still read it.
-        Freeing plain memory waits for them.
+        Its memory is not from CuPy's pool, which would hand it out again while other streams still
+        read it. Freeing plain memory waits for them.
         """
         if self.capturing():
             raise RuntimeError(

@@ -13,7 +13,7 @@ struct AxisMap {
   int64 dilation;  // the distance between two sources of a target
   int64 window_size;      // no target has more sources
   int64 ratio;     // of cells to windows, with 31 binary places
-  Divider index_stride;  // what an index counts for each cell of this axis
+  Divider index_stride;  // how much an index grows with each cell of this axis
 };
 
 struct WindowArguments {

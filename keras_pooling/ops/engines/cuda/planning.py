@@ -19,7 +19,7 @@ from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
 from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 MOST_THREADS = 2**30
-"""In one launch, so that a thread's number can be taken apart in 32 bits."""
+"""The most threads in one launch, so that a thread's number can be split up in 32 bits."""
 NARROW_OFFSETS = 2**31
 """Tensors with fewer elements are indexed in 32 bits."""
 PACK_BYTES = 16
@@ -28,15 +28,15 @@ PACK_BYTES = 16
 _UNROLLED = 3
 """The widest window whose loops are unrolled."""
 _SHORTEST_RUN_ROW, _FEW_LOADS = 16, 4
-"""Without packs, a thread takes 2 targets of a row that is long enough, to keep loads in flight; or
-4, if each has few sources."""
+"""Where channels cannot be packed, a thread takes 2 targets of a long enough row, to keep loads in
+flight. It takes 4 if each has few sources."""
 _MOST_REREADS, _MOST_SOURCES = 12, 256
 """A pass for each axis goes through memory. It pays only if each cell would be read more often than
 this, or a thread would have more sources."""
 _ENOUGH_THREADS, _LONG_WINDOW = 2**16, 256
 """With fewer threads, windows longer than this are reduced in parts, and the parts in turn."""
 _NO_DISPLACEMENT = 0x80
-"""Four of these bytes make an int32 far below any drift."""
+"""Four of these bytes make an int32 far below any displacement."""
 
 
 class Launch(NamedTuple):
@@ -55,7 +55,7 @@ class Scratch(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """Besides the buffers here, launches name "source", "target", "winners" and "listing0" on."""
+    """Launches also name the call's buffers: "source", "target", "winners", "runtime_table0"..."""
 
     launches: list[Launch] = dataclasses.field(default_factory=list)
     tables: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -76,7 +76,7 @@ def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int,
 
 
 def _loops(variant: Variant, axes: Sequence[AxisMap], channels: int, aligned: bool) -> Variant:
-    """Chooses the loops of `gather.cu`, and the type to work in."""
+    """Chooses the loops of `reduce.cu`, and the type to work in."""
     work, window_sizes = dtypes.widened(variant.source), [axis.window_size for axis in axes]
     if variant.op in ("sum", "sum_transpose"):
         work = kernel_layout.sum_type(
@@ -84,9 +84,7 @@ def _loops(variant: Variant, axes: Sequence[AxisMap], channels: int, aligned: bo
         )
     lanes = PACK_BYTES // dtypes.itemsize(variant.source)
     lanes = lanes if aligned and channels % lanes == 0 else 1
-    *_, rows, columns = (
-        window_size if window_size <= _UNROLLED else 0 for window_size in (1, *window_sizes)
-    )
+    *_, rows, columns = (size if size <= _UNROLLED else 0 for size in (1, *window_sizes))
     run = 1
     if lanes == 1 and columns and axes[-1].targets >= _SHORTEST_RUN_ROW:
         run = 4 if 0 < rows * columns <= _FEW_LOADS else 2
@@ -143,7 +141,7 @@ class Planner:
         return Address(f"drawn{a}" if self.windows.draw else f"runtime_table{a}")
 
     def _draw(self) -> None:
-        """One launch makes every axis's runtime table from the seeds and, backward, its transpose."""
+        """Adds the launch that draws every axis's table and, backward, its transpose."""
         windows, samples, axes = self.windows, self.layout.samples, [records.DrawnAxis()] * 3
         assert windows.draw
         for a, axis in enumerate(windows.axes):
@@ -182,18 +180,14 @@ class Planner:
             return made
         # A runtime table's rows are starts and counts. A table has a third, of divisors.
         if axis.rule is None:
-            table, divisor_row, window_size = (
-                self._runtime_table(a),
-                1,
-                axis.window_size or axis.input_size,
-            )
+            table = self._runtime_table(a)
+            divisor_row = 1
+            window_size = axis.window_size or axis.input_size
             pitch = 2 * axis.output_size if self.rows[a] > 1 else 0
         else:
-            table, divisor_row, window_size = (
-                Address(f"table{a}"),
-                2,
-                int(host_table(axis).count.max()),
-            )
+            table = Address(f"table{a}")
+            divisor_row = 2
+            window_size = int(host_table(axis).count.max())
             pitch = 0
             self.plan.tables[table.buffer] = np.stack(host_table(axis))
         return made._replace(
@@ -208,7 +202,7 @@ class Planner:
         )
 
     def _backward(self, a: int, axis: Axis, forward: AxisMap) -> AxisMap:
-        """The transposed table: from the host if it is known there, or else from `argument.cu`."""
+        """Adds the transposed table: from the host if it is known there, or else `transpose.cu`."""
         transposed_table, n, m = Address(f"transposed{a}"), axis.input_size, axis.output_size
         made = forward._replace(table=transposed_table, sources=m, targets=n)
         runtime_table: Word = 0
@@ -222,11 +216,9 @@ class Planner:
                 window_size=axis.transposed().window_size or m,
             )
         elif axis.rule is None:
-            runtime_table, samples, window_size = (
-                self._runtime_table(a),
-                self.rows[a],
-                axis.transposed().window_size or m,
-            )
+            runtime_table = self._runtime_table(a)
+            samples = self.rows[a]
+            window_size = axis.transposed().window_size or m
         else:
             transposed_axis, table = transposed_on_host(axis, host_table(axis))
             self.plan.tables[transposed_table.buffer] = np.stack([table.start, table.count])
@@ -283,10 +275,8 @@ class Planner:
             self._add(variant, argument.threads, argument)
 
     def _separable(self, axes: Sequence[AxisMap]) -> bool:
-        if (
-            self.primitive is Primitive.SCATTER_ADD
-            or sum(axis.window_size > 1 for axis in axes) < 2
-        ):
+        pooled_axes = sum(axis.window_size > 1 for axis in axes)
+        if self.primitive is Primitive.SCATTER_ADD or pooled_axes < 2:
             return False
         windows = self.windows
         sources = math.prod(axis.window_size or axis.input_size for axis in windows.axes)
@@ -297,13 +287,11 @@ class Planner:
         """Whether the windows of an axis are so few and long that they would idle the device."""
         axis, windows = self.windows.axes[a], self.windows
         threads = math.prod((*self.layout, *windows.input_sizes[:a], *windows.output_sizes[a:]))
-        long = (
-            axis.rule is not None and (axis.window_size or 0) > _LONG_WINDOW and not windows.local
-        )
-        return long and threads < _ENOUGH_THREADS and not self.primitive.backward
+        long = axis.rule and (axis.window_size or 0) > _LONG_WINDOW and not windows.local
+        return bool(long) and threads < _ENOUGH_THREADS and not self.primitive.backward
 
     def _in_parts(self, a: int, whole: AxisMap) -> list[AxisMap]:
-        """From cells to parts of windows, and from those to the windows."""
+        """Splits an axis into two passes: from cells to parts of windows, and then to windows."""
         axis = self.windows.axes[a]
         table, size = host_table(axis), math.isqrt(whole.window_size)
         parts = -(-table.count // size)
@@ -326,7 +314,7 @@ class Planner:
     def _passes(
         self, whole: Variant, buffers: Buffers, axes: Sequence[AxisMap], aligned: bool
     ) -> None:
-        """One axis at a time, the last first. The axes not in turn count as planes or channels."""
+        """Reduces one axis at a time, the last first. The others count as planes or channels."""
         between = whole.source if "max" in whole.op else dtypes.widened(whole.target)
         variant, now, override = whole, buffers, self.windows.divisor
         for a in reversed(range(len(axes))):

@@ -13,7 +13,7 @@ RATIO_BITS = 31
 
 @dataclasses.dataclass(frozen=True)
 class Address:
-    """A word that is named now and known at the launch: mostly a pointer into a buffer."""
+    """A word whose value is known only at the launch. Most are pointers into a buffer."""
 
     buffer: str
     offset: int = 0
@@ -64,7 +64,7 @@ class Buffers(NamedTuple):
 
 
 class WindowArguments(NamedTuple):
-    """For `gather.cu`, `pick.cu` and `drift.cu`, in `launch.cuh`."""
+    """The argument of `reduce.cu`, `gather.cu` and `displacement.cu`, as in `launch.cuh`."""
 
     buffers: Buffers
     axes: tuple[AxisMap, ...]
@@ -79,7 +79,7 @@ class WindowArguments(NamedTuple):
 
 
 class Transposition(NamedTuple):
-    """For `argument.cu`."""
+    """The argument of `transpose.cu`."""
 
     table: Word
     displacements: Word
@@ -99,7 +99,7 @@ class DrawnAxis(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """For `draw.cu`."""
+    """The argument of `draw.cu`."""
 
     seeds: Address
     seed: Address

@@ -1,5 +1,5 @@
-// Max, sum, sum_transpose and scatter_add. Each thread gathers the sources of its own targets in a fixed order,
-// so there are no atomics and every run gives the same bits.
+// Maxima, sums and their gradients. Each thread reads the sources of its own targets in a fixed
+// order, so there are no atomics and every run gives the same bits.
 //
 // A thread has LANES channels of one target or, where channels cannot be packed, RUN targets.
 // ROWS and COLUMNS bound a small window, whose loops are then unrolled; 0 means any size.
@@ -31,7 +31,9 @@ DEVICE int32 source_of(const WindowArguments& p, Taps all, int32 tap) {
 }
 
 template <int AXIS>
-DEVICE Index index_of(const WindowArguments& p, const Position& at, Taps all, int32 source, int32 target) {
+DEVICE Index index_of(
+    const WindowArguments& p, const Position& at, Taps all, int32 source, int32 target
+) {
   if (AXIS < 3 - RANK) return 0;
   int32 cell = BACKWARD ? target : source;
   if (p.local) cell -= BACKWARD ? origin<AXIS>(p, at, source) : all.first;
@@ -47,7 +49,8 @@ DEVICE Work divisor_of(const WindowArguments& p, const Position& at, int32 windo
 }
 
 DEVICE void merge(
-    const WindowArguments& p, Partial& total, Offset offset, Index index, Work divisor, bool first, bool real
+    const WindowArguments& p, Partial& total, Offset offset, Index index, Work divisor,
+    bool first, bool real
 ) {
   // Backward, about half the taps of an unrolled window are repeats, and most windows have another
   // winner. Loads that could add nothing are predicated off.
@@ -98,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const Window
       const int32 v = source_of<1, ROWS>(p, height, t);
       const Offset row = row_offset<false>(p, at, u, v);
       const Index index = index_of<0>(p, at, depth, u, at.i) + index_of<1>(p, at, height, v, at.j);
-      const Work area = OP == Op::sum_transpose ? divisor_of<0>(p, at, u) * divisor_of<1>(p, at, v) : 1;
+      const Work area =
+          OP == Op::sum_transpose ? divisor_of<0>(p, at, u) * divisor_of<1>(p, at, v) : 1;
 #pragma unroll
       for (int r = 0; r < RUN; ++r) {
 #pragma unroll(COLUMNS ? COLUMNS : 4)

@@ -1,9 +1,10 @@
 // Transposes a table that only the device knows: for each cell, the windows that hold it.
 
 struct Transposition {
-  const int32* table;   // for each sample, the windows' starts and then their counts
-  const int32* displacements;  // or, with no table, how far windows reach to either side of
-  int64 ratio;          // cell `window * ratio >> 31`
+  const int32* table;  // for each sample, the windows' starts and then their counts
+  // With no table: how far windows reach to either side of cell `window * ratio >> 31`.
+  const int32* displacements;
+  int64 ratio;
   int32* transposed_table;
   int64 windows, threads, first_sample;
   Divider cells;
@@ -20,7 +21,8 @@ DEVICE int32 passed(const Transposition& p, int64 sample, int64 cell) {
       const int32* entry = p.table + 2 * sample * p.windows + i;
       edge = int64(entry[0]) + (STARTS ? 0 : entry[p.windows]);
     } else {
-      edge = (i * p.ratio >> 31) + (STARTS ? -int64(p.displacements[0]) : int64(p.displacements[1]) + 1);
+      const int64 reach = p.displacements[STARTS ? 0 : 1];
+      edge = (i * p.ratio >> 31) + (STARTS ? -reach : reach + 1);
     }
     if (edge <= cell) low = i + 1; else high = i;
   }

@@ -25,7 +25,7 @@ class Variant(NamedTuple):
     run: int = 1
     rows: int = 0
     columns: int = 0
-    """The top of `gather.cu` explains these four."""
+    """The top of `reduce.cu` explains these four."""
 
     def code(self) -> str:
         """A translation unit with one kernel, `entry`."""

@@ -1,8 +1,8 @@
 """The tuned CPU engine: SIMD kernels on threads, compiled on first use and cached on disk.
 
-Python makes a plan for each new shape (`choosing`, `planning`). All that follows is native code:
-`running` shares the jobs out, `deriving` draws the regions, and `gathering` or `routing` pools.
-This file is the way in for NumPy arrays, and `graphs` that for compiled programs.
+`runtime` makes a plan for each new shape, and runs it on threads. The loops are in `kernels`,
+written in the small language of `codegen`. This file is the entry point for NumPy arrays, and
+`runtime/plan_directory.py` is the one for compiled programs.
 """
 
 import ctypes
@@ -24,10 +24,10 @@ from keras_pooling.ops.engines.numba.kernels.records import Status
 from keras_pooling.ops.engines.numba.runtime import execution, planning
 
 _PIECE = 2**20
-"""Bytes of a scattered view that are copied at a time."""
+"""A view with gaps is copied and pooled in pieces of about this many bytes."""
 _MOST_PIECES = 16
 _ALIGNED = 2**14
-"""Bytes from which on a result starts on a cache line, as the frameworks want to borrow it."""
+"""A result of this many bytes starts on a cache line, so that a framework can borrow it."""
 _c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(records.Call)))
 _FAILURES: dict[int, Callable[[], Exception]] = {
     Status.NO_MEMORY: lambda: MemoryError("There is no memory for the kernel's scratch."),
@@ -49,7 +49,7 @@ def obstacle(dtype: str) -> str | None:
 
 
 def address(x: np.ndarray) -> int:
-    """`x.ctypes.data`, several times as fast. It is the first member of C's `PyArrayObject`."""
+    """Reads `x.ctypes.data` several times as fast, as the first member of `PyArrayObject`."""
     return ctypes.c_size_t.from_address(id(x) + object.__basicsize__).value
 
 

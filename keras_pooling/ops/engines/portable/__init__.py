@@ -52,7 +52,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     ndim, floating = len(x.shape), xp.dtype(x) in dtypes.FLOATS
     if floating and windows.skip_nans:
         x, floating = xp.where(xp.isnan(x), -np.inf, x), False
-    # An unfolded axis finds its winners but not their exact values, which are then picked from x.
+    # An unfolded axis finds its winners but not their exact values, which are then gathered.
     sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
     gathered = any(unfolds(axis) and not sliced for axis, sliced in zip(windows.axes, sliced_axes))
     indices = "int64" if windows.winner_dtype == "int64" else xp.small_index_dtype()
@@ -103,14 +103,13 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
 
 
 def finite_maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
-    """The maxima in far fewer ops, for input without NaN. The gradient is not the contract's."""
+    """Takes maxima in far fewer ops, for input without NaN. Ties get the wrong gradient."""
     for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
 
         def merge(earlier: State, later: State, real: Array | None, axis: Axis = axis) -> State:
             larger = xp.maximum(earlier[0], later[0])
-            repeats = (
-                real is None or (axis.window_size or 0) <= UNROLLED
-            )  # a repeated cell does no harm
+            # A short window repeats its last cell, which does no harm.
+            repeats = real is None or (axis.window_size or 0) <= UNROLLED
             return (larger if repeats else xp.where(real, larger, earlier[0]),)
 
         if unfolds(axis):
@@ -155,7 +154,7 @@ def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array
 
 
 def sum_transpose(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -> Array:
-    """A sum over the transposed tables."""
+    """Adds each window's value to its cells, as a sum over the transposed tables."""
     x = divided(xp, windows, y, tables)
     if transposes_by_slices(xp, windows):
         for dim, axis in enumerate(windows.axes, windows.first):
@@ -179,8 +178,8 @@ def transposes_by_slices(xp: Arrays, windows: Windows) -> bool:
 
 
 def has_plain_gradient(xp: Arrays, windows: Windows) -> bool:
-    """Whether to leave the gradient to the framework, and not to `SCATTER_ADD` and `SUM_TRANSPOSE`.
+    """Whether the framework's own gradient serves, so that ours need not be attached.
 
-    That of slices holds no scatter, and unpooling has no other way than one.
+    The gradient of slices holds no scatter, and unpooling cannot do without one.
     """
     return is_unpooling(windows) or all(slices.as_slices(xp, axis) for axis in windows.axes)

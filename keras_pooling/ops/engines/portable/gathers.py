@@ -38,13 +38,12 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
     """
     ip = namespace(xp, table.start)
     window_size: Size = axis.window_size
-    is_loose = (
-        type(window_size) is int and window_size > UNROLLED and not axis.static
-    )  # it may far exceed the axis
+    # At a dynamic size, a large bound may far exceed the axis.
+    is_loose = type(window_size) is int and window_size > UNROLLED and not axis.static
     if window_size is None and not xp.dynamic_sizes:  # such windows are spread evenly over the axis
         window_size = axis.input_size // axis.output_size + 2
     elif window_size is None or (is_loose and xp.dynamic_sizes):
-        longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # of nothing, for an empty batch
+        longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # an empty batch has no count
         window_size = ip.cast(ip.maximum(longest, 1), ip.index)
     elif is_loose and isinstance(axis.rule, TransposedSliding):
         window_size = xp.smaller(window_size, axis.input_size)

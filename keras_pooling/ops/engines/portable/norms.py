@@ -12,7 +12,7 @@ from keras_pooling.ops.geometry.tables import tables_of
 _HEADROOM = 60
 """Powers stay below `2**_HEADROOM`, which leaves float32 room for their derivatives."""
 _LARGEST_RATIO = 100
-"""As a power of two, for an exponent so small that its headroom would not be a float32."""
+"""The largest ratio, as a power of two, for an exponent whose headroom would overflow float32."""
 
 
 def _usable(xp: Arrays, scale: Array) -> Array:
@@ -24,17 +24,14 @@ def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array
     if sliced := slices.as_slices(xp, axis):
         return slices.unfold(xp, x, dim, sliced)
     cells, real = unfold(xp, x, dim, axis, table)
-    return (
-        cells
-        if axis.static and (table.count == axis.window_size).all()
-        else xp.where(real, cells, 0)
-    )
+    all_full = axis.static and (table.count == axis.window_size).all()
+    return cells if all_full else xp.where(real, cells, 0)
 
 
 def norms(
     xp: Arrays, x: Array, windows: Windows, p: float, maxima: Callable[[Array, Windows], Array]
 ) -> Array:
-    """Axis by axis, keeps each window's largest magnitude and its sum of powers in that unit."""
+    """Takes norms axis by axis. Powers are summed in units of each window's largest magnitude."""
     scale, unit, total = abs(xp.constant(x)), x, None
     for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
         axis, dim = windows.axes[a], windows.first + a

@@ -1,7 +1,7 @@
-"""The way back from windows to cells, where any number of windows may pile on one cell.
+"""Goes back from windows to cells where many windows may be the same single cell.
 
-In order, the windows over a cell are one that reaches back, any number that are the cell alone, and
-one that reaches on; each may be missing. With equal windows added up, a cell gathers three at most.
+The windows over a cell are, in order: one that starts earlier, any number that hold only this cell,
+and one that ends later. Once equal windows are added up, a cell gathers at most three.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from keras_pooling.ops.geometry.transposed import transposed_table
 def windows_over(
     xp: Arrays, y: Array, indices: Sequence[Array], dim: int, axis: Axis, table: Table
 ) -> Iterator[list[Array]]:
-    """For each cell, the windows over it in turn: their values and indices. A missing one is 0."""
+    """Yields the values and indices of the windows over each cell, in turn. A missing one is 0."""
     parts = [xp.pad(part, dim, 0, 1, 0) for part in (_added_up(xp, y, dim, axis, table), *indices)]
     _, (first, count, _), held = transposed_table(xp, axis, table)
     ip = namespace(xp, first)
@@ -30,11 +30,11 @@ def windows_over(
 
 
 def _added_up(xp: Arrays, y: Array, dim: int, axis: Axis, table: Table) -> Array:
-    """`y` with the sum of each run of equal windows in the last of them, and 0 in the others."""
+    """Moves the sum of each run of equal windows into its last window, and zeroes the others."""
     rows = [along(xp, row, dim, len(y.shape)) for row in (table.start, table.count)]
 
     def at(x: Array, offset: int) -> Array:
-        """For each window, the entry of the one so far ahead, or 0 past either end."""
+        """Shifts `x` so that each window has the entry `offset` ahead, or 0 past either end."""
         x = xp.pad(x, dim, max(-offset, 0), max(offset, 0), 0)
         return xp.slice(x, dim, max(offset, 0), axis.output_size)
 

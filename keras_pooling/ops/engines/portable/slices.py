@@ -18,12 +18,13 @@ from keras_pooling.ops.geometry.tables import along
 
 State: TypeAlias = tuple[Array, ...]
 Join: TypeAlias = Callable[[State, State, Array | None], State]
-"""`join(earlier, later, void)` merges two runs of cells. Where `all_padding`, `earlier` is all padding."""
+"""`join(earlier, later, all_padding)` merges two runs of cells. The mask marks where `earlier`
+holds only padding."""
 
 UNROLLED = 8
 """Windows up to this many cells are read cell by cell."""
 _MOST_GROWTH, _ALWAYS_MODEST = 4, 256
-"""Padding may make an axis so many times as long, and add so many cells to any."""
+"""Slices are used only if padding makes an axis at most 4 times as long, plus 256 cells."""
 
 
 class Slices(NamedTuple):
@@ -73,7 +74,7 @@ def as_slices(xp: Arrays, axis: Axis) -> Slices | None:
 def _padded_to(
     xp: Arrays, x: Array, dim: int, before: Size, size: Size, total: Size, fill: Any
 ) -> Array:
-    """`x`, whose axis has `size` cells, after `before` cells of padding and `total` long."""
+    """Puts `before` cells of padding in front of `size` cells, and pads or cuts to `total`."""
     after = xp.positive(total - before - size)
     if not all(type(amount) is int and amount == 0 for amount in (before, after)):
         x = xp.pad(x, dim, before, after, fill)
@@ -94,7 +95,7 @@ def reduce(
         return tuple(xp.slice(x, dim, first, count, every) for x in runs)
 
     def all_padding(count: Size, spacing: int, last: int) -> Array | None:
-        """Which of these runs end in front of the input, if the first ends at `last`."""
+        """Marks the runs that end before the input starts. The first run ends at `last`."""
         if type(axis.before) is int and axis.before <= last:
             return None
         return along(xp, xp.arange(count) * spacing + last < axis.before, dim, ndim)
@@ -136,7 +137,7 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Slices) -> Array:
         return xp.reshape(x, (*shape[:dim], blocks, width * axis.stride, *shape[dim + 1 :]))
 
     x = shaped(_padded_to(xp, x, dim, axis.before, axis.input_size, blocks * axis.stride, 0))
-    while width < axis.overlap:  # each block takes in as many of its followers again
+    while width < axis.overlap:  # each block is joined to the block `width` further on
         blocks = blocks - width
         halves = [xp.slice(x, dim, at, blocks) for at in (0, width)]
         width *= 2
@@ -145,7 +146,7 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Slices) -> Array:
 
 
 def windows_over(xp: Arrays, y: Array, dim: int, axis: Slices) -> Iterator[Array]:
-    """For each cell, the `overlap` windows up to its last, in turn. A missing one is 0."""
+    """Yields the `overlap` windows that may hold each cell, in order. A missing one is 0."""
     shape, stride = xp.shape(y), axis.stride
     blocks = (axis.before + axis.input_size + (stride - 1)) // stride
     y = _padded_to(xp, y, dim, axis.overlap - 1, axis.output_size, blocks + axis.overlap - 1, 0)

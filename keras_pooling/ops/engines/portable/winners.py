@@ -1,4 +1,4 @@
-"""The portable primitives that read winners: pick and place."""
+"""The portable primitives that read winners: gather and scatter-add."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from keras_pooling.ops.geometry.transposed import transposed_table
 from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 _MOST_SLICES = 32
-"""A cell that lies in more windows of an axis gathers them, which keeps the program short."""
+"""If a cell lies in more windows of an axis, it gathers them, which keeps the program short."""
 
 
 def corners(
@@ -33,7 +33,7 @@ def corners(
 
 
 def recode(xp: Arrays, indices: Array, old: Windows, new: Windows) -> Array:
-    """Rewrites coordinates that are packed with one set of radices in another."""
+    """Converts indices from the strides of `old` to those of `new`."""
     dtype, terms = xp.dtype(indices), []
     for before, after in zip(old.index_strides, new.index_strides):
         index_stride = xp.asarray(before, dtype)
@@ -65,7 +65,7 @@ def _flattened(xp: Arrays, windows: Windows, x: Array) -> Array:
 
 
 def _inside(xp: Arrays, windows: Windows, positions: Array) -> tuple[Array, Array]:
-    """Which positions are in range, and all of them with the others moved there."""
+    """Returns which positions are in range, and the positions with the others set to 0."""
     positions = _flattened(xp, windows, positions)
     last = xp.asarray(math.prod(windows.input_sizes) - 1, xp.dtype(positions))
     inside = xp.both(positions >= 0, positions <= last)
@@ -99,10 +99,10 @@ def scatter_add(
 def _scatter_add_by_gathers(
     xp: Arrays, y: Array, windows: Windows, tables: Sequence[Table], winners: Array
 ) -> Array:
-    """One axis at a time, the first first.
+    """Works on one axis at a time, from the first to the last.
 
-    Windows that differ on this axis alone and whose winners lie in one row have the same winner.
-    So their values can be added, and their winner carried on to the next axis.
+    Windows that differ on this axis alone and whose winners lie in one row have the same winner. So
+    their values can be added, and their winner carried on to the next axis.
     """
     ndim, dtype = len(y.shape), _position_type(xp, windows, winners)
     rest = xp.cast(winners, dtype)
@@ -119,7 +119,7 @@ def _scatter_add_by_gathers(
 def _sum_over_axis(
     xp: Arrays, parts: Sequence[Array], cells: Array, dim: int, axis: Axis, table: Table
 ) -> tuple[Array, Array]:
-    """For each cell, the sum of the values of the windows that it won, and their common rest."""
+    """For each cell, adds up the windows that it won, and keeps their index on the later axes."""
     if axis.repeats:
         return _sum_window_by_window(
             xp, repeats.windows_over(xp, parts[0], parts[1:], dim, axis, table), cells
@@ -140,7 +140,7 @@ def _sum_over_axis(
 def _sum_window_by_window(
     xp: Arrays, over: Iterable[Sequence[Array]], cells: Array
 ) -> tuple[Array, Array]:
-    """`_sum_over_axis`, given the parts of one window over each cell at a time."""
+    """Does what `_sum_over_axis` does, given one window over each cell at a time."""
     hits = [[xp.where(xp.equal(won, cells), x, 0) for x in (y, rest)] for y, won, rest in over]
     total, rest = hits[0]
     for value, cell_index in hits[1:]:

@@ -29,7 +29,7 @@ def builder() -> Any:
 
 
 def write_function(function: ir.Function, body: Callable[..., "Word | None"]) -> None:
-    """Fills in a function of words, which returns what `body` does, or else 0."""
+    """Writes the body of a C function of 64-bit words. It returns what `body` does, or 0."""
     token = _builder.set(ir.IRBuilder(function.append_basic_block()))
     try:
         result = body(*map(Int, function.args))
@@ -97,7 +97,7 @@ def below(index: Int, size: Word) -> Int:
 
 
 def reserve(kind: ir.Type, count: int = 1) -> Value:
-    """Room on the stack. LLVM keeps it in registers if it can."""
+    """Reserves room on the stack. LLVM keeps it in registers if it can."""
     b = builder()
     block, entry = b.block, b.function.entry_basic_block
     b.position_at_start(entry)
@@ -128,7 +128,7 @@ def when(condition: Word) -> contextlib.AbstractContextManager[Any]:
 
 
 def either(condition: Word) -> contextlib.AbstractContextManager[Any]:
-    """`with either(condition) as (then, otherwise)`, and a `with` for each of the two."""
+    """Writes an if-else: `with either(c) as (then, otherwise)`, then a `with` for each branch."""
     return builder().if_else(truth(condition))
 
 
@@ -146,7 +146,7 @@ def as_long_as(condition: Callable[[], Word]) -> Iterator[None]:
 
 
 def _as_written(module: ir.Module, name: str) -> Value:
-    """Tells LLVM to leave a loop alone. Ours make few turns, and are vector code already."""
+    """Tells LLVM not to unroll or vectorise a loop. Ours are short, and vector code already."""
     hints = ["llvm.loop.unroll.disable"], ["llvm.loop.vectorize.enable", ir.IntType(1)(0)]
     node = module.add_metadata([name])
     node.operands = node, *map(module.add_metadata, hints)  # a loop's node starts with itself
@@ -215,12 +215,12 @@ class Record:
         Ints(self.address_of(name), 8 * getattr(self.kind, name).size)[0] = x
 
     def __getitem__(self, index: Word) -> Any:
-        """Of an array, an element; of a structure, its neighbour in an array of them."""
+        """Indexes an array. For a structure, indexes the array of structures that it starts."""
         kind = getattr(self.kind, "_type_", self.kind)
         return _member(kind, self.address + index * ctypes.sizeof(kind))
 
     def loaded(self) -> Any:
-        """Every member, loaded now. LLVM would otherwise load one again after each store."""
+        """Loads every member now. LLVM would otherwise load one again after each store."""
 
         def whole(member: Any) -> Any:
             return member.loaded() if isinstance(member, Record) else member
@@ -250,14 +250,15 @@ def declared(name: str, result: ir.Type, *parameters: ir.Type) -> Value:
 
 
 def address_of(symbol: str) -> Int:
-    """What `llvmlite.binding.add_symbol` has named. Unlike a number, it may be cached on disk."""
+    """The address of a symbol of `binding.add_symbol`. Unlike a number, it can be cached."""
     return Int(builder().ptrtoint(declared(symbol, WORD), WORD))
 
 
 def call(function: str | Int, *arguments: Word) -> Int:
     """Calls a C function of integers and pointers, by name or address.
 
-    Every 64-bit ABI passes those in the same registers. Of a narrower result, mask the rest off.
+    Every 64-bit ABI passes those in the same registers. If the result is narrower than 64 bits, the
+    caller has to mask its upper bits.
     """
     parameters = [WORD] * len(arguments)
     if isinstance(function, str):

@@ -1,4 +1,4 @@
-"""Has Numba compile what `code.py` writes into C functions, and keep those on disk."""
+"""Compiles the C functions that `code.py` writes, through Numba, and caches them on disk."""
 
 import contextlib
 import ctypes
@@ -19,20 +19,20 @@ from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines.numba.codegen import code
 
 _compiled: dict[str, Any] = {}
-"""The owners of the machine code."""
+"""The compiled functions. Their machine code lives as long as they do."""
 # A framework's thread may still be in a kernel while Python shuts down.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_compiled))
 
 
 @functools.cache
 def _source_digest() -> str:
-    """Of all under `ops/`, since the backends and the geometry write native code too."""
+    """Hashes every source file under `ops/`, since backends and geometry write native code too."""
     sources = sorted(Path(__file__).parents[3].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def address(body: Callable[..., Any], *variant: Any) -> int:
-    """The C function that `body(*variant, *words)` writes, for one or two words."""
+    """Compiles `body(*variant, *words)`, a function of one or two words. Returns its address."""
     # Numba's cache notices changes to one source file only, and two processes can confuse the
     # variants that share a name. A name of its own for each build avoids both.
     key = repr((body.__module__, variant, _source_digest(), numba.config.BOUNDSCHECK))
@@ -77,9 +77,9 @@ def _compile(name: str) -> Any:
 
 @contextlib.contextmanager
 def _checked_files(folder: Path, name: str) -> Iterator[None]:
-    """Removes a function's cached files unless they are as they were written.
+    """Removes a function's cached files unless their checksum is the one that was recorded.
 
-    Numba would load damaged machine code without a word.
+    Numba would load damaged machine code without noticing.
     """
     record = folder / f"{name}.{sys.implementation.cache_tag}.sha256"
 

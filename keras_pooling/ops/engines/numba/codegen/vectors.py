@@ -85,7 +85,7 @@ def _pointer(base: Int, index: Word, dtype: str, lanes: int) -> Value:
 
 
 def load(base: Int, index: Word, dtype: str, order: Sequence[int]) -> Value:
-    """The elements at `index + order`, from whole vectors that reach no further than they do."""
+    """Loads the elements at `index + order`, and reads no memory beyond the last of them."""
     window_size, lanes = max(order) + 1, len(order)
     if list(order) == list(range(lanes)):
         return builder().load(_pointer(base, index, dtype, lanes), align=1)
@@ -115,7 +115,7 @@ def store(base: Int, index: Word, dtype: str, x: Value, streams: bool) -> None:
 
 
 def prefetch(address: Int) -> None:
-    """Asks for a cache line. No address can fault."""
+    """Asks the processor to load a cache line. An invalid address does no harm."""
     byte, int32 = ir.IntType(8), ir.IntType(32)
     function = code.declared("llvm.prefetch.p0", ir.VoidType(), byte.as_pointer(), *[int32] * 3)
     for_reading, into_every_level, data = int32(0), int32(3), int32(1)
@@ -123,12 +123,12 @@ def prefetch(address: Int) -> None:
 
 
 def square_root(x: Value) -> Value:
-    """Of float64."""
+    """The square root of each lane of a float64 vector."""
     return builder().call(code.declared(f"llvm.sqrt.v{x.type.count}f64", x.type, x.type), [x])
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Eight vectors of eight. Only the last of the three rounds crosses a 128-bit boundary."""
+    """Transposes eight vectors of eight lanes. Only the last round crosses 128-bit boundaries."""
     rounds = (
         (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
         (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),

@@ -1,6 +1,7 @@
-"""The loop for small windows that overlap on the first axis: each slab of sources is reduced once.
+"""The loop for small windows that overlap on the first axis. It reduces each slab only once.
 
-A slab is one index of the first axis. Its results wait in a ring that holds one window's worth.
+A slab is all the sources at one index of the first axis. Reduced slabs wait in a ring buffer that
+holds as many as one window spans.
 """
 
 from keras_pooling.ops.engines.numba.codegen import code
@@ -11,7 +12,7 @@ from keras_pooling.ops.engines.numba.kernels.reductions import Accumulator, Part
 
 
 def buffered(row_loop: RowLoop) -> None:
-    """For maxima and sums. The first axis must be undilated, so that windows only move forward."""
+    """Computes maxima or sums. The first axis must be undilated, so windows only move forward."""
     reduction, tile, form = row_loop.reduction, row_loop.tile, row_loop.reduction.form
     outer, middle, inner = tile.axes
     ring = scratch_view(tile.scratch, tile.launch.partials, form.values, form.indices)

@@ -19,20 +19,21 @@ from keras_pooling.ops.engines.numba.kernels.reductions import (
 )
 
 ROW_WORDS = 3
-"""A row's note in the scratch memory: its offset, its index and its weight."""
+"""The words that describe one row in the scratch memory: its offset, index and weight."""
 RATIO_BITS = 20
 """`Launch.prefetch_ratio` has this many binary places."""
 _MOST_PREFETCHES = 32
-"""For one vector of targets. Larger windows are streams that the processor follows by itself."""
+"""The most cache lines that one vector of targets prefetches. The processor follows larger windows
+by itself."""
 
 
 class Rows(NamedTuple):
-    """The rows of sources that one row of targets has, as noted in the scratch memory."""
+    """The rows of sources that one row of targets reads, as listed in the scratch memory."""
 
     address: Int
     number: Int
     divisor: Value | None
-    """What the first two axes put into each divisor."""
+    """The product of the first two axes' divisors."""
 
     def each(self) -> Iterator[tuple[Int, Int, Value]]:
         entries, weights = Ints(self.address), code.pointer(self.address, ir.DoubleType())
@@ -78,7 +79,7 @@ class RowLoop(NamedTuple):
     target: View
     tile: Tile
     columns: int
-    """The most sources that a target has on the last axis, to unroll them; or 0 not to."""
+    """The most sources that a target has on the last axis if they are unrolled, and else 0."""
     prefetches: bool = False
 
     def column(self, k: Int, t: Word, real: Word = 1) -> Column:
@@ -114,7 +115,7 @@ class RowLoop(NamedTuple):
                 yield code.minimum(channel, channels - form.lanes)
 
     def _prefetch(self, index: Int) -> None:
-        """Has the input arrive as one stream, which the several rows of a window are not."""
+        """Prefetches the input as one stream. The processor cannot follow a window's rows."""
         launch, values = self.tile.launch, self.source.values
         size = self.reduction.form.lanes * dtypes.itemsize(values.dtype)
         first = values.at((index * launch.prefetch_ratio >> RATIO_BITS) + launch.prefetch_lead)
@@ -124,7 +125,7 @@ class RowLoop(NamedTuple):
             vectors.prefetch(address)
 
     def reduce(self, rows: Rows, out: Int, k: Int) -> None:
-        """Target `k` of the row at `out` or, along a row, a vector of targets from there on."""
+        """Computes target `k` of the row at `out`, or a vector of targets that starts there."""
         b, reduction, axis = builder(), self.reduction, self.tile.axes[2]
         count, unrolled = axis.count[k], self._unrolled(k)
         if reduction.backward:  # a cell may be in no window

@@ -1,7 +1,7 @@
-"""The kernel that follows winners one by one: pick, and place where vectors do not pay.
+"""The kernel that follows winners one by one. It gathers, and scatters where vectors do not pay.
 
-A job is a band of the first pooled axis. For pick it is a band of windows. For place it is a band
-of cells, so that no two jobs add to the same one.
+A job is a band of the first pooled axis. To gather, it is a band of windows. To scatter, it is a
+band of cells, so that no two jobs add to the same one.
 """
 
 from collections.abc import Iterator
@@ -27,12 +27,12 @@ class Variant(NamedTuple):
 
     @property
     def sums_in_scratch(self) -> bool:
-        """Whether sums are kept in float32 in the scratch memory until they are whole."""
+        """Whether sums are kept as float32 in the scratch memory until they are complete."""
         return self.scatters and self.dtype in dtypes.HALVES
 
 
 def kernel(variant: Variant) -> int:
-    """The address of `route(call, job)`."""
+    """Compiles the kernel, and returns the address of `pool(call, job)`."""
     return compiler.address(pool, variant)
 
 
@@ -47,9 +47,10 @@ def pool(variant: Variant, call: Int, job: Int) -> None:
 def _follow(
     variant: Variant, tile: Tile, plane: Int, ranges: list[tuple[Word, Word]]
 ) -> Iterator[tuple[Int, Int]]:
-    """For each element of these windows, its index and its winner's offset in the plane.
+    """Yields, for each element of these windows, its offset and its winner's offset in the plane.
 
-    That offset may be out of range. The axes are those of the forward pass, so targets are windows.
+    The winner's may be out of range. The axes are those of the forward pass, so targets are
+    windows.
     """
     (outer, middle, inner), channels = tile.axes, tile.channels
     winners, local = tile.buffer("indices", variant.winners), variant.winners == "uint8"
@@ -72,7 +73,7 @@ def _follow(
 
 
 def _plane_size(tile: Tile, after: int = -1) -> Word:
-    """The elements that the cells of the axes after axis `after` make up."""
+    """The number of elements in one plane, counting only the axes after axis `after`."""
     size = tile.channels
     for axis in tile.axes[after + 1 :]:
         size = axis.sources * size

@@ -1,6 +1,7 @@
-"""Weaves the same tile of several planes into one, so that the planes become channels.
+"""Interleaves the same tile of several planes, so that the planes become channels.
 
-This is what vectorises channels-first and few-channel inputs. A interleaved tile fits in the cache.
+This is what vectorises channels-first and few-channel inputs. An interleaved tile fits in the
+cache.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,13 +12,13 @@ from keras_pooling.ops.engines.numba.codegen.code import Int, Ints, Value, Word,
 from keras_pooling.ops.engines.numba.kernels.memory import Memory, View
 
 LANES = 16
-"""Planes in a interleaved tile: a cache line of float32."""
+"""The planes in an interleaved tile. In float32 they fill a cache line."""
 _BLOCK = 8
-"""The side of the square that `vectors.transpose` turns."""
+"""The side of the square that `vectors.transpose` transposes."""
 
 
 class Interleaver(NamedTuple):
-    """The elements from `first` to `stop` of `LANES` planes, and the tile for them."""
+    """Copies the elements from `first` to `stop` between `LANES` planes and one tile."""
 
     planes: View
     offsets: Ints
@@ -27,27 +28,23 @@ class Interleaver(NamedTuple):
     tile: View
 
     def _runs(self) -> Iterator[tuple[Int, Int, Int]]:
-        """Contiguous runs: the offset in a plane, the offset in the tile, and the length."""
+        """Yields each contiguous run's offset in a plane, its offset in the tile, and length."""
         (slab, row, cell), first = self.planes.strides, self.first
         depth, height, width = (b - a for a, b in zip(first, self.stop))
         length = width * cell
         whole_rows = length == row
-        length, height = (
-            code.select(whole_rows, length * height, length),
-            code.select(whole_rows, 1, height),
-        )
+        length = code.select(whole_rows, length * height, length)
+        height = code.select(whole_rows, 1, height)
         whole_slabs = whole_rows & (length == slab)
-        length, depth = (
-            code.select(whole_slabs, length * depth, length),
-            code.select(whole_slabs, 1, depth),
-        )
+        length = code.select(whole_slabs, length * depth, length)
+        depth = code.select(whole_slabs, 1, depth)
         for i in code.loop(0, depth):
             for j in code.loop(0, height):
                 at = (first[0] + i) * slab + (first[1] + j) * row + first[2] * cell
                 yield at, (i * height + j) * length * LANES, length
 
     def _blocks(self) -> Iterator[tuple[list[Int], list[Int], Int]]:
-        """Squares of elements: their rows in the planes, those in the tile, and the first lane."""
+        """Yields squares of elements: their rows in the planes and in the tile, and first lane."""
         for at, interleaved, length in self._runs():
             with code.either(length >= _BLOCK) as (long, short):
                 for size, branch in ((_BLOCK, long), (1, short)):
@@ -71,7 +68,7 @@ class Interleaver(NamedTuple):
                     tile.store(index, x, tile.dtype)
 
     def deinterleave(self, shifts: Ints, exact: bool) -> None:
-        """Each plane's indices grow by its entry of `shifts`."""
+        """Copies the tile to the planes, and adds each plane's entry of `shifts` to its indices."""
         for in_planes, in_tile, lane in self._blocks():
             for has_indices, (planes, tile) in enumerate(self._memories()):
                 for p, x in enumerate(_transposed(tile, in_tile, tile.dtype)):

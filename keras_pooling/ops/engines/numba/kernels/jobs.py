@@ -23,7 +23,7 @@ from keras_pooling.ops.engines.numba.kernels.memory import Memory
 
 @dataclasses.dataclass
 class _Computed:
-    """A table that needs no memory."""
+    """A table whose entries are computed instead of loaded."""
 
     entry: Callable[[Word], Word]
 
@@ -36,11 +36,9 @@ class TileAxis:
 
     def __init__(self, axis: Any, tables: Int, sample: Int, first: Int, stop: Int) -> None:
         self.first, self.stop = first, stop
-        self.sources, self.targets, self.index_stride = (
-            axis.sources,
-            axis.targets,
-            axis.index_stride,
-        )
+        self.sources = axis.sources
+        self.targets = axis.targets
+        self.index_stride = axis.index_stride
         self.dilation, self.period = axis.dilation, axis.period
         targets, windows = sample * axis.target_pitch, sample * axis.window_pitch
         self.start = Ints(tables + axis.start + 4 * targets, 32)
@@ -52,13 +50,13 @@ class TileAxis:
         return builder().load(builder().gep(self._scale, [code.raw(window)]))
 
     def at_full_size(self, axis: Any, transposed: bool) -> "TileAxis":
-        """The side of the whole axis, if the tables are those of a `tiles.ShortAxis`."""
+        """Presents the tables of a `tiles.ShortAxis` as those of the whole axis."""
 
         def windows_skipped(window: Word) -> Int:
             return code.minimum(code.maximum(0 - axis.alike_window + window, 0), axis.removed)
 
         def cells_skipped(cell: Word) -> Int:
-            """In windows' worth."""
+            """How many of the removed windows lie before this cell."""
             past = code.maximum(0 - axis.alike_cell + cell, 0)
             return code.minimum(past // code.maximum(axis.stride, 1), axis.removed)
 
@@ -80,16 +78,14 @@ class TileAxis:
     def as_identity(self) -> "TileAxis":
         """The axis as if it were not pooled: each target has one source, its own number."""
         axis: Any = copy.copy(self)
-        axis.start, axis.count, axis.index_stride = (
-            _Computed(lambda i: i),
-            _Computed(lambda _: 1),
-            0,
-        )
+        axis.start = _Computed(lambda i: i)
+        axis.count = _Computed(lambda _: 1)
+        axis.index_stride = 0
         axis.scale = lambda _: ir.DoubleType()(1)
         return axis
 
     def reach(self) -> tuple[Int, Int]:
-        """The range of the sources that the targets have."""
+        """The range of the sources that this tile's targets read."""
         low, high = Variable(self.sources), Variable(0)
         for target in code.loop(self.first, self.stop):
             start, count = self.start[target], self.count[target]
@@ -112,12 +108,12 @@ class Tile(NamedTuple):
     channels: Word
 
     def buffer(self, name: str, dtype: str, streams: bool = False) -> Memory:
-        """The call's "source", "target", "indices" or "cells"."""
+        """The call's buffer of this name: "source", "target", "indices" or "cells"."""
         return Memory(getattr(self.call, name), getattr(self.plan.sizes, name), dtype, streams)
 
 
 def tile_of(call_address: Int, job_address: Int, short_tables: bool, transposed: bool) -> Tile:
-    """Jobs count through the tiles of the last axis first, and through the samples last."""
+    """Finds a job's tile. Jobs count through the last axis first and through the samples last."""
     call, job = Record(records.Call, call_address), Record(records.Job, job_address)
     plan = Record(records.PlanRecord, call.plan).loaded()
     launch = Record(records.Launch, job.launch).loaded()

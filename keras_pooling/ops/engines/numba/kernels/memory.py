@@ -16,7 +16,7 @@ class Memory(NamedTuple):
 
     address: Int
     size: Int
-    """In bytes. Only `NUMBA_BOUNDSCHECK` has it looked at."""
+    """The size in bytes. It is checked only under `NUMBA_BOUNDSCHECK`."""
     dtype: str
     streams: bool = False
 
@@ -41,7 +41,7 @@ class Memory(NamedTuple):
 
 
 class View(NamedTuple):
-    """Values and perhaps their indices. Element `(i, j, k)` is at `offset + (i, j, k) . strides`."""
+    """Values, and their indices if they have any, on three strided axes."""
 
     values: Memory
     indices: Memory | None = None
@@ -52,12 +52,12 @@ class View(NamedTuple):
         return self.offset + i * self.strides[0] + j * self.strides[1]
 
     def boxed(self, offset: Word, sizes: Sequence[Word], channels: Word) -> "View":
-        """As a dense box with these sizes on the three axes."""
+        """Views the memory as a contiguous array with these sizes on the three axes."""
         row = sizes[2] * channels
         return self._replace(offset=offset, strides=(sizes[1] * row, row, channels))
 
     def holding(self, first: Sequence[Word], stop: Sequence[Word], channels: Word) -> "View":
-        """As a dense box of the elements from `first` to `stop` alone."""
+        """Views the memory as a contiguous array of just the elements from `first` to `stop`."""
         box = self.boxed(0, [b - a for a, b in zip(first, stop)], channels)
         return box._replace(offset=0 - box.row(first[0], first[1]) - first[2] * channels)
 

@@ -37,7 +37,7 @@ class AxisRecord(Structure):
     """int32: for each target, its first source and their number."""
     origin: int
     widths: int
-    """int32: for each window, its first cell and, if the table is derived, its number of cells."""
+    """int32: each window's first cell and, for a runtime table, its number of cells."""
     scale: int
     """float64: for each window, its divisor; backward, the reciprocal."""
     target_pitch: int
@@ -50,7 +50,7 @@ class AxisRecord(Structure):
     period: int
     """Targets this far apart have sources that are equal modulo `dilation`."""
     index_stride: int
-    """What an index counts for each cell of this axis."""
+    """How much a winner's index grows with each cell of this axis."""
     removed: int
     stride: int
     alike_window: int
@@ -86,20 +86,20 @@ class Launch(Structure):
     jobs: int
     cuts: Cuts
     planes: int
-    """For each sample. With `bands`, each band of a plane counts as one."""
+    """The planes of each sample. With `bands`, each band of a plane counts as one."""
     group: int
     bands: int
     source_shift: int
     target_shift: int
     index_shift: int
-    """From one band to the next."""
+    """How far these three move from one band to the next."""
     prefetch_lead: int
     prefetch_ratio: int
-    """The input is prefetched so many elements past the target's offset times this ratio."""
+    """The kernel prefetches the input at the target's offset times the ratio, plus the lead."""
     window: int
     interior_start: int
     interior_stop: int
-    """For vectors along rows, the last axis's window and its `tiles.interior`."""
+    """For vectors along rows: the last axis's window size, and its `tiles.interior`."""
     dilated_size: int
     """The most cells from a window's first to its last, on the first pooled axis."""
     rows: Region
@@ -141,11 +141,11 @@ class PlanRecord(Structure):
     tables: int
     known_bytes: int
     table_bytes: int
-    """The tables' address, how much of them is known in advance, and their whole size."""
+    """The tables' address, the bytes that are known in advance, and their bytes in all."""
     offsets: int
-    """For routing, a table with each one-byte winner's offset from its window's first cell."""
+    """For the index kernel: each one-byte winner's offset from its window's first cell."""
     scratch_bytes: int
-    """For each thread."""
+    """The scratch memory that each thread needs."""
     sizes: Sizes
 
 
@@ -156,9 +156,9 @@ class Call(Structure):
     source: int
     target: int
     indices: int
-    """The winners, read or written; for the slope of a norm, the norms."""
+    """The winners, read or written. For a norm's gradient it holds the norms."""
     cells: int
-    """For the slope of a norm, the input."""
+    """For a norm's gradient, the input of the forward pass."""
     runtime_tables: Addresses
     threads: int
     team: int

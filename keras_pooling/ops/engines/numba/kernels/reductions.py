@@ -1,7 +1,7 @@
 """What each primitive does with a vector of elements: `read`, `merge` and `write`.
 
-The loops are written in these three verbs alone, so each of them serves every primitive and type.
-A *index* is a number that names a cell. A maximum keeps the index of its winner.
+The loops use these three methods alone, so each loop serves every primitive and type. A maximum
+also keeps the index of its winner.
 """
 
 import math
@@ -21,7 +21,7 @@ class Format(NamedTuple):
     lanes: int
     values: str
     indices: str | None = None
-    """The types of both."""
+    """The types of the values and of the indices."""
     stride: int = 0
     channels: int = 0
     """Without a stride, the lanes are channels of one target. With one, they are neighbouring
@@ -44,11 +44,11 @@ class Tap(NamedTuple):
     weight: Value | None = None
     """A vector that `SumTranspose` multiplies by."""
     real: Word = 1
-    """0 for a repeat, which fills up an unrolled loop."""
+    """0 if the source is a repeat that only fills up an unrolled loop."""
     room: Word | None = None
-    """Backward along a row, the window's cells from the first lane's on."""
+    """Backward along a row: how many cells the window has left, from the first lane's on."""
     own: Value | None = None
-    """What `Reduction.own` gave for the target."""
+    """What `Reduction.own` has loaded for the target."""
 
 
 class Reduction:
@@ -81,7 +81,7 @@ class Reduction:
         return vectors.constant(self.form.values, self.width, value)
 
     def scales(self, scale: Value) -> Value:
-        """A float64 in every lane."""
+        """Converts a float64, and repeats it in every lane."""
         return vectors.splat(scale, "float64", self.form.values, self.width)
 
     def indices(self, cell_index: Word) -> Value:
@@ -93,11 +93,11 @@ class Reduction:
         return memory.load(index, self.order(), dtype)
 
     def own(self, cells: Memory, index: Word) -> Value | None:
-        """What a target needs of the input at its own position."""
+        """Loads what a target needs of the input at its own position. Only a norm needs any."""
         return None
 
     def later_stage(self) -> "Reduction":
-        """What merges the partial results of an earlier axis."""
+        """The reduction that merges the partial results of an earlier axis."""
         return self
 
     def empty(self, cell_index: Word = 0) -> Partial:
@@ -119,7 +119,7 @@ class Reduction:
         return Partial(x)
 
     def reread(self, view: View, index: Word) -> Partial:
-        """A partial result that `write` has stored."""
+        """Loads a partial result that `write` has stored."""
         indices = self.load(view.indices, index, self.form.indices) if view.indices else None
         return Partial(self.load(view.values, index, self.form.values), indices)
 
@@ -149,7 +149,7 @@ class Reduction:
         if target.indices and self.form.indices:
             found = b.sub(result.indices, self.indices(corner))
             if self.form.stride and target.indices.dtype != "uint8":
-                # Flat positions, which so far are those of the first lane.
+                # So far every lane has the first lane's flat position.
                 ahead = [place * self.form.stride for place in self.places]
                 found = b.add(found, vectors.literal(self.form.indices, ahead))
             target.indices.store(index, vectors.shuffle(found, found, lanes), self.form.indices)
@@ -186,7 +186,7 @@ class Maximum(Reduction):
     selects = True
 
     def empty(self, cell_index: Word = 0) -> Partial:
-        """It keeps `cell_index` until a cell beats the lowest value."""
+        """The result for no cells. It keeps `cell_index` until a cell beats the lowest value."""
         lowest = self.constant(dtypes.lowest(self.form.values))
         return Partial(lowest, self.indices(cell_index) if self.form.indices else None)
 

@@ -1,4 +1,4 @@
-"""Makes the tables that change from call to call, from a runtime table or from a seed.
+"""Writes the code that builds a call's own tables, from the caller's table or from a seed.
 
 The draws are those of `geometry/sampler.py`, bit for bit, and must stay so.
 """
@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
     rank: int
     draw: Draw | None
     transposes: bool
-    """Whether targets are cells."""
+    """Whether the tables are transposed, as the backward pass needs them."""
     scales: bool
 
 

@@ -28,7 +28,7 @@ def _slide(
     tile: Tile,
     final: bool,
 ) -> None:
-    """The windows of one axis, at about three merges a cell whatever their width.
+    """Reduces the windows of one axis, at about three merges a cell whatever their size.
 
     A window is a suffix of the cells before `pivot`, kept on a stack, joined to the run of cells
     after it. Nothing is ever subtracted, so no infinity, NaN or rounding error outlives its window.

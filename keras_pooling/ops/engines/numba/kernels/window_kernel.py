@@ -1,4 +1,4 @@
-"""The kernel in which every target gathers from its sources, so no two threads share a target."""
+"""The kernel that reduces windows. Each target reads its own sources, so threads share none."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 
 
 def kernel(variant: Variant) -> int:
-    """The address of `gather(call, job)`."""
+    """Compiles the kernel, and returns the address of `pool(call, job)`."""
     return compiler.address(pool, variant)
 
 

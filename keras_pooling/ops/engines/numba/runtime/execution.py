@@ -1,6 +1,6 @@
-"""Runs a plan with no Python: finds it memory, and shares its jobs among threads.
+"""Runs a plan with no Python: allocates its scratch memory, and shares its jobs among threads.
 
-The helper threads are native too. They sleep on the locks of Python's C API, which need no GIL and
+The worker threads are native too. They sleep on the locks of Python's C API, which need no GIL and
 exist on every platform.
 """
 
@@ -26,16 +26,16 @@ X86 = platform.machine().lower() in ("x86_64", "amd64")
 _STANDARD_FLOATS = 0x1F80
 """x86's MXCSR as a process starts: no flushing, no traps, and rounding to nearest."""
 _HUGE = 2**22
-"""Bytes from which on a result is worth huge pages."""
+"""A result of this many bytes or more asks for huge pages."""
 _IDLE, _RUNNING, _FINISHED = 0, 1, 2
 _LOOKS_FOR_WORK = 2**6
 _LOOKS_FOR_THE_END = 2**13
-"""How often a thread looks before it sleeps. A helper leaves its core to the framework at once; a
-caller waits some hundred microseconds, for the helper is on its last job."""
+"""How often a thread polls before it sleeps. A worker soon leaves its core to the framework. A
+caller polls for some hundred microseconds, since the worker is on its last job."""
 
 
 class Semaphore(Structure):
-    """What one thread sleeps on until another rings."""
+    """Lets one thread sleep until another signals it."""
 
     sleeping: int
     lock: int
@@ -77,7 +77,7 @@ def python_api(name: str, *arguments: int) -> int:
 
 
 def start_workers(wanted: int) -> None:
-    """Starts helpers until there are `wanted` threads with the caller, or the system refuses."""
+    """Starts workers until they and the caller are `wanted` threads, or the system refuses."""
     if _pool.size + 1 >= wanted:
         return
     serving = compiler.address(serve)
@@ -114,7 +114,7 @@ def _signal(semaphore: Record) -> None:
 
 
 def serve(address: Int) -> None:
-    """The life of a helper thread."""
+    """The main loop of a worker thread."""
     worker = Record(Worker, address)
     task = worker.address_of("task")
     with code.as_long_as(lambda: 1):
@@ -127,7 +127,7 @@ def serve(address: Int) -> None:
 
 
 def _share(call: Record, plan: Record, offers: Ints) -> None:
-    """Offers the call to idle helpers and joins in. One that wakes too late is not waited for."""
+    """Offers the call to idle workers, and works on it too. It does not wait for a late one."""
     pool, offered = Record(Pool, plan.pool), Variable(0)
     for number in code.loop(0, pool.size):
         worker = pool.workers[number]
@@ -151,7 +151,7 @@ def _recall(worker: Record, call: Record) -> None:
 
 
 def _ask_for_huge_pages(address: Int, size: Int) -> None:
-    """As NumPy does on Linux. Page faults on a fresh result can cost more than the pooling."""
+    """Does as NumPy on Linux, since page faults on a new result can cost more than the pooling."""
     if advice := getattr(mmap, "MADV_HUGEPAGE", None):
         with code.when((size >= _HUGE) & (address != 0)):
             first = (address + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
@@ -186,7 +186,7 @@ def execute(address: Int) -> Word:
 
 @contextlib.contextmanager
 def _standard_floats() -> Iterator[None]:
-    """TensorFlow's and XLA's threads flush denormals, which would make results depend on them."""
+    """Turns denormals on. TensorFlow's and XLA's threads flush them, which would change results."""
 
     def mxcsr(instruction: str, address: Int) -> None:
         slot = code.pointer(address, ir.IntType(8))

@@ -29,38 +29,39 @@ SMALL = 2**13
 """Below this many reads any loop is quick, so one plain kernel serves and spares compilations."""
 JOB = 2**16
 """The fewest elements that are worth waking a thread for. A job has up to `_JOB_RANGE` times as
-many, as long as that leaves `_JOBS` jobs to even out the threads."""
+many, as long as that leaves `_JOBS` jobs to balance the threads."""
 _JOB_RANGE, _JOBS = 8, 32
 INTERLEAVED_TILE = 2**16
 SEPARABLE_TILE = 2**16
 BAND = 2**16
-"""Elements in a tile, and in a band that routing zeroes. They are to stay in the second cache."""
+"""Elements in a tile, and in a band of the index kernel. They have to fit the L2 cache."""
 STREAMED = 2**23
-"""Bytes of a result from which on it would only push the input out of the cache."""
+"""A result of this many bytes is written past the cache, where it would only evict the input."""
 _VECTOR_BYTES, _MOST_LANES = 128, 64
-"""Several registers at a time hide the latency of a merge."""
+"""The widest vector. It fills several registers, which hides the latency of a merge."""
 _FEW_CHANNELS = 8
-"""Fewer do not fill a register, so vectors have to run across something else."""
+"""Fewer channels do not fill a register, so vectors have to run across something else."""
 _MOST_COLUMNS = 5
 """Wider windows are not unrolled."""
 _MOST_STRIDE = 4
-"""Beyond it, a vector along a row would load more than it is worth."""
+"""At a larger stride, a vector along a row would discard most of what it loads."""
 _SHORTEST_RUN = 256
 """Elements of a row that a tile should keep together."""
 _LEAD = 1024
 """Elements that are prefetched beyond the rows that a window needs."""
 _FARTHEST_PREFETCH = 2**17
-"""In bytes."""
+"""The prefetch reaches at most this many bytes ahead."""
 _SEPARABLE_READ, _SEPARABLE_WRITE = 5, 5
 """What the separable loop spends on each source and target of an axis, in plain reads."""
 _RING_COST = 4
-"""What a trip through the ring costs a target, in plain reads."""
+"""What storing a target in the ring buffer and loading it again costs, in plain reads."""
 _END_COST = 32
 """Along a row, an element at an end costs as much as this many in the interior."""
 _FOLLOWING_COST, _FOLLOWING_CHANNELS = 1.2, 16
-"""Following a winner costs as much as so many vector reads. With fewer channels it always pays."""
+"""Following one winner costs as much as this many vector reads. With fewer channels than the second
+number, it is always the faster way."""
 _INTERLEAVED_SCRATCH, _INTERLEAVED_SHARE = 2**21, 64
-"""A thread's interleaved tiles may take this many bytes, or one part in so many of a large input."""
+"""A thread's interleaved tiles may take this many bytes, or one 64th of a large input."""
 
 Variant: TypeAlias = window_kernel.Variant | index_kernel.Variant
 
@@ -121,7 +122,7 @@ def _follows_winners(problem: Problem) -> bool:
 
 
 def _buffered_reads(problem: Problem, axes: Sequence[AxisMap]) -> float:
-    """What the staged loop costs in the unit of `Problem.reads`; infinity if it cannot serve."""
+    """The buffered loop's cost, in the unit of `Problem.reads`; infinity if it cannot serve."""
     outer, windows = axes[0], problem.windows
     serves = problem.primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
     if problem.small or not serves or windows.rank == 1 or outer.dilation > 1:
@@ -149,7 +150,7 @@ def _variant(
     separable: bool,
     interleaved: bool = False,
 ) -> window_kernel.Variant:
-    """The types and the unrolling, for at most `lanes` lanes."""
+    """Chooses the kernel's types and its unrolling, for at most `lanes` lanes."""
     primitive, dtype, windows = problem.primitive, problem.dtype, problem.windows
     op = kernel_layout.operation(primitive, windows, dtype)
     values, indices = dtypes.widened(dtype), None
@@ -163,7 +164,7 @@ def _variant(
     elif interleaved and dtypes.itemsize(values) < 4:  # blocks are transposed as 32-bit lanes
         values = "int32"
     if primitive is Primitive.ARGMAX or primitive is Primitive.SCATTER_ADD:
-        # Labels as wide as the values share their masks.
+        # Indices that are as wide as the values can share their comparison masks.
         narrow = primitive is Primitive.ARGMAX and dtypes.itemsize(values) == 1
         indices = "int32" if windows.local and not narrow else windows.winner_dtype
     if not interleaved:
@@ -206,7 +207,7 @@ def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
 
 
 def _along_rows(problem: Problem, axes: list[AxisMap]) -> Choice | None:
-    """Vectors of neighbouring targets, for regular windows on rows that are long enough."""
+    """Runs vectors along a row, if the windows are regular and the rows are long enough."""
     axis, channels = problem.windows.axes[-1], problem.layout.channels
     rule = axis.rule
     if not isinstance(rule, Sliding) or rule.stride > _MOST_STRIDE:
@@ -231,8 +232,8 @@ def _along_rows(problem: Problem, axes: list[AxisMap]) -> Choice | None:
 
 
 def _interleaved(problem: Problem, axes: list[AxisMap], separable: bool) -> Choice | None:
-    """Vectors across planes. Too few planes are cut into bands, which stand in for them."""
-    if problem.primitive is Primitive.NORM_GRADIENT:  # it has three operands, and a loom takes two
+    """Runs vectors across planes. If there are too few, bands of a plane stand in for planes."""
+    if problem.primitive is Primitive.NORM_GRADIENT:  # interleaving takes only two operands
         return None
     planes, channels = problem.layout.planes, problem.layout.channels
     plenty = planes >= 4 * interleaving.LANES  # then the last group's spare lanes hardly count
@@ -365,11 +366,9 @@ def _lay_out(launch: Launch, needs: dict[str, _RegionSize]) -> None:
 
 
 def _index_choice(problem: Problem) -> Choice:
-    windows, channels, scatters = (
-        problem.windows,
-        problem.layout.channels,
-        problem.primitive.backward,
-    )
+    windows = problem.windows
+    channels = problem.layout.channels
+    scatters = problem.primitive.backward
     axes, slot = tiles.axis_maps(windows, backward=False), tiles.SLOTS[windows.rank][0]
     assert problem.indices
     variant = index_kernel.Variant(
@@ -380,8 +379,8 @@ def _index_choice(problem: Problem) -> Choice:
     slab = math.prod(lengths[slot + 1 :]) * channels
     length = max(BAND // slab, 1)
     if scatters:
-        # Windows on an edge are visited twice. And padding puts dilated windows out of order, but
-        # only within the first band.
+        # A window on a band's edge is visited twice, so bands have to be several windows long.
+        # Padding puts dilated windows out of order, but only within the first band.
         dilation = axes[slot].dilation
         length = max(length, 4 * (dilated_size - 1), dilated_size + dilation if dilation > 1 else 0)
     lengths[slot] = min(length, lengths[slot])

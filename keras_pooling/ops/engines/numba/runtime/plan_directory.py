@@ -95,7 +95,7 @@ def name_of(
     results: Sequence[str],
     runtime_tables: int,
 ) -> int:
-    """The same in every process, so that a framework may keep its program on disk."""
+    """Returns a name that is the same in every process, so that programs can be cached on disk."""
     named = _Named(
         primitive, windows.without_dynamic_sizes(), tuple(types), tuple(results), runtime_tables
     )
@@ -212,7 +212,7 @@ def _ordered_entry(directory: Record, key: Int) -> Int:
 
 
 class Request:
-    """Writes the part of a handler that no framework changes."""
+    """Writes the part of a handler that is the same for every framework."""
 
     def __init__(self, name: Int) -> None:
         self._key, self._length = code.stack_words(_KEY_WORDS), Variable(0)
@@ -222,7 +222,7 @@ class Request:
         self.add(name)
 
     def add(self, word: Word) -> None:
-        """Adds to the key. One that is too long ends wrong, and no plan fits it."""
+        """Appends a word to the key. A key that overflows is garbled, and matches no plan."""
         Ints(self._key)[code.minimum(self._length.get(), _KEY_WORDS - 1)] = word
         self._length.add(1)
 
@@ -241,7 +241,7 @@ class Request:
 
     @contextlib.contextmanager
     def entry(self, fail: Callable[[Int], None]) -> Iterator[Record]:
-        """The code inside runs if there is a plan. Otherwise `fail` is given a message."""
+        """Looks up the plan. The code inside runs if there is one; otherwise `fail` is called."""
         directory = Record(_Directory, code.address_of("keras_pooling_directory"))
         code.atomic("add", directory.address_of("users"), 1)
         entries = Ints(code.atomic_load(directory.address_of("entries")))

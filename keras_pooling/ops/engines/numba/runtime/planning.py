@@ -25,13 +25,13 @@ Shape = tuple[int, ...]
 
 
 class _Tables:
-    """A plan's tables, end to end: first those that are known, then room for derived ones."""
+    """A plan's tables, end to end: first those that are known, then room for the runtime ones."""
 
     def __init__(self) -> None:
         self.known, self.size = bytearray(), 0
 
     def reserve(self, count: int, dtype: str) -> int:
-        """Returns the offset. Every table starts on a whole word."""
+        """Reserves room for a table, on a whole word, and returns its offset."""
         offset = self.size
         self.size += math.ceil(count * dtypes.itemsize(dtype) / 8) * 8
         return offset
@@ -52,7 +52,7 @@ class Plan:
         shapes: Sequence[Shape],
         types: Sequence[str],
     ) -> None:
-        """`shapes` are those of the operands and the runtime tables, `types` those of the operands."""
+        """`shapes` has the operands and then the runtime tables; `types` has the operands."""
         operands, runtime_tables = primitive.split(shapes)
         samples = primitives.check(primitive, windows, operands, runtime_tables)
         self.shape, self.types = primitives.results(primitive, windows, operands[0], types[0])
@@ -110,14 +110,12 @@ class Plan:
             record.offsets = tables.add(_winner_offsets(problem), "int64")
         for slot, axis in enumerate(choice.axes):
             entry = record.axes[slot]
-            entry.sources, entry.targets, entry.index_stride = (
-                axis.sources,
-                axis.targets,
-                axis.index_stride,
-            )
+            entry.sources = axis.sources
+            entry.targets = axis.targets
+            entry.index_stride = axis.index_stride
             entry.dilation, entry.period = axis.dilation, axis.period
             if axis.table is not None:
-                # A divisor of the whole box goes on the last axis alone.
+                # One divisor for the whole window is applied on the last axis alone.
                 divisor = windows.divisor and (windows.divisor if slot == 2 else 1)
                 _add_known(entry, tables, axis, transposes, scales, divisor)
         record.known_bytes = tables.size

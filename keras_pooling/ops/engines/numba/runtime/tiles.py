@@ -13,11 +13,11 @@ from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
 SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 """A kernel always has three axes. These are the pooled ones, for each rank."""
 LONG_AXIS = 2**14
-"""Cells from which on a regular axis is folded."""
+"""A regular axis of this many cells or more gets the table of a shorter one."""
 _MOST_GROWTH = 1.35
-"""A tile is not halved if its neighbours would then read the same sources so much more often."""
+"""A tile is not halved if that makes each source be read this many times as often."""
 _ROW_BIAS = 0.05
-"""All else being equal, rows stay long."""
+"""A small penalty for halving the last axis, so that rows stay long where all else is equal."""
 
 
 class ShortAxis(NamedTuple):
@@ -29,7 +29,7 @@ class ShortAxis(NamedTuple):
     stride: int = 0
     window: int = 0
     cell: int = 0
-    """A window, and the first of `stride` cells, whose entries serve for the missing ones."""
+    """The window, and the first of `stride` cells, whose entries serve for the missing ones."""
 
     def start(self, window: int) -> int:
         skipped = min(max(window - self.window, 0), self.removed)
@@ -40,7 +40,7 @@ def shorten(axis: Axis) -> ShortAxis:
     rule = axis.rule
     if not isinstance(rule, Sliding) or axis.input_size < LONG_AXIS:
         return ShortAxis(axis)
-    # So many windows from either end, neither a window nor one that it overlaps is clipped.
+    # This many windows from either end, neither a window nor one that it overlaps is clipped.
     margin = 2 * math.ceil(rule.dilated_size / rule.stride) + 1
     removed = axis.output_size - 2 * margin - 1
     if removed <= 0:
@@ -57,14 +57,14 @@ class AxisMap(NamedTuple):
     sources: int = 1
     targets: int = 1
     window_size: int = 1
-    """No target has more sources."""
+    """The most sources that any target has."""
     dilation: int = 1
     period: int = 1
     index_stride: int = 0
     table: Table | None = Table(*np.array([[0], [1], [1]], np.int32))
-    """None if each call derives it."""
+    """None for a runtime table."""
     axis: Axis | None = None
-    """None for one that is not pooled."""
+    """None for an axis that is not pooled."""
     shortened: ShortAxis | None = None
     """Set for an axis with a rule. The table is that of its short axis."""
 
@@ -85,9 +85,8 @@ def axis_maps(windows: Windows, backward: bool) -> list[AxisMap]:
                 else (axis.transposed(), None)
             )
         window_size = int(table.count.max()) if table else seen.window_size or seen.input_size
-        sources, targets = (
-            (axis.output_size, axis.input_size) if backward else (axis.input_size, axis.output_size)
-        )
+        sizes = axis.input_size, axis.output_size
+        sources, targets = sizes[::-1] if backward else sizes
         made[slot] = AxisMap(
             sources,
             targets,
@@ -103,7 +102,7 @@ def axis_maps(windows: Windows, backward: bool) -> list[AxisMap]:
 
 
 def cells_held(axis: Axis) -> int:
-    """The sum of the windows' sizes; for a listed axis, a bound on it."""
+    """The sum of the windows' sizes; for a runtime table, a bound on it."""
     if axis.rule is None:
         return axis.output_size * (axis.window_size or 1)
     shortened = shorten(axis)
@@ -125,12 +124,9 @@ def longest_reach(axis: AxisMap, first: int, stop: int, length: int, backward: b
     if axis.shortened and axis.shortened.removed:
         assert axis.axis and axis.axis.dilated_size
         stride, dilated_size = axis.shortened.stride, axis.axis.dilated_size
-        reach = (
-            (length + dilated_size) // stride + 1
-            if backward
-            else (length - 1) * stride + dilated_size
-        )
-        return min(reach, axis.sources)
+        if backward:
+            return min((length + dilated_size) // stride + 1, axis.sources)
+        return min((length - 1) * stride + dilated_size, axis.sources)
     start, count = axis.table.start[first:stop], axis.table.count[first:stop]
     edges = np.arange(0, stop - first, length)
     low = np.minimum.reduceat(np.where(count > 0, start, axis.sources), edges)
@@ -168,9 +164,10 @@ def _unclipped(axis: Axis) -> tuple[int, int]:
 
 
 def interior(axis: Axis, backward: bool) -> range:
-    """The targets that have the same taps, shifted, as those a stride of the range away.
+    """The targets that no end of the axis affects, which one vector along a row can serve.
 
-    It is empty unless the windows are regular and undilated.
+    Targets that are the range's step apart have the same taps, shifted. The range is empty unless
+    the windows are regular and undilated.
     """
     rule = axis.rule
     if not isinstance(rule, Sliding) or rule.dilation > 1:

@@ -1,0 +1,129 @@
+"""The three converters on generated models: each is right, or refuses by a layer's name.
+
+One seed gives the same model and weights with Keras's pooling and with ours. The second is the
+reference wherever a mask reaches a pooling; `test_masking.py` checks it against NumPy.
+"""
+
+import random
+import re
+
+import keras
+import numpy as np
+import pytest
+
+from keras_pooling import from_keras, layers, replace_layers, to_keras
+from keras_pooling.models.traversal import layers_within
+from tests.keras.catalogue import QUICKEST, tied
+from tests.keras.test_converting import assert_same, outputs
+from tests.keras.test_copying import NoConfig, Scale, Tied
+
+WIDTH, MODELS = 3, 12
+PADDED = [tied((3, steps, WIDTH), steps) / 4 for steps in (16, 11)]
+PADDED[0][1, 9:], PADDED[1][2, :4] = 0, 0
+
+
+class Generator:
+    def __init__(self, seed, module):
+        keras.utils.set_random_seed(seed)
+        self.random, self.module, self.made = random.Random(seed), module, []
+        self.masked = self.random.random() < 0.3
+        self.policy = "mixed_float16" if self.random.random() < 0.25 else "float32"
+
+    def layer(self, depth):
+        """A layer that keeps the number of channels, and takes any number of steps."""
+        pick, stock, options = self.random.choice, keras.layers, {"dtype": self.policy}
+        if self.made and self.random.random() < 0.15:
+            return pick(self.made)
+        kinds = [
+            lambda: self.module.MaxPooling1D(pick([2, 3]), pick([1, 2]), "same", **options),
+            lambda: self.module.AveragePooling1D(3, 1, "same", **options),
+            lambda: stock.Dense(WIDTH, pick([None, "tanh", lambda x: x / 2]), **options),
+            lambda: stock.TimeDistributed(stock.Dense(WIDTH, **options), **options),
+            lambda: stock.BatchNormalization(moving_mean_initializer="random_normal", **options),
+            lambda: stock.Lambda(lambda x: x + 1, **options),
+            lambda: Scale(pick([2.0, -1.0]), **options),
+        ]
+        if self.random.random() < 0.02:
+            kinds = [lambda: stock.Dense(WIDTH, bias_regularizer=NoConfig(), **options)]
+        made = pick(kinds + [lambda: self.nested(depth + 1)] * (2 if depth < 2 else 0))()
+        self.made.append(made)
+        return made
+
+    def nested(self, depth):
+        x, kind = keras.Input((None, WIDTH)), self.random.choice(["Sequential", "tie", "graph"])
+        if kind == "Sequential":
+            stack = {id(layer): layer for layer in (self.layer(depth), self.layer(depth))}
+            return keras.Sequential([x, *stack.values()])
+        if kind == "tie":
+            dense = keras.layers.Dense(WIDTH)
+            return keras.Model(x, Tied(dense)(self.layer(depth)(dense(x))))
+        return keras.Model(x, self.layer(depth)(self.layer(depth)(x)))
+
+    def model(self):
+        inputs, ends = [keras.Input(x.shape[1:]) for x in PADDED], []
+        for x in inputs:
+            x = keras.Sequential([keras.layers.Masking()])(x) if self.masked else x
+            for _ in range(self.random.randint(1, 3)):
+                x = self.layer(0)(x)
+            head = self.random.choice(["GlobalAveragePooling1D", "GlobalMaxPooling1D"])
+            ends.append(getattr(self.module, head)(dtype=self.policy)(x))
+        model = keras.Model(inputs, ends)
+        for part in (*self.made, *model.weights):
+            part.trainable = part.trainable and self.random.random() > 0.15
+        return model
+
+
+def state(model):
+    weights = [(np.array(v.numpy()).tobytes(), v.trainable) for v in model.weights]
+    return weights, len(model.trainable_weights), {layer.name for layer in model.layers}
+
+
+def equivalent(layer):
+    if type(layer) is keras.layers.MaxPooling1D:
+        return keras.layers.MaxPooling1D.from_config(layer.get_config())
+    return None
+
+
+CONVERTERS = {
+    "from_keras": (keras.layers, layers, lambda m, **k: from_keras(m, include_global=True, **k)),
+    "to_keras": (layers, layers, to_keras),
+    "replace_layers": (
+        keras.layers,
+        keras.layers,
+        lambda m, **k: replace_layers(m, equivalent, **k),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+@pytest.mark.parametrize("name", CONVERTERS)
+def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
+    source, reference, convert = CONVERTERS[name]
+    first = 100 * ["jax", "tensorflow", "torch"].index(keras.backend.backend())
+    converted = 0
+    for seed in range(first, first + MODELS):
+        generator = Generator(seed, source)
+        model, share = generator.model(), seed % 3 == 0
+        before = state(model)
+        try:
+            made = convert(model, share_weights=share)
+        except ValueError as error:
+            named = re.match(r"Layer '(\w+)'.*(share_weights=True|without the mask)", str(error))
+            assert named and named[1] in {layer.name for layer in layers_within(model)}, seed
+            assert generator.masked or not share, seed
+            continue
+        finally:
+            assert state(model) == before, seed
+        converted += 1
+        weights, trainable, names = state(made)
+        assert (sorted(weights), trainable) == (sorted(before[0]), before[1]), seed
+        assert names >= before[2], seed
+        assert {*map(id, made.weights)} & {*map(id, model.weights)} == (
+            {*map(id, model.weights)} if share else set()
+        )
+        same = Generator(seed, reference).model()
+        same.set_weights(model.get_weights())
+        found, wanted = (outputs(QUICKEST.compiled(each), PADDED) for each in (made, same))
+        assert_same(found, wanted, 1e-5 if generator.policy == "float32" else 2e-2)
+    # A mask that reaches a maximum or a window rules a twin out, and three models in ten have one.
+    assert converted >= (0.6 if name == "to_keras" else 0.8) * MODELS
