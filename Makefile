@@ -37,6 +37,12 @@ UV := $(BIN)/uv --quiet
 	$(UV) pip install --python .venv-oldest --requirement $@.txt --editable . hypothesis pytest
 	touch $@
 
+.venv-exports/tools: pyproject.toml | .venv/dev
+	$(UV) venv --allow-existing --python $(BIN)/python .venv-exports
+	$(BIN)/pip --python .venv-exports install --quiet --no-deps --no-compile torch==2.13.0
+	$(UV) pip install --python .venv-exports --editable '.[torch]' coremltools litert-torch pytest
+	touch $@
+
 .venv-newest-python:
 	micromamba create --quiet --yes --channel conda-forge --prefix ./$@ python=$(NEWEST_PYTHON)
 
@@ -55,6 +61,9 @@ test-bare: .venv/dev .venv-newest-python
 
 test-platforms: .venv/dev
 	$(BIN)/python -m tests.platforms
+
+test-exports: .venv-exports/tools
+	KERAS_BACKEND=torch .venv-exports/bin/python -m pytest tests/keras/export/third_party.py
 
 test-applications: .venv/dev
 	$(BIN)/python -m tests.applications

@@ -154,7 +154,7 @@ model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Conv2D(8, 3), p
 model.compile("sgd", "mse")
 with mock.patch.object(cuda, "run", side_effect=cuda.run) as spy:
     losses = model.fit(x, np.full((64, 1), 3.0), epochs=10, verbose=0).history["loss"]
-assert {"ARGMAX", "PLACE"} <= {call.args[0].name for call in spy.call_args_list}
+assert {"ARGMAX", "SCATTER_ADD"} <= {call.args[0].name for call in spy.call_args_list}
 assert losses[-1] < losses[0] / 2, losses
 """
 

@@ -125,7 +125,11 @@ class DeferredMask(keras.Operation):
 
 
 class WindowPooling(SpatialPooling):
-    """A layer that gives one value per window. In 1-D it takes a mask and passes one on."""
+    """A layer that gives one value per window. In 1-D it takes a mask and passes one on.
+
+    A subclass sets `_keywords`, and `_selects` if it takes maxima. It defines `_output_sizes`,
+    `_bound` and `_known_windows`. Each of its ranks is a `@saveable` subclass that sets `rank`.
+    """
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)

@@ -146,7 +146,8 @@ def exported(model, folder):
     import tensorflow as tf
 
     model.export(folder / "model", verbose=False)
-    return tf.saved_model.load(folder / "model").serve(X)
+    loaded = tf.saved_model.load(folder / "model")
+    return loaded.serve(X)
 
 
 @pytest.mark.parametrize("restore", [by_assignment, by_the_backends_checkpoint])

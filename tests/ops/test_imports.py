@@ -42,7 +42,8 @@ def test_importing_the_model_functions_uses_up_none_of_the_names_of_keras():
 import keras, keras_pooling
 keras_pooling.ensemble, keras_pooling.to_keras
 x = keras.Input(())
-print(x.name, keras.Model(x, keras.layers.Identity()(x)).name)
+model = keras.Model(x, keras.layers.Identity()(x))
+print(model.layers[0].name, model.name)
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert said.split() == ["input_layer", "functional"]

@@ -93,10 +93,11 @@ def test_a_small_model_runs_the_kernels_under_inductor():
     noted = []
     with spies.kernel_runs(lambda primitive: noted.append(primitive.name)):
         torch.testing.assert_close(results(torch.compile(model, fullgraph=True)), wanted)
-    assert noted == ["ARGMAX", "ARGMAX", "SUM", "NORM", "NORM_SLOPE", "SPREAD", "PLACE", "PLACE"]
+    backward = ["NORM_GRADIENT", "SUM_TRANSPOSE", "SCATTER_ADD", "SCATTER_ADD"]
+    assert noted == ["ARGMAX", "ARGMAX", "SUM", "NORM", *backward]
 
 
-def test_inductor_compiles_tables_and_the_sampler_at_open_sizes():
+def test_inductor_compiles_tables_and_the_sampler_at_dynamic_sizes():
     def model(x):
         drawn = ops.fractional_average_pool(x.detach(), output_size=4, seed=1)
         return ops.max_pool(x, 300, padding="same"), drawn

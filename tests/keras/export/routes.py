@@ -52,7 +52,8 @@ def saved_model(folder, model, inputs):
     import tensorflow as tf
 
     model.export(folder / "model", verbose=False)
-    return tf.saved_model.load(folder / "model").serve(inputs)
+    loaded = tf.saved_model.load(folder / "model")
+    return loaded.serve(inputs)
 
 
 def onnx(folder, model, inputs):

@@ -1,0 +1,27 @@
+"""The routes from torch whose tools conflict with the `dev` extra. `make test-exports` runs them."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.keras.export import routes
+
+
+def litert_from_torch(folder, model, inputs):
+    from ai_edge_litert.interpreter import Interpreter
+
+    model.export(folder / "model.tflite", format="litert", verbose=False)
+    runner = Interpreter(str(folder / "model.tflite")).get_signature_runner()
+    names, results = sorted(runner.get_input_details()), []
+    for sample in zip(*inputs):  # this route fixes the batch size at 1
+        results.append(runner(**{name: x[None] for name, x in zip(names, sample, strict=True)}))
+    return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+
+
+def core_ml(folder, model, inputs):
+    """It only converts, since Core ML runs on Apple's systems alone."""
+    import coremltools
+
+    program = torch.export.export(model, ([*map(torch.tensor, inputs)],))
+    converted = coremltools.convert(program.run_decompositions({}))
+    assert len(converted.get_spec().description.output) == len(model.outputs)
