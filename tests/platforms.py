@@ -64,6 +64,7 @@ def variables(folder, platform):
         found["WINEPREFIX"], found["WINEDEBUG"] = str(folder / "wine"), "-all"
         found["WINEDLLOVERRIDES"] = f"{WINDOWS_RUNTIME}=n,b"
         found["WINEPATH"] = str(folder / "python" / "Library" / "bin")
+        found["KMP_AFFINITY"] = "disabled"  # torch's OpenMP would call a function that Wine lacks
     return found
 
 

@@ -112,7 +112,7 @@ def test_unseeded_calls_draw_afresh(adapter):
     assert one != other
 
 
-def test_unseeded_calls_draw_afresh_in_open_and_compiled_graphs():
+def test_unseeded_calls_draw_afresh_in_dynamic_and_compiled_graphs():
     def opened(function):
         return tf.function(function, [tf.TensorSpec((1, None, None, 1))], autograph=False)
 

@@ -1,4 +1,4 @@
-"""Every op under each framework's other modes: traces, open sizes, sharding and recomputation."""
+"""Every op under each framework's other modes: traces, dynamic sizes, sharding, recomputation."""
 
 import dataclasses
 import os

@@ -137,6 +137,6 @@ def test_an_unknown_rank_is_refused():
 
 @pytest.mark.parametrize("name", ["numba", "portable"])
 @pytest.mark.parametrize(("op", "options"), [CALLS[i] for i in (0, 3, 6)])
-def test_an_empty_batch_on_an_open_graph(op, options, name):
+def test_an_empty_batch_at_dynamic_sizes(op, options, name):
     with keras_pooling.use_engine(name):
         check(Case(op, np.ones((0, 9, 8, 3), "float32"), options), OneGraph(-1))

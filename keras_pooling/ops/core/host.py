@@ -139,7 +139,7 @@ class NumPyLike(Arrays):
         return self.module.min(x, axis)
 
     def cumsum(self, x: Array) -> Array:
-        return self.module.cumsum(x, -1)
+        return self.module.cumsum(x, axis=-1)  # jax2onnx leaves a `cumsum` that needs the keyword
 
     def sort(self, x: Array) -> Array:
         return self.module.sort(x, -1)

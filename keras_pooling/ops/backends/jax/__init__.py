@@ -50,5 +50,5 @@ def _run(
     if not route.final:
         return derivatives.apply(*args, requested=route.engine, kind=primitive, windows=windows)
     if xp.context.obstacle or not windows.static:  # our derivative rules cannot be attached
-        return stock.run(primitive, windows, *primitive.split(args))
-    return derivatives.apply_portable(primitive, windows, *primitive.split(args))
+        return stock.run(xp, primitive, windows, *primitive.split(args))
+    return derivatives.apply_portable(xp, primitive, windows, *primitive.split(args))

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_pooling.ops import engines, routing
 from keras_pooling.ops.backends.jax import context, stock, unstable
+from keras_pooling.ops.backends.jax.namespace import JaxArrays
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
@@ -30,9 +31,10 @@ def lowered(
     if not windows.static:
         raise refusal("inputs", "needs fixed spatial sizes for this pooling on JAX", x.shape)
     work = routing.Work(x.dtype.name, kind, windows)
-    engine = routing.decide(context.of_program(program), work, requested).engine
+    xp = JaxArrays(jax.numpy, context.of_program(program))
+    engine = routing.decide(xp.context, work, requested).engine
     if engine == "portable":
-        return lambda *args: stock.run(kind, windows, *kind.split(args))
+        return lambda *args: stock.run(xp, kind, windows, *kind.split(args))
     if engine == "numba":
         from keras_pooling.ops.backends.jax import native
 

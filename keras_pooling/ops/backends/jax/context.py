@@ -37,12 +37,13 @@ def of_call(x: Array | None) -> Context:
     """The facts as an op sees them. Even a call on a concrete array may end up in a program."""
     if x is not None and not isinstance(x, jax.core.Tracer):
         return of_array(x)._replace(provisional=True)
-    exported = caller() in (Caller.ONNX_EXPORTER, Caller.JAX2TF)
+    who = caller()
     return Context(
         "JAX",
         _platform(jax.local_devices()[0]),
-        Mode.EXPORTABLE if exported else Mode.COMPILED,
+        Mode.EXPORTABLE if who in (Caller.ONNX_EXPORTER, Caller.JAX2TF) else Mode.COMPILED,
         gpus=_gpus(jax.local_devices()),
+        for_onnx=who is Caller.ONNX_EXPORTER,
         provisional=True,
         obstacle=unstable.obstacle(),
     )

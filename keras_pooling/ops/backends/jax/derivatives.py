@@ -17,7 +17,7 @@ from keras_pooling.ops.backends.jax import buffers, context, stock, unstable
 from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.arguments import refusal
-from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
@@ -29,18 +29,22 @@ def apply(*args: Array, **params: Any) -> Sequence[Array]:
 
 
 def apply_portable(
-    kind: Primitive, windows: Windows, operands: Sequence[Array], runtime_tables: Sequence[Array]
+    xp: Arrays,
+    kind: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     """Traces stock ops alone, for tools that read a jaxpr. A derivative may hold our primitive."""
-    if portable.has_plain_gradient(JAX, windows) or kind.is_norm:
-        return stock.run(kind, windows, operands, runtime_tables)
+    if portable.has_plain_gradient(xp, windows) or kind.is_norm:
+        return stock.run(xp, kind, windows, operands, runtime_tables)
 
     # `custom_jvp` traces its arguments, which would put the sampler of known regions in the graph.
     known = runtime_tables if all(isinstance(a, np.ndarray) for a in runtime_tables) else ()
 
     @jax.custom_jvp
     def pool(x: Array, *runtime_tables: Array) -> Sequence[Array]:
-        return list(stock.run(kind, windows, [x], known or runtime_tables))
+        return list(stock.run(xp, kind, windows, [x], known or runtime_tables))
 
     by_rules = functools.partial(apply, requested="portable", kind=kind, windows=windows)
     pool.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(by_rules(*a)), args, tangents))
@@ -99,7 +103,9 @@ def _norm_jvp(
         made = apply(*args, kind=kind, **params)
         return made, apply(*tangents, *made, *args, kind=Primitive.NORM_TANGENT, **params)
     dense = [jax.numpy.zeros_like(x) if unstable.is_zero(t) else t for x, t in zip(args, tangents)]
-    return jax.jvp(lambda *args: stock.run(kind, params["windows"], args, ()), args, tuple(dense))
+    return jax.jvp(
+        lambda *args: stock.run(JAX, kind, params["windows"], args, ()), args, tuple(dense)
+    )
 
 
 def _transpose(

@@ -12,6 +12,7 @@ from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
+from keras_pooling.ops.geometry.tables import along
 
 
 def _available(dtype: str) -> np.dtype:
@@ -77,6 +78,13 @@ class JaxArrays(NumPyLike):
         return jax.lax.slice_in_dim(x, first, first + (count - 1) * every + 1, every, axis)
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
+        if self.context.for_onnx and type(n := x.shape[axis]) is int:
+            # jax2onnx cannot pad an array whose batch size is symbolic.
+            cells = np.arange(-before, n + after, dtype=np.int32)
+            real = along(self, (cells >= 0) & (cells < n), axis, x.ndim)
+            return jnp.where(
+                real, self.take(x, cells.clip(0, n - 1), axis), np.array(value, x.dtype)
+            )
         amounts = [(before, after, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
         return jax.lax.pad(x, np.array(value, x.dtype), amounts)
 
@@ -103,4 +111,4 @@ class JaxArrays(NumPyLike):
 
 
 JAX = JaxArrays(jnp, Context("JAX"))
-"""For code that is given no namespace. On JAX, the forms of the ops are the same in any context."""
+"""For the derivative and batching rules, which JAX calls with no context."""

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import jax
 
-from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
@@ -15,21 +14,20 @@ from keras_pooling.ops.geometry.tables import divided, tables_of
 
 
 def run(
+    xp: Arrays,
     primitive: Primitive,
     windows: Windows,
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    wide = portable.has_plain_gradient(JAX, windows) and not portable.transposes_by_slices(
-        JAX, windows
-    )
-    if primitive is Primitive.SUM_TRANSPOSE and wide:
-        return [_sum_transpose(operands[0], windows, runtime_tables)]
+    sliced = primitive is Primitive.SUM_TRANSPOSE and portable.has_plain_gradient(xp, windows)
+    if sliced and not portable.transposes_by_slices(xp, windows):
+        return [_sum_transpose(xp, operands[0], windows, runtime_tables)]
     if primitive in (Primitive.NORM_GRADIENT, Primitive.NORM_TANGENT):
         linear, _, x = operands
 
         def norms(x: Array) -> Array:
-            return run(Primitive.NORM, windows, [x], ())[0]
+            return run(xp, Primitive.NORM, windows, [x], ())[0]
 
         if primitive is Primitive.NORM_TANGENT:
             return [jax.jvp(norms, (x,), (linear,))[1]]
@@ -37,22 +35,26 @@ def run(
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
     if primitive is Primitive.SUM and (axes := stock_windows.explicit(windows)):
-        return [_average(operands[0], windows, axes)]
-    return portable.run(JAX, primitive, windows, operands, runtime_tables)
+        return [_average(xp, operands[0], windows, axes)]
+    return portable.run(xp, primitive, windows, operands, runtime_tables)
 
 
-def _average(x: Array, windows: Windows, axes: Sequence[stock_windows.StockAxis]) -> Array:
+def _average(
+    xp: Arrays, x: Array, windows: Windows, axes: Sequence[stock_windows.StockAxis]
+) -> Array:
     dtype, others = dtypes.averaged(x.dtype.name), [stock_windows.StockAxis(1, 1, 0, 0)] * x.ndim
     sizes, strides, before, after = zip(*windows.shape(others, axes))
-    x = JAX.cast(x, dtypes.widened(dtype))
+    x = xp.cast(x, dtypes.widened(dtype))
     total = jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, tuple(zip(before, after)))
-    return JAX.cast(divided(JAX, windows, total, tables_of(JAX, windows, ())), dtype)
+    return xp.cast(divided(xp, windows, total, tables_of(xp, windows, ())), dtype)
 
 
-def _sum_transpose(y: Array, windows: Windows, runtime_tables: Sequence[Array]) -> Array:
-    wide = JAX.ordered(y)
+def _sum_transpose(
+    xp: Arrays, y: Array, windows: Windows, runtime_tables: Sequence[Array]
+) -> Array:
+    wide = xp.ordered(y)
     cells = jax.ShapeDtypeStruct(windows.shape(y.shape, windows.input_sizes), wide.dtype)
     spread = jax.linear_transpose(
-        lambda x: run(Primitive.SUM, windows, [x], runtime_tables)[0], cells
+        lambda x: run(xp, Primitive.SUM, windows, [x], runtime_tables)[0], cells
     )
     return spread(wide)[0].astype(y.dtype)
