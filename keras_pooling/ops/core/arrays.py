@@ -161,6 +161,10 @@ class Arrays(Protocol):
     def sort(self, x: Array) -> Array:
         """Sorts along the last axis."""
 
+    def kth_smallest(self, x: Array, k: Array) -> Array:
+        """Along the last axis of 31-bit integers. `k` has shape `(1,)`, and counts from 0."""
+        return self.take(self.sort(x), k, len(x.shape) - 1)
+
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         """The slices of `x` at `cells`, which is `(count,)` or, per sample, `(batch, count)`."""
 

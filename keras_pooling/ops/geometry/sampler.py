@@ -66,10 +66,8 @@ def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: b
     else:
         # The windows with the lowest ranks are the wide ones. A permutation gives no equal ranks.
         ranks = _scramble(xp, word(i[:-1]), key)
-        bar = xp.take(
-            xp.sort(ranks), ip.reshape(ip.asarray(longer, ip.index), (1,)), len(ranks.shape) - 1
-        )
-        wide_so_far = xp.cumsum(xp.cast(ranks < bar, "int32"))
+        threshold = xp.kth_smallest(ranks, ip.reshape(ip.asarray(longer, ip.index), (1,)))
+        wide_so_far = xp.cumsum(xp.cast(ranks < threshold, "int32"))
         before = xp.take(wide_so_far, ip.maximum(i - 1, 0), len(ranks.shape) - 1)
         drawn = word(narrow * i) + word(before) * word(ip.minimum(i, 1))
     return xp.cast(drawn, "int32")

@@ -1,4 +1,4 @@
-"""What only TensorFlow's SavedModels do: gradients, and refusing a callback."""
+"""What only TensorFlow's exports do: gradients, unknown sizes, and refusing a kernel."""
 
 import keras
 import numpy as np
@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_pooling import layers, ops, use_engine
 from tests.keras.export import zoo
+from tests.keras.export.runtimes import Onnx
 
 
 def gradients(function, inputs):
@@ -66,3 +67,14 @@ def test_functions_of_the_users_are_saved_after_predict_has_used_the_kernels(tmp
     archive.add_endpoint("serve", model.predict_step, [tf.TensorSpec((None, *x.shape[1:]))])
     archive.write_out(tmp_path, verbose=False)
     np.testing.assert_array_equal(tf.saved_model.load(tmp_path).serve(x), wanted)
+
+
+def test_onnx_draws_the_regions_of_every_seed_at_an_unknown_size(tmp_path):
+    x = keras.Input((None, 1))
+    model = keras.Model(x, [layers.FractionalMaxPooling1D(1.6, seed=seed)(x) for seed in range(4)])
+    ramps = [np.arange(size, dtype="float32").reshape(1, size, 1) for size in (13, 5000)]
+    model(ramps[0])
+    run = Onnx(tmp_path, model)
+    for ramp in ramps:
+        for seed, y in enumerate(run([ramp])):
+            np.testing.assert_array_equal(y, ops.fractional_max_pool(ramp, 1.6, seed=seed))

@@ -178,6 +178,13 @@ class TensorFlowArrays(NumPyLike):
             return -tf.reduce_max(-x, axis)
         return tf.reduce_min(x, axis)
 
+    def kth_smallest(self, x: Array, k: Array) -> Array:
+        if not self._may_be_converted:
+            return super().kth_smallest(x, k)
+        # tf2onnx sorts integers as float32, so the high and the low bits are found in turn.
+        high = super().kth_smallest(x // 2**16, k) * 2**16
+        return high + super().kth_smallest(tf.minimum(tf.maximum(x - high, 0), 2**16), k)
+
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         cells = self.asarray(cells, "int32")
         return tf.gather(x, cells, axis=axis, batch_dims=cells.shape.rank - 1)
