@@ -5,8 +5,8 @@ NEWEST_PYTHON := 3.14
 BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
-.PHONY: demo test test-quick test-bare test-oldest test-platforms test-exports test-applications
-.PHONY: lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-quick test-slow test-bare test-oldest test-platforms test-exports
+.PHONY: test-applications lint docs bench test-gpu bench-gpu
 
 $(BIN)/python:
 	@echo "Making .venv"
@@ -51,6 +51,9 @@ demo: .venv/demo-$(KERAS_BACKEND)
 
 test: .venv/dev
 	$(BIN)/python -m tests
+
+test-slow: .venv/dev
+	$(BIN)/python -m tests slow
 
 test-quick: .venv/dev
 	$(BIN)/python -m tests quick

@@ -50,7 +50,12 @@ SUITES = {
         **on_each_backend("tests/keras"),
         "kernels as they ship": (["tests/engines/test_numba.py"], {}),
         "project": (["tests/project", f"--ignore={NOTEBOOKS}"], {}),
+    },
+    # Each of these takes a minute or so, and has quicker relatives in the first suite.
+    "slow": {
         "notebooks": ([NOTEBOOKS], {}),
+        "ops and project": (["tests/ops", "tests/project", "--slow", "-m=slow"], {}),
+        **on_each_backend("tests/keras", "--slow", "-m=slow"),
     },
     # A sample of the cases of every test but those that start processes or compile the most.
     "quick": {

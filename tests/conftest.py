@@ -1,4 +1,4 @@
-"""Settings that have to be made before any framework is imported, and the option `--sample`."""
+"""Settings that have to be made before any framework is imported, and the options of a run."""
 
 import collections
 import hashlib
@@ -21,15 +21,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="run at most N cases of each test")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
 
 
 @pytest.hookimpl(trylast=True)  # after `-k` and `--deselect`
 def pytest_collection_modifyitems(config, items):
     """Picks by a hash of the names, so the sample is spread out and the same in every run."""
-    most = config.getoption("sample")
-    if most is None:
-        return
-    seen, dropped = collections.Counter(), set()
+    most, seen = config.getoption("sample") or len(items), collections.Counter()
+    dropped = {item for item in items if item.get_closest_marker("slow") and not config.option.slow}
     for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
         test = item.nodeid.partition("[")[0]
         seen[test] += 1

@@ -253,6 +253,7 @@ def test_a_model_that_is_not_built_and_one_that_is_compiled():
 APPLICATION = {"jax": "ResNet50", "tensorflow": "DenseNet121", "torch": "InceptionV3"}
 
 
+@pytest.mark.slow
 def test_an_application_predicts_the_same_and_loads_its_weights_file(tmp_path):
     build = getattr(keras.applications, APPLICATION[keras.backend.backend()])
     model = build(weights=None, include_top=False, input_shape=(75, 75, 3))

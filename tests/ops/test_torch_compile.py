@@ -97,6 +97,7 @@ def test_a_small_model_runs_the_kernels_under_inductor():
     assert noted == ["ARGMAX", "ARGMAX", "SUM", "NORM", *backward]
 
 
+@pytest.mark.slow
 def test_inductor_compiles_tables_and_the_sampler_at_dynamic_sizes():
     def model(x):
         drawn = ops.fractional_average_pool(x.detach(), output_size=4, seed=1)

@@ -100,6 +100,7 @@ def test_the_table_gives_mean_and_sample_deviation():
     assert last == "| d | p | 9.00 ± 2.65 | 1.00 ± 0.00 | 2.00 ± 0.00 |"
 
 
+@pytest.mark.slow
 def test_runs_on_the_data_of_keras_datasets(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", lambda: [(IMAGES, LABELS)] * 2)
     # One stage on one set of data is enough to run every line, and compiles much sooner.

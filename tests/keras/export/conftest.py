@@ -4,7 +4,6 @@ _BACKENDS = {
     "test_saved_model.py": ("tensorflow", "jax"),
     "test_tensorflow_graphs.py": ("tensorflow",),
     "test_onnx.py": ("tensorflow", "torch"),
-    "test_onnx_from_jax.py": ("jax",),
     "test_deployment.py": ("tensorflow", "torch"),
     "test_integers.py": ("tensorflow",),
     "test_litert.py": ("tensorflow",),

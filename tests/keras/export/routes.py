@@ -11,14 +11,14 @@ from keras_pooling import to_keras
 from tests.keras.catalogue import CASES, samples
 from tests.keras.export import runtimes, zoo
 
-FORMS = ("twin", "fixed sizes", "unknown sizes")
+TWIN, FIXED, UNKNOWN = FORMS = "twin", "fixed sizes", "unknown sizes"
 INPUTS = samples("channels_last")
 
 
 def _network(cases, form):
     inputs, outputs = [], []
     for x in INPUTS:
-        sizes = [None] * (x.ndim - 2) if form == "unknown sizes" else x.shape[1:-1]
+        sizes = [None] * (x.ndim - 2) if form == UNKNOWN else x.shape[1:-1]
         inputs.append(keras.Input((*sizes, x.shape[-1]), name=f"input_{x.ndim - 2}d"))
     for case in cases:
         y = keras.tree.flatten(case.apply(inputs[case.rank - 1], "channels_last"))
@@ -32,7 +32,7 @@ def check(route, form, cases, folder):
     """`route(folder, model, inputs)` exports and runs. It returns None if it can only convert."""
     model, inputs = _network(cases, form)
     wanted = zoo.expected(model, inputs)
-    if form == "twin":
+    if form == TWIN:
         model = to_keras(model)
         zoo.expected(model, inputs)  # Keras exports only a model that has been called
     if (found := route(folder, model, inputs)) is None:
@@ -108,18 +108,9 @@ def openvino(folder, model, inputs):
 def torch_export(folder, model, inputs):
     import torch
 
-    model.export(folder / "model.pt2", format="torch", verbose=False, **_dynamic_shapes(model))
+    shapes = [([{0: torch.export.Dim.DYNAMIC}] * len(inputs),)]  # as `*args` holds them
+    model.export(folder / "model.pt2", format="torch", verbose=False, dynamic_shapes=shapes)
     return zoo.host(torch.export.load(folder / "model.pt2").module()([*map(torch.tensor, inputs)]))
-
-
-def _dynamic_shapes(model):
-    import torch
-
-    dims = [
-        {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(x.shape) if size is None}
-        for x in model.inputs
-    ]
-    return {"dynamic_shapes": [(dims,)]}
 
 
 def jax_export(folder, model, inputs):

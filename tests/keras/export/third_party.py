@@ -22,3 +22,20 @@ def core_ml(folder, model, inputs):
     program = torch.export.export(model, ([*map(torch.tensor, inputs)],))
     converted = coremltools.convert(program.run_decompositions({}))
     assert len(converted.get_spec().description.output) == len(model.outputs)
+
+
+@pytest.mark.parametrize(
+    ("route", "form", "left_out"),
+    [
+        (litert_from_torch, routes.FIXED, "Unpooling|^AveragePooling3D"),
+        (litert_from_torch, routes.TWIN, "^(?!Global)"),
+        (core_ml, routes.FIXED, "Lp|Generalized|Unpooling|(Fractional|Adaptive)Average"),
+        (
+            core_ml,
+            routes.TWIN,
+            "^(?!Global).*Average|Lp|Generalized|Unpooling|Blur|AdaptiveMax.*3D",
+        ),
+    ],
+)
+def test_the_catalogue_passes_but_for_what_the_manual_lists(route, form, left_out, tmp_path):
+    routes.check(route, form, routes.cases_but(left_out), tmp_path)

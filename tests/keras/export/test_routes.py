@@ -1,0 +1,49 @@
+"""Every layer and every twin through each route of `docs/export.md` that this backend has."""
+
+import keras
+import pytest
+
+from tests.keras.export import routes
+from tests.keras.export.routes import FIXED, TWIN, UNKNOWN
+
+WINDOWS_IN_3D = r"^(?!Global|Lp|Generalized|MaxUn).*3D"
+IRREGULAR = "Fractional|Adaptive|Pyramid|GlobalMax"
+# A route, a form, and the layers that the manual says it does not take. A form that is missing
+# here is one that the manual rules out as a whole.
+CASES = {
+    "tensorflow": [
+        *(
+            (route, form, None)
+            for route in (routes.saved_model, routes.onnx)
+            for form in routes.FORMS
+        ),
+        (routes.litert, TWIN, WINDOWS_IN_3D),
+        (routes.litert, FIXED, None),
+        (routes.int8, TWIN, f"{WINDOWS_IN_3D}|Lp|Generalized|Unpooling|PyramidPooling1D"),
+    ],
+    "jax": [
+        *(
+            (route, form, IRREGULAR if form == UNKNOWN else None)
+            for route in (routes.saved_model, routes.jax_export)
+            for form in routes.FORMS
+        ),
+        (routes.openvino, TWIN, None),
+        (routes.onnx, FIXED, "Unpooling"),
+        (routes.onnx, TWIN, "^(?!Global).*(MaxPooling|Pyramid)|Lp|Generalized"),
+    ],
+    "torch": [
+        (routes.onnx, FIXED, None),
+        (routes.onnx, TWIN, "^(?!Global)"),
+        (routes.torch_export, FIXED, None),
+        (routes.torch_export, TWIN, None),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "form", "left_out"),
+    CASES[keras.backend.backend()],
+    ids=[f"{route.__name__}-{form}" for route, form, _ in CASES[keras.backend.backend()]],
+)
+def test_the_catalogue_runs_right_after_its_export(route, form, left_out, tmp_path):
+    routes.check(route, form, routes.cases_but(left_out), tmp_path)
