@@ -56,7 +56,7 @@ def _run(name, run, progress):
     if process.returncode:
         say("\n".join([f"{name}: failed with status {process.returncode}", *lines]))
     else:
-        say(f"{name}: {lines[-1]}")
+        say(f"{name}: {next(line for line in reversed(lines) if ' passed' in line)}")
     return process.returncode
 
 

@@ -109,7 +109,10 @@ class Pooling(keras.layers.Layer):
         raise stock.NoTwin(reason, "Export the model as it is, or build it without the mask")
 
     def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
-        """The windows that inference uses. For most layers, nothing else need be declared."""
+        """The windows that inference uses, as `KnownWindows.of(Windows(first_axis, axes))`.
+
+        That is all that most layers need for a twin, unless they are given a mask.
+        """
         raise NotImplementedError
 
     def _needed_sizes(self, shape: Shape) -> Shape:

@@ -128,7 +128,8 @@ class WindowPooling(SpatialPooling):
     """A layer that gives one value per window. In 1-D it takes a mask and passes one on.
 
     A subclass sets `_keywords`, and `_selects` if it takes maxima. It defines `_output_sizes`,
-    `_bound` and `_known_windows`. Each of its ranks is a `@saveable` subclass that sets `rank`.
+    `_bound` and `_known_windows`, and an `__init__` that passes `data_format=None` on. Each of its
+    ranks is a `@saveable` subclass that sets `rank`. `_replaces` is only for layers that Keras has.
     """
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
@@ -136,7 +137,7 @@ class WindowPooling(SpatialPooling):
         self.supports_masking = self.rank == 1
 
     def _bound(self, training: Any) -> Pool:
-        """Returns the op, bound to the arguments of this call."""
+        """Returns the op of this call, as a rule `bound(op, **self._arguments())`."""
         raise NotImplementedError
 
     def _for_mask(self, pool: Pool, kept: Array) -> Pool:

@@ -27,6 +27,7 @@ class KnownWindows(NamedTuple):
 
     @classmethod
     def of(cls, windows: Windows, runtime_tables: Sequence[Array] = ()) -> "KnownWindows":
+        """Makes the tables of windows whose sizes are known."""
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
         return cls(windows, tables_of(HOST, windows, runtime_tables))
 

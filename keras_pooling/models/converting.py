@@ -31,8 +31,8 @@ def replace_layers(
             `TimeDistributed`, `Pipeline` and ensembles. It returns a new layer, which is given the
             old one's name, or `None` to keep the old one.
         share_weights: Keeps the very same layers wherever none is replaced, instead of copies.
-            That works for any custom code, but training either model then changes both, and a
-            shared layer's `output` still belongs to the old model.
+            That needs no config, but training either model then changes both. A shared layer keeps
+            the sizes that it was built for, and its `output` still belongs to the old model.
 
     Returns:
         The new model.

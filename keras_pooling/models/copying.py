@@ -77,6 +77,10 @@ def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda l
             if holds_state(entry):
                 raise ValueError(f"its `{key}` refers to a layer or a variable")
             live[key] = entry
+    accepted = inspect.signature(type(source).__init__).parameters
+    if all(each.kind is not each.VAR_KEYWORD for each in accepted.values()):
+        unwanted = {"name", "trainable", "dtype"} - accepted.keys()  # these are set afterwards
+        config = {key: entry for key, entry in config.items() if key not in unwanted}
     within = layers_within(source) if isinstance(source, keras.Layer) else []
     with keras.saving.custom_object_scope({type(each).__name__: type(each) for each in within}):
         if live:
@@ -123,8 +127,9 @@ class Copier:
             except Exception as error:  # the user's own code may raise anything
                 cause = " ".join(str(error).split())[:300]
                 raise not_copied(source, f"its config does not rebuild it ({cause})") from error
-            self._made[id(source)] = made
+            self._made[id(source)], made.name = made, source.name
             if isinstance(source, keras.Layer):
+                carry(LAYER_SETTINGS, source, made)
                 self._roots.append((source, made))
                 for held, own in zip(layers_within(source), layers_within(made)):
                     self._before_build.setdefault(id(own), dict(vars(own)))
@@ -154,6 +159,8 @@ class Copier:
             return
         if source.built and not made.built:
             made.build_from_config(source.get_build_config() or {})
+        if getattr(source, "lora_enabled", False) and not made.lora_enabled:
+            made.enable_lora(source.lora_rank)
         if list(map(type, sublayers(source))) != list(map(type, sublayers(made))):
             raise not_copied(root, "its config does not give it the same layers")
         for held, own in zip(sublayers(source), sublayers(made)):

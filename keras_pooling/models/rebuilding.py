@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -72,6 +73,14 @@ class Rebuilder:
     def called(self, layer: Any, new: Any, args: Any, kwargs: Any, outputs: Any) -> None:
         """Records that `new`, in the place of `layer`, has given these symbolic outputs."""
 
+    def rebuilt_again(self, model: keras.Model) -> None:
+        warnings.warn(
+            f"The calls of the nested model {model.name!r} now differ, so it has become several "
+            "models that share their weights. The result works, but Keras cannot load it from a "
+            "file. Give each call a model of its own to avoid that.",
+            stacklevel=1,
+        )
+
     def changes(self, layer: Any) -> bool:
         """Whether the layer, or any that the walk reaches in it, is replaced."""
         if not (self._replacing and isinstance(layer, keras.Layer)):
@@ -89,7 +98,7 @@ class Rebuilder:
         return made
 
     def name_for(self, layer: keras.Layer) -> str:
-        """The layer's name for its first stand-in, and that with a number for any other."""
+        """The first layer that takes this one's place gets its name. Others get a number too."""
         self._uses[id(layer)] += 1
         if (number := self._uses[id(layer)]) == 1:
             return layer.name
@@ -141,6 +150,8 @@ class Rebuilder:
         flows = entered or keras.tree.flatten(inputs)
         key = id(model), *shapes, changes and (self.variant(model, flows), True)
         if key not in self._rebuilt:
+            if self._uses[id(model)] and model.weights:
+                self.rebuilt_again(model)
             if is_functional(model):
                 made = self._functional(model, keras.tree.pack_sequence_as(model.input, entered))
                 made.name, outputs = self.name_for(model), made.outputs
@@ -183,7 +194,7 @@ class Rebuilder:
         return made
 
     def _chain(self, layers: list[Any], x: Any, mask: Any = None) -> tuple[list[Any], Any]:
-        """The stand-ins for layers that are applied in turn, and their symbolic result."""
+        """The new layers for those that are applied in turn, and their symbolic result."""
         made = []
         for layer in layers:
             made.append(new := self.new(layer, x, mask))

@@ -64,6 +64,12 @@ def _cast(x: Any, dtype: str) -> Any:
     return x if x.dtype == dtype else keras.ops.cast(x, dtype)
 
 
+def _needs_sizes(layer: keras.Layer) -> bool:
+    if not isinstance(layer, Pooling) or not layer._needed_sizes((None,) * 5):
+        return False
+    return layer.return_indices or layer._keras_layer(stock.Call([]), "float32") is None
+
+
 def _draws(layer: keras.Layer) -> bool:
     return any(isinstance(each, SeededPooling) for each in layers_within(layer))
 
@@ -164,7 +170,12 @@ class TwinBuilder(rebuilding.Rebuilder):
 
     def inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
         """A twin may need the sizes that a nested model leaves open."""
-        return tuple(m or n for m, n in zip(own, given)) if self.changes(model) else tuple(own)
+        needed = any(map(_needs_sizes, layers_within(model)))
+        return tuple(m or n for m, n in zip(own, given)) if needed else tuple(own)
+
+    def rebuilt_again(self, model: keras.Model) -> None:
+        if not self._draw:  # the passes of an ensemble have copies
+            super().rebuilt_again(model)
 
     def variant(self, model: keras.Model, inputs: Any) -> Any:
         shapes = [getattr(x, "shape", None) for x in inputs]

@@ -4,11 +4,12 @@
 
 1. JAX does not know its facts yet, and will ask again.
 2. Only stock ops can serve, whichever engine was requested.
-3. An engine was requested by name. It serves, or the call raises.
+3. An engine was requested by name. It serves, or the call raises a `RuntimeError`.
 4. Under "auto", the kernels are unsupported here, or known to be slower.
-5. The device's own engine serves if it works on this machine, and its stand-in if not.
+5. The device's own engine serves if it works on this machine, and its fallback if not.
 
-Last, a norm that the chosen engine has no kernel for goes to stock ops.
+Last, a norm that the chosen engine has no kernel for goes to stock ops. Norms are what `lp_pool`
+runs for `p=2`. `core/context.py` explains each fact that the rules read.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ _WIDEST_FUSED = 2
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
 
-StandIn: TypeAlias = Callable[[str, Context, str], Route | None]
+Fallback: TypeAlias = Callable[[str, Context, str], Route | None]
 """Given an engine, a context and a type: the route to take if that engine does not work."""
 
 
@@ -47,16 +48,16 @@ class Work(NamedTuple):
     windows: Windows | None = None
 
 
-def route(context: Context, work: Work, requested: str, stand_in: StandIn) -> Route:
-    """Chooses the engine. It knows the machine only through `stand_in`, and has no other state."""
+def route(context: Context, work: Work, requested: str, fallback: Fallback) -> Route:
+    """Chooses the engine. It knows the machine only through `fallback`, and has no other state."""
     if _waits_for_jax(context, work, requested):
         return Route(requested, "JAX will ask again", final=False)
     if reason := _only_stock_ops(context, work):
         return Route("portable", reason)
     if requested == "auto":
-        chosen = _fastest(context, work, stand_in)
+        chosen = _fastest(context, work, fallback)
     else:
-        chosen = _as_requested(context, work, requested, stand_in)
+        chosen = _as_requested(context, work, requested, fallback)
     if chosen.engine != "portable" and _lacks_norm_kernel(context, work, chosen.engine):
         return Route("portable", f"{chosen.engine} has no kernel for this norm")
     return chosen
@@ -81,26 +82,26 @@ def _only_stock_ops(context: Context, work: Work) -> str | None:
     return None
 
 
-def _as_requested(context: Context, work: Work, engine: str, stand_in: StandIn) -> Route:
+def _as_requested(context: Context, work: Work, engine: str, fallback: Fallback) -> Route:
     if engine == "portable":
         return Route(engine, _BY_NAME)
     reason = _unsupported(context)
     if not reason and context.device != ("cuda" if engine == "cuda" else "cpu"):
         reason = f"it needs {'an NVIDIA GPU' if engine == 'cuda' else 'the CPU'}"
-    if not reason and (other := stand_in(engine, context, work.dtype)):
+    if not reason and (other := fallback(engine, context, work.dtype)):
         reason = other.reason
     if reason:
         raise RuntimeError(f"The {engine!r} engine cannot serve {context.description}: {reason}.")
     return Route(engine, _BY_NAME)
 
 
-def _fastest(context: Context, work: Work, stand_in: StandIn) -> Route:
-    if reason := _unsupported(context) or _only_by_name(context, work):
+def _fastest(context: Context, work: Work, fallback: Fallback) -> Route:
+    if reason := _unsupported(context) or _avoided_under_auto(context, work):
         return Route("portable", reason)
     if context.device not in ("cpu", "cuda"):
         return Route("portable", f"there are no kernels for {context.device}")
     engine = "numba" if context.device == "cpu" else "cuda"
-    return stand_in(engine, context, work.dtype) or Route(
+    return fallback(engine, context, work.dtype) or Route(
         engine, "it is the fastest on this device"
     )
 
@@ -120,7 +121,7 @@ def _unsupported(context: Context) -> str | None:
     return None
 
 
-def _only_by_name(context: Context, work: Work) -> str | None:
+def _avoided_under_auto(context: Context, work: Work) -> str | None:
     """Why the kernels, which could run here, are the worse choice."""
     if context.framework == "torch" and context.mode is Mode.COMPILED and _fuses(context, work):
         return "the compiler fuses torch's own op for such small windows"
@@ -156,7 +157,7 @@ def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:
 
 def decide(context: Context, work: Work, engine: str | None = None) -> Route:
     """Asks `route` for this machine, and logs the answer. `engine` overrides `requested()`."""
-    chosen = route(context, work, engine or requested(), engines.stand_in)
+    chosen = route(context, work, engine or requested(), engines.fallback)
     if chosen.final and work.primitive and logger.isEnabledFor(logging.DEBUG):
         what = f"{work.primitive.value} of {context.description}"
         logger.debug("%s: for %s, because %s", chosen.engine, what, chosen.reason)
@@ -183,7 +184,8 @@ def use_engine(name: str) -> contextlib.AbstractContextManager[None]:
 
     Args:
         name: `"auto"`, `"numpy"`, `"numba"`, `"cuda"` or `"portable"`. A named engine that cannot
-            serve an input raises a `RuntimeError` with the reason.
+            serve an input raises a `RuntimeError` with the reason. Three things get `"portable"`
+            whatever is named: a JAX export, a tensor with no values, and a norm with no kernel.
 
     Example:
         >>> import numpy as np, keras_pooling

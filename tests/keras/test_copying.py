@@ -275,3 +275,38 @@ def test_a_replacement_may_wrap_the_old_layer():
 def test_a_replacement_that_gives_no_layer_is_refused(replacement):
     with pytest.raises(TypeError, match="`replacement` must"):
         replace_layers(pooled(), replacement)
+
+
+def test_a_layer_whose_constructor_takes_no_keywords_is_copied():
+    class Tutorial(keras.Layer):
+        def __init__(self, units):
+            super().__init__()
+            self.dense = keras.layers.Dense(units)
+
+        def call(self, x):
+            return self.dense(x)
+
+    model = pooled(Tutorial(3))
+    model.layers[0].dense.enable_lora(1)
+    model.layers[0].dense.lora_kernel_b.assign([[1, 2, 3]])
+    made = from_keras(model)
+    assert made.layers[0].name == model.layers[0].name
+    assert_same(outputs(made, X), outputs(model, X))
+
+
+def called_at_two_sizes(pool):
+    stack = keras.layers.Dense(3), pool, keras.layers.GlobalMaxPooling2D()
+    encoder, x = sequential(*stack, shape=(None, None, 2)), keras.Input(X.shape[1:])
+    return keras.Model(x, encoder(x) - encoder(x[:, :7]))
+
+
+@pytest.mark.filterwarnings("error:The calls of")
+def test_a_nested_model_stays_one_unless_its_twins_differ(tmp_path):
+    model = called_at_two_sizes(layers.MaxPooling2D())
+    to_keras(model).save(tmp_path / "twin.keras")
+    assert_same(outputs(keras.saving.load_model(tmp_path / "twin.keras"), X), outputs(model, X))
+    model = called_at_two_sizes(layers.FractionalMaxPooling2D(1.5))
+    with pytest.warns(UserWarning, match="'network' now differ"):
+        twin = to_keras(model)
+    assert twin.count_params() == model.count_params()
+    assert_same(outputs(twin, X), outputs(model, X))

@@ -112,9 +112,9 @@ def with_a_gpu(context):
     return context._replace(device="cuda")
 
 
-def answer(context, given, requested, stand_in=all_work):
+def answer(context, given, requested, fallback=all_work):
     try:
-        chosen = route(context, given, requested, stand_in)
+        chosen = route(context, given, requested, fallback)
     except RuntimeError as error:
         assert f"The {requested!r} engine cannot serve" in str(error)
         return "-"
@@ -152,7 +152,7 @@ def test_other_accelerators_get_stock_ops(device):
         route(context, MAX, "cuda", all_work)
 
 
-def test_an_engine_that_does_not_work_is_stood_in_for_only_under_auto():
+def test_an_engine_that_does_not_work_has_a_fallback_only_under_auto():
     def without_numba(engine, *_):
         return Route("numpy", "it is off") if engine == "numba" else None
 

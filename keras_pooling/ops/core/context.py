@@ -10,7 +10,9 @@ class Mode(enum.Enum):
     COMPILED = "compiled"
     """The call is traced for a program that stays in this process."""
     EXPORTABLE = "exportable"
-    """The call is traced for a program that may run where this package is not installed."""
+    """The call is traced for a program that may run where this package is not installed.
+
+    On TensorFlow that is any graph outside Keras's own loops, such as a user's `tf.function`."""
 
     __hash__ = object.__hash__  # an enum's own hash is slow, and every call looks its context up
 

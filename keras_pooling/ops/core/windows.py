@@ -12,9 +12,9 @@ BYTE_VALUES = 256
 class Table(NamedTuple):
     """The windows of one axis. Each field is `(windows,)` or, per sample, `(samples, windows)`.
 
-    Window `i` holds the `count[i]` cells `start[i] + t * dilation`, all inside the input. Among
-    windows whose starts are equal modulo `dilation`, neither the first cell nor the last ever moves
-    back.
+    Window `i` holds the `count[i]` cells `start[i] + t * dilation`: at least one, and all inside
+    the input. Among windows whose starts are equal modulo `dilation`, neither the first cell nor
+    the last ever moves back. An average divides by `divisor[i]`. The engines check none of this.
     """
 
     start: Array
@@ -46,7 +46,7 @@ class Axis(NamedTuple):
     output_size: Size
     """The number of windows."""
     window_size: int | None
-    """The most cells in a window. It is None if that depends on a dynamic size.
+    """No `count` may exceed this. It is None if no bound is known at a dynamic size.
 
     On an axis that `transposed_table` has made from an `overlap`, it may be a dynamic size itself.
     """

@@ -30,7 +30,7 @@ def _load_numba() -> None:
     load("numba")
 
 
-def stand_in(name: str, context: Context, dtype: str) -> Route | None:
+def fallback(name: str, context: Context, dtype: str) -> Route | None:
     """Returns the route to take in an engine's place, or None if that engine works here."""
     if name == "numba":
         if reason := probing.obstacle("Numba", _load_numba):

@@ -1,7 +1,10 @@
 """The routes from torch whose tools clash with the `dev` extra. `make test-exports` runs them."""
 
 import numpy as np
+import pytest
 import torch
+
+from tests.keras.export import routes
 
 
 def litert_from_torch(folder, model, inputs):
