@@ -103,6 +103,9 @@ class JaxArrays(NumPyLike):
         return jnp.searchsorted(ordered, values, "right", method="scan_unrolled")
 
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
+        if 0 in x.shape:  # older versions cannot differentiate an empty scatter
+            return jnp.zeros((x.shape[0], size, x.shape[2]), x.dtype)
+
         # Mapped axes become the scatter's batch dimensions, which XLA can shard.
         def line(values: Array, cells: Array) -> Array:
             return jnp.zeros(size, x.dtype).at[cells].add(values)

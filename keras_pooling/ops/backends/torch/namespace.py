@@ -15,6 +15,8 @@ from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 
 _SIGN = -(2**63)
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""torch has few ops for the wide unsigned types, so those borrow the ops of the signed ones."""
 
 
 @functools.cache
@@ -119,6 +121,13 @@ class TorchArrays(NumPyLike):
     def broadcast(self, x: Array, shape: Sequence[Size]) -> Array:
         return x.expand(*shape)  # Core ML has no `broadcast_to`
 
+    def where(self, condition: Array, x: Any, y: Any) -> Array:
+        dtype = getattr(x, "dtype", None)
+        if dtype not in _SIGNED:
+            return torch.where(condition, x, y)
+        x, y = (self.asarray(part, name_of(dtype)).view(_SIGNED[dtype]) for part in (x, y))
+        return torch.where(condition, x, y).view(dtype)
+
     def minimum(self, x: Array, y: Any) -> Array:
         return x.clamp(max=y)
 
@@ -163,6 +172,9 @@ class TorchArrays(NumPyLike):
         return torch.ops.aten.slice(x, axis, first, first + (count - 1) * every + 1, every)
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
+        shape = self.shape(x)
+        if 0 in shape[axis + 1 :]:  # older versions refuse an empty axis
+            return x.reshape(*shape[:axis], before + shape[axis] + after, *shape[axis + 1 :])
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
@@ -186,7 +198,7 @@ class TorchArrays(NumPyLike):
         return x.gather(1, cells.long())
 
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
-        if self.dtype(x) in ("uint16", "uint32", "uint64"):  # torch cannot add these
+        if x.dtype in _SIGNED:
             return self.scatter(x.long(), cells, size).to(x.dtype)
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
 
