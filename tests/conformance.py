@@ -18,7 +18,9 @@ from tests import reference
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = (*FLOATS, *INTEGERS, "bool")
-OPS = tuple(name for name in ops.__all__ if name != "fractional_boundaries")
+WITHOUT_WINDOWS = ("fractional_boundaries", "global_", "generalized_", "sequence", "spatial", "roi")
+OPS = tuple(name for name in ops.__all__ if not name.startswith(WITHOUT_WINDOWS))
+"""The windowed ops. Each of the others has a file of tests."""
 CHANNELS = (1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 70)
 ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 4e-6, "float64": 1e-13}
 """The error allowed in a sum, as a share of the sum of its terms' magnitudes."""
@@ -131,6 +133,11 @@ ROWS = [
     _row("float16-sum", _MEAN, signal([60000, 60000], "float16"), [60000], pool_size=2),
     _row("bfloat16-sum", _MEAN, signal(np.ones((64, 64)), "bfloat16"), [1], pool_size=64),
     _row("int8", _MAX, signal([1, 5, 3, 2], "int8"), [5, 3], pool_size=2),
+    _row("min-uint8", "min_pool", signal([0, 5, 255, 2], "uint8"), [0, 2], pool_size=2),
+    _row("min-lowest", "min_pool", signal([-127, -128], "int8"), [-128], indices=[1], pool_size=2),
+    _row("min-padding", "min_pool", [inf, 2, 2, nan], [inf, 2, nan], indices=[0, 1, 3],
+         gradient=[1, 1, 0, 1], pool_size=2, padding=1),
+    _row("blur-one-cell", "blur_pool", [3], [3], gradient=[1], pool_size=4, pad_mode="replicate"),
     _row("odd-power", "lp_pool", [-1, -2], [9 ** (1 / 3)], pool_size=2, p=3),
     _row("blur", "blur_pool", [0, 4, 0, 8], [2, 3], gradient=[0.5, 0.75, 0.5, 0.25]),
     _row("blur-float16", "blur_pool", signal([60000] * 4, "float16"), [60000] * 3, pool_size=4,
@@ -180,7 +187,7 @@ def _regular_options(pick, op, sizes):
         }
     options["ceil_mode"] = pick.random() < 0.3
     reference.regular_windows(sizes, **options)
-    if op == "max_pool":
+    if op in ("max_pool", "min_pool"):
         options["propagate_nans"] = pick.random() < 0.75
     elif op == "average_pool":
         options["count_include_pad"] = pick.random() < 0.4
@@ -226,7 +233,10 @@ def random_case(pick, op, dtype, name=""):
         options = pick.choice([{}, {"pool_size": 5}, {"pool_size": 4}, {"strides": None}, None])
         if options is None:
             options = {key: [pick.randint(1, 7) for _ in sizes] for key in ("pool_size", "strides")}
-        sizes = tuple(max(n, 7 if options else 2) for n in sizes)
+        if pick.random() < 0.3:
+            options["pad_mode"] = "replicate"
+        else:
+            sizes = tuple(max(n, 7 if options else 2) for n in sizes)
     elif op.startswith("fractional"):
         options = _fractional_options(pick, sizes)
     else:
@@ -234,7 +244,7 @@ def random_case(pick, op, dtype, name=""):
             options = _regular_options(pick, op, sizes)
         except ValueError:
             return random_case(pick, op, dtype, name)
-    if op in ("max_pool", "fractional_max_pool", "adaptive_max_pool"):
+    if op in ("max_pool", "min_pool", "fractional_max_pool", "adaptive_max_pool"):
         options["return_indices"] = pick.random() < 0.4
     options["data_format"] = "channels_last" if last else "channels_first"
     shape = (batch, *sizes, channels) if last else (batch, channels, *sizes)
@@ -304,10 +314,10 @@ def check(case, adapter, gradient=True):
     if case.refusal is not None:
         return _check_refusal(case, adapter)
     label, wanted = f"{adapter}, {case}", case.expected()
-    floating, is_max = case.x.dtype.name in FLOATS, "max_pool" in case.op
-    dtype = case.x.dtype if floating or "max" in case.op else np.dtype("float32")
+    floating, selects = case.x.dtype.name in FLOATS, case.op.endswith(("max_pool", "min_pool"))
+    dtype = case.x.dtype if floating or selects or case.op == "max_unpool" else np.dtype("float32")
     allowed = 0
-    if not is_max and dtype.name in FLOATS:
+    if not selects and dtype.name in FLOATS:
         allowed = _allowance(case, dtype, case.expected(_magnitudes(case.x)).values)
 
     def check_results(y, *indices):

@@ -140,18 +140,18 @@ def _fractional_windows(
     ]
 
 
-def _maximum(cells, divisor, propagate_nans=True):
+def _maximum(cells, divisor, propagate_nans=True, beats=np.greater):
     """Each reducer takes (cells, batch, channels) and gives values, winners and slopes."""
     best, winner = cells[0], np.zeros(cells.shape[1:], int)
     for t, cell in enumerate(cells):
         if propagate_nans:
-            wins = (cell > best) | ((cell != cell) & (best == best))
+            wins = beats(cell, best) | ((cell != cell) & (best == best))
         else:
-            wins = (cell > best) | (best != best)
+            wins = beats(cell, best) | (best != best)
         best, winner = np.where(wins, cell, best), np.where(wins, t, winner)
     slopes = np.stack([winner == t for t in range(len(cells))]).astype(float)
     if not propagate_nans:
-        slopes[:, ~(best.astype(float) > -np.inf)] = np.nan
+        slopes[:, ~beats(best.astype(float), -np.inf if beats is np.greater else np.inf)] = np.nan
     return best, winner, slopes
 
 
@@ -221,10 +221,15 @@ def max_pool(
     *,
     propagate_nans=True,
     return_indices=False,
+    beats=np.greater,
     **options,
 ):
     axes = regular_windows(_sizes(x, data_format), pool_size, strides, padding, **options)
-    return _pool(x, data_format, [axes], lambda *window: _maximum(*window, propagate_nans))
+    return _pool(x, data_format, [axes], lambda *window: _maximum(*window, propagate_nans, beats))
+
+
+def min_pool(*args, **options):
+    return max_pool(*args, **options, beats=np.less)
 
 
 def average_pool(
@@ -289,22 +294,25 @@ def channel_average_pool(x, pool_size, strides=None, data_format="channels_last"
     return _across_channels(average_pool, x, pool_size, strides, data_format)
 
 
-def _blur_terms(n, k, s):
+def _blur_terms(n, k, s, pad_mode):
     """For each output of an axis, its cells and their weights."""
     margin = (s + k - 2) // 2
-    if margin >= n or n + 2 * margin < k:
+    if pad_mode == "replicate":
+        cells = [0] * margin + [*range(n)] + [n - 1] * max(margin, k - n - margin)
+    elif margin >= n or n + 2 * margin < k:
         raise ValueError("Too few cells to reflect, or no output.")
-    cells = [*range(margin, 0, -1), *range(n), *range(n - 2, n - 2 - margin, -1)]
+    else:
+        cells = [*range(margin, 0, -1), *range(n), *range(n - 2, n - 2 - margin, -1)]
     return [
         [(cells[start + t], math.comb(k - 1, t) / 2 ** (k - 1)) for t in range(k)]
         for start in range(0, len(cells) - k + 1, s)
     ]
 
 
-def blur_pool(x, pool_size=3, strides=2, data_format="channels_last"):
+def blur_pool(x, pool_size=3, strides=2, data_format="channels_last", pad_mode="reflect"):
     sizes, first = _sizes(x, data_format), 1 if data_format == "channels_last" else 2
     rules = (_each(value, len(sizes)) for value in (pool_size, strides or pool_size))
-    axes = [_blur_terms(*axis) for axis in zip(sizes, *rules)]
+    axes = [_blur_terms(*axis, pad_mode) for axis in zip(sizes, *rules)]
 
     def mapped(x, backward):
         for dim, (n, windows) in enumerate(zip(sizes, axes), first):
@@ -329,6 +337,85 @@ def global_pool(x, reduce, mask=None, data_format="channels_last"):
 
 def generalized_mean(cells, p=3.0, epsilon=1e-6):
     return np.mean(np.maximum(cells, epsilon) ** p, 0) ** (1 / p)
+
+
+SEQUENCE_MODES = {
+    "mean": lambda steps: steps.mean(0),
+    "sum": lambda steps: steps.sum(0),
+    "max": lambda steps: steps.max(0),
+    "min": lambda steps: steps.min(0),
+    "std": lambda steps: steps.std(0),
+    "first": lambda steps: steps[0],
+    "last": lambda steps: steps[-1],
+    "sum_over_sqrt_length": lambda steps: steps.sum(0) / math.sqrt(len(steps)),
+    "position_weighted_mean": lambda steps: np.average(steps, 0, np.arange(len(steps)) + 1),
+}
+
+
+def sequence_pool(x, mode="mean", data_format="channels_last", mask=None):
+    modes = [mode] if isinstance(mode, str) else mode
+    return np.concatenate([global_pool(x, SEQUENCE_MODES[m], mask, data_format) for m in modes], 1)
+
+
+def weighted_statistics(steps, weights, mode):
+    """Of one sample's kept steps, as (steps, channels)."""
+    if not weights.sum():
+        return np.zeros(steps.shape[1])
+    mean = np.average(steps, 0, weights)
+    std = np.sqrt(np.average((steps - mean) ** 2, 0, weights))
+    return {"sum": weights @ steps, "mean": mean, "std": std}[mode]
+
+
+def attention_pool(x, kernel, bias, query, modes, mask=None):
+    """The pooled steps and their scores, for channels last."""
+    x, scores, pooled = x.astype(float), np.zeros(x.shape[:2]), []
+    for number, kept in enumerate(np.ones(x.shape[:2], bool) if mask is None else mask):
+        powers = np.exp(np.tanh(x[number, kept] @ kernel + bias) @ query[:, 0])
+        scores[number, kept] = weights = powers / (powers.sum() or 1)
+        pooled.append([weighted_statistics(x[number, kept], weights, mode) for mode in modes])
+    return np.reshape(pooled, (len(x), -1)), scores
+
+
+def _roi_terms(start, end, n, m, spatial_scale=1, sampling_ratio=2, aligned=True):
+    """For each bin of an axis, its cells and their weights, in exact arithmetic."""
+    start, end = (Fraction(float(edge)) * Fraction(spatial_scale) for edge in (start, end))
+    size = end - start if aligned else max(end - start, Fraction(1))
+    start -= Fraction(aligned, 2)
+    g = sampling_ratio if sampling_ratio not in (None, 0, -1) else math.ceil(size / m)
+    bins = [{} for _ in range(m)]
+    for i, j in itertools.product(range(m), range(g)):
+        point = start + (i + Fraction(2 * j + 1, 2 * g)) * size / m
+        if -1 <= point <= n:
+            point = min(max(point, 0), n - 1)
+            for cell in {math.floor(point), math.ceil(point)}:
+                bins[i][cell] = bins[i].get(cell, 0) + float(1 - abs(point - cell)) / g
+    return bins
+
+
+def roi_align(x, boxes, output_size, data_format="channels_last", **options):
+    first = data_format == "channels_first"
+    x, rank = (np.moveaxis(x, 1, -1) if first else x).astype(float), x.ndim - 2
+    bins, terms = _each(output_size, rank), []
+    for b, k in np.ndindex(boxes.shape[:2]):
+        if np.isfinite(boxes[b, k]).all():
+            edges = zip(boxes[b, k, :rank], boxes[b, k, rank:], x.shape[1:], bins)
+            axes = [_roi_terms(*axis, **options) for axis in edges]
+            for place in np.ndindex(*bins):
+                for parts in itertools.product(*(a[i].items() for a, i in zip(axes, place))):
+                    cell, weights = zip(*parts)
+                    terms.append(((b, k, *place), (b, *cell), math.prod(weights)))
+    y = np.zeros((*boxes.shape[:2], *bins, x.shape[-1]))
+    with np.errstate(all="ignore"):
+        for target, source, weight in terms:
+            y[target] += weight * x[source]
+
+    def gradient(dy):
+        dy, dx = np.moveaxis(dy, 2, -1) if first else dy, np.zeros(x.shape)
+        for target, source, weight in terms:
+            dx[source] += weight * dy[target]
+        return np.moveaxis(dx, -1, 1) if first else dx
+
+    return Result(np.moveaxis(y, -1, 2) if first else y, None, gradient)
 
 
 def max_unpool(x, indices, output_size, data_format="channels_last"):

@@ -315,7 +315,7 @@ def _fractional(
         seeds = draws.seed(xp)
         edges = edges_of(xp, seeds, sizes, lengths, pseudo_random)
         draw = Draw(pseudo_random, overlapping, per_sample=False)
-        regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[0])
+        regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[:1])
     else:
         if not xp.dynamic_sizes or all(type(n) is int for n in sizes):
             sizes, lengths = (tuple(map(_number, group)) for group in (sizes, lengths))

@@ -39,6 +39,9 @@ from keras_pooling.layers.global_pooling import (
     GlobalMaxPooling1D,
     GlobalMaxPooling2D,
     GlobalMaxPooling3D,
+    GlobalMinPooling1D,
+    GlobalMinPooling2D,
+    GlobalMinPooling3D,
 )
 from keras_pooling.layers.pyramid import (
     SpatialPyramidPooling1D,
@@ -55,7 +58,12 @@ from keras_pooling.layers.regular import (
     MaxPooling1D,
     MaxPooling2D,
     MaxPooling3D,
+    MinPooling1D,
+    MinPooling2D,
+    MinPooling3D,
 )
+from keras_pooling.layers.roi import ROIAlign1D, ROIAlign2D, ROIAlign3D
+from keras_pooling.layers.sequence import AttentionPooling1D, SequencePooling1D
 from keras_pooling.layers.unpool import MaxUnpooling1D, MaxUnpooling2D, MaxUnpooling3D
 
 # isort: split
@@ -81,6 +89,7 @@ __all__ = [
     "AdaptiveMaxPooling1D",
     "AdaptiveMaxPooling2D",
     "AdaptiveMaxPooling3D",
+    "AttentionPooling1D",
     "AveragePooling1D",
     "AveragePooling2D",
     "AveragePooling3D",
@@ -113,6 +122,9 @@ __all__ = [
     "GlobalMaxPooling1D",
     "GlobalMaxPooling2D",
     "GlobalMaxPooling3D",
+    "GlobalMinPooling1D",
+    "GlobalMinPooling2D",
+    "GlobalMinPooling3D",
     "LpPooling1D",
     "LpPooling2D",
     "LpPooling3D",
@@ -125,6 +137,13 @@ __all__ = [
     "MaxUnpooling1D",
     "MaxUnpooling2D",
     "MaxUnpooling3D",
+    "MinPooling1D",
+    "MinPooling2D",
+    "MinPooling3D",
+    "ROIAlign1D",
+    "ROIAlign2D",
+    "ROIAlign3D",
+    "SequencePooling1D",
     "SpatialPyramidPooling1D",
     "SpatialPyramidPooling2D",
     "SpatialPyramidPooling3D",

@@ -7,12 +7,14 @@ import keras
 import numpy as np
 
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
+from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.layers.masking import WindowPooling
+from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes
 from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.masks import Pool
 
 
 class AdaptivePooling(WindowPooling):
@@ -26,7 +28,7 @@ class AdaptivePooling(WindowPooling):
     ) -> None:
         super().__init__(data_format, **kwargs)
         self.output_size = arguments.optional_sizes("output_size", output_size, self.rank)
-        self.follow_mask = masking.follows(self, follow_mask, self.output_size)
+        self.follow_mask = adaptive.follows(self.rank, follow_mask, self.output_size)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "follow_mask": self.follow_mask}
@@ -41,7 +43,8 @@ class AdaptivePooling(WindowPooling):
         if not self.follow_mask:
             return pool
         options = {name: getattr(self, name) for name in self._keywords}
-        return masking.OverStretches(self, kept, *options.pop("output_size"), **options)
+        (size,) = options.pop("output_size")
+        return adaptive.OverStretches(kept, size, self._selects, self.data_format, **options)
 
     def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
         sizes = call.inputs[0].shape[self._spatial]

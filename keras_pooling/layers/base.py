@@ -45,10 +45,12 @@ class Pooling(keras.layers.Layer):
     _keywords: ClassVar[tuple[str, ...]] = ()
     _selects = False
     """Whether outputs are values of the input, which then keep its type."""
+    _smallest = False
+    """Whether it selects minima."""
     _replaces: ClassVar[Literal["windowed", "global", None]] = None
     """Set if `from_keras` puts this class in the place of Keras's class of the same name."""
     _twin_takes_integers = False
-    """Whether Keras's layer takes integers. Only its global maximum does."""
+    """Whether its twin takes integers, which Keras's windowed layers do not."""
     _op: ClassVar[Any] = None
     return_indices = False
 
@@ -134,6 +136,20 @@ class SpatialPooling(Pooling):
         first = 1 if self.data_format == "channels_last" else 2
         return slice(first, first + self.rank)
 
+    @property
+    def _channel_axis(self) -> int:
+        return self.rank + 1 if self.data_format == "channels_last" else 1
+
+    def _fix_channels(self, input_shape: Sequence[int | None]) -> int:
+        """Returns the number of channels to build weights for, and from then on refuses others."""
+        channels = self._checked(input_shape)[self._channel_axis]
+        if not channels:
+            rule = "must have a known number of channels, above 0"
+            raise arguments.refusal("input_shape", rule, input_shape)
+        axes = {self._channel_axis: channels}
+        self.input_spec = keras.layers.InputSpec(ndim=self.rank + 2, axes=axes)
+        return channels
+
     def _resized(self, shape: Sequence[int | None], sizes: Sequence[int | None]) -> Shape:
         return (*shape[: self._spatial.start], *sizes, *shape[self._spatial.stop :])
 
@@ -163,7 +179,7 @@ class SpatialPooling(Pooling):
         from keras_pooling.ops.backends.tensorflow import padded
 
         x, real = padded(inputs)
-        real = keras.ops.any(real, -1 if self.data_format == "channels_last" else 1)
+        real = keras.ops.any(real, self._channel_axis)
         if is_ragged(mask):
             mask = mask.to_tensor(shape=keras.ops.shape(real))
         return x, real if mask is None else keras.ops.logical_and(real, mask)

@@ -9,21 +9,24 @@ import numpy as np
 from keras_pooling import ops
 from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry import blur
+from keras_pooling.ops.masks import Pool
 
 
 class BlurPooling(WindowPooling):
-    _keywords = ("pool_size", "strides")
+    _keywords = ("pool_size", "strides", "pad_mode")
 
     def __init__(
         self,
         pool_size: Sizes = 3,
         strides: Sizes | None = 2,
         data_format: str | None = None,
+        *,
+        pad_mode: str = "reflect",
         **kwargs: Any,
     ) -> None:
         """Downsamples behind a binomial low-pass filter, so that a small shift changes little.
@@ -35,6 +38,8 @@ class BlurPooling(WindowPooling):
             pool_size: Terms in the filter, along all axes or along each: 3 gives 1, 2, 1.
             strides: Distance between windows. `None` means `pool_size`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            pad_mode: `"reflect"` mirrors each axis about its end cells. `"replicate"` repeats them,
+                and takes any size down to 1.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -44,10 +49,13 @@ class BlurPooling(WindowPooling):
             (None, 16, 8, 8)
         """
         super().__init__(data_format, **kwargs)
-        self.pool_size, self.strides = zip(*blur.rules(self.rank, pool_size, strides))
+        self.pool_size, self.strides, replicates = zip(
+            *blur.rules(self.rank, pool_size, strides, pad_mode)
+        )
+        self.pad_mode = "replicate" if replicates[0] else "reflect"
 
     def _rules(self) -> tuple[blur.Blur, ...]:
-        return blur.rules(self.rank, self.pool_size, self.strides)
+        return blur.rules(self.rank, self.pool_size, self.strides, self.pad_mode)
 
     def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         rules = self._rules()
@@ -64,9 +72,11 @@ class BlurPooling(WindowPooling):
     def _stock_ops(self, call: stock.Call) -> Any:
         x, first, rules = call.inputs[0], self._spatial.start, self._rules()
         for dim, rule in enumerate(rules, first):
-            if rule.copied:
-                cells = np.pad(np.arange(x.shape[dim], dtype=np.int32), rule.copied, "reflect")
-                x = keras.ops.take(x, cells, dim)
+            cells = np.arange(x.shape[dim], dtype=np.int32)
+            if rule.replicates:
+                x = keras.ops.take(x, np.pad(cells, rule.replicas(HOST, len(cells)), "edge"), dim)
+            elif rule.copied:
+                x = keras.ops.take(x, np.pad(cells, rule.copied, "reflect"), dim)
         for stage in blur.stages(rules):
             windows = Windows(first, blur.axes(HOST, stage, x.shape[self._spatial]))
             x = stock.pooled(x, stock.KnownWindows.of(windows), "Average")

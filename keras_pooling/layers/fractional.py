@@ -102,7 +102,7 @@ class FractionalPooling(SeededPooling):
         else:
             seeds = np.array([self.seed, call.draw if self._varies else 0], np.int32)
             how = Draw(self.pseudo_random, self.overlapping, per_sample=False)
-            regions = fractional.drawn(HOST, goal, sizes, seeds, how, None)
+            regions = fractional.drawn(HOST, goal, sizes, seeds, how, ())
         windows = Windows(self._spatial.start, regions.axes, draw=regions.draw)
         return stock.KnownWindows.of(windows, regions.runtime_tables)
 

@@ -7,13 +7,12 @@ import keras
 
 from keras_pooling import ops
 from keras_pooling.layers import masking, stock
-from keras_pooling.layers.base import Shape, SpatialPooling, bound, saveable, step
-from keras_pooling.ops import global_pooling
+from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.geometry.tables import along
 
-_LEAST = 1e-37
-"""Near the least normal float32. Some devices read a smaller number as 0."""
 _TORCH_KEY = "exponent"
 """The name of GeM's `p` among the parameters of a torch module."""
 
@@ -31,8 +30,8 @@ class GlobalPooling(SpatialPooling):
     def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
         return None
 
-    def _pool(self, x: Array, kept: Array | None) -> Array:
-        raise NotImplementedError
+    def _pool(self, x: Array, mask: Array | None) -> Array:
+        return self._op(x, mask=mask, **self._arguments())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 2 and _is_mask(args[1]):
@@ -43,10 +42,8 @@ class GlobalPooling(SpatialPooling):
         if _is_mask(training) and mask is None:
             training, mask = None, training
         inputs, mask = self._padded(inputs, mask)
-        kept = masking.cells(self, inputs, mask) if masking.covers_cells(mask) else None
         with step(training):
-            y = self._pool(inputs, kept)
-        return y[(slice(None),) * self._spatial.start + (None,) * self.rank] if self.keepdims else y
+            return self._pool(inputs, masking.of_cells(mask))
 
     @property
     def _pooled_dims(self) -> tuple[int, ...]:
@@ -65,11 +62,10 @@ def _is_mask(argument: Any) -> bool:
     return len(getattr(argument, "shape", ())) > 0
 
 
-class GlobalMaxPooling(GlobalPooling):
+class GlobalExtremumPooling(GlobalPooling):
     _keywords = ("keepdims", "propagate_nans")
     _selects = True
     _twin_takes_integers = True
-    _replaces = "global"
 
     def __init__(
         self,
@@ -79,7 +75,9 @@ class GlobalMaxPooling(GlobalPooling):
         propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Takes each channel's maximum over the cells that a mask keeps, or 0 if it keeps none.
+        """Takes each channel's maximum, or in min pooling its minimum, over the cells of a sample.
+
+        Only the cells that a mask keeps count, and the result is 0 if it keeps none.
 
         Args:
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
@@ -89,8 +87,8 @@ class GlobalMaxPooling(GlobalPooling):
 
         Example:
             >>> import keras, numpy as np
-            >>> from keras_pooling.layers import GlobalMaxPooling1D
-            >>> GlobalMaxPooling1D()(keras.Input((None, 8))).shape
+            >>> from keras_pooling.layers import GlobalMaxPooling1D, GlobalMinPooling1D
+            >>> GlobalMinPooling1D()(keras.Input((None, 8))).shape
             (None, 8)
             >>> padded = keras.layers.Masking()(np.array([[[-1.0], [-2.0], [0.0]]]))
             >>> float(GlobalMaxPooling1D()(padded)[0, 0])
@@ -99,15 +97,24 @@ class GlobalMaxPooling(GlobalPooling):
         super().__init__(data_format, keepdims, **kwargs)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
-    def _pool(self, x: Array, kept: Array | None) -> Array:
-        options: Any = {"data_format": self.data_format, "propagate_nans": self.propagate_nans}
-        if kept is not None:
-            return global_pooling.masked_maximum(x, kept, **options)
-        y = bound(ops.adaptive_max_pool, output_size=1, **options)(x)
-        return y[(slice(None),) * self._spatial.start + (0,) * self.rank]
+
+class GlobalMaxPooling(GlobalExtremumPooling):
+    _op = staticmethod(ops.global_max_pool)
+    _replaces = "global"
+
+
+class GlobalMinPooling(GlobalExtremumPooling):
+    _op = staticmethod(ops.global_min_pool)
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
+        return None
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        return keras.ops.min(call.inputs[0], self._pooled_dims, self.keepdims)
 
 
 class GlobalAveragePooling(GlobalPooling):
+    _op = staticmethod(ops.global_average_pool)
     _replaces = "global"
 
     def __init__(
@@ -129,9 +136,6 @@ class GlobalAveragePooling(GlobalPooling):
         """
         super().__init__(data_format, keepdims, **kwargs)
 
-    def _pool(self, x: Array, kept: Array | None) -> Array:
-        return global_pooling.average(x, kept, self.data_format)
-
     def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
         # Keras's layer would misread the mask of whole samples that `TimeDistributed` passes.
         return None if call.mask_rank == 1 else super()._keras_layer(call, dtype)
@@ -142,12 +146,8 @@ class GlobalAveragePooling(GlobalPooling):
     def _masked_stock_ops(self, call: stock.Call) -> Any:
         if self.rank > 1 or call.inputs[0].dtype not in dtypes.FLOATS:
             return super()._masked_stock_ops(call)
-        # The layer casts, because `keras.ops.cast` would lose the mask.
-        mean: Any = self._keras_layer(call, dtypes.widened(self._dtype(call.inputs[0])))
-        y = mean(call.inputs[0])
-        return keras.ops.where(
-            keras.ops.equal(y, y), y, 0
-        )  # a wholly masked sample gives NaN there
+        dtype = dtypes.widened(self._dtype(call.inputs[0]))
+        return stock.masked_mean(call.inputs[0], self.data_format, self.keepdims, dtype)
 
 
 class GeneralizedMeanPooling(GlobalPooling):
@@ -159,6 +159,8 @@ class GeneralizedMeanPooling(GlobalPooling):
         epsilon: float = 1e-6,
         data_format: str | None = None,
         keepdims: bool = False,
+        *,
+        per_channel: bool = False,
         **kwargs: Any,
     ) -> None:
         """Takes `mean(max(x, epsilon) ** p) ** (1 / p)` of each channel, and learns `p`.
@@ -172,6 +174,8 @@ class GeneralizedMeanPooling(GlobalPooling):
             epsilon: The least value that a cell counts for, above 0.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             keepdims: Keeps the spatial axes, with one cell each.
+            per_channel: Learns an exponent for each channel. `layer.p` then exists only once the
+                layer is built.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -181,10 +185,21 @@ class GeneralizedMeanPooling(GlobalPooling):
             (None, 512)
         """
         super().__init__(data_format, keepdims, **kwargs)
-        self._first_p, self.epsilon = _positive("p", p), _positive("epsilon", epsilon)
+        self._first_p = arguments.positive("p", p)
+        self.epsilon = arguments.positive("epsilon", epsilon)
+        self.per_channel = arguments.flag("per_channel", per_channel)
+        if not self.per_channel:
+            self._add_exponent(())
+            self.built = True
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        if self.per_channel and not self.built:
+            self._add_exponent((self._fix_channels(input_shape),))
+
+    def _add_exponent(self, shape: tuple[int, ...]) -> None:
         self.p = self.add_weight(
             name="p",
-            shape=(),
+            shape=shape,
             initializer=keras.initializers.Constant(self._first_p),
             dtype=dtypes.widened(dtypes.averaged(self.variable_dtype)),
             autocast=False,
@@ -200,30 +215,24 @@ class GeneralizedMeanPooling(GlobalPooling):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "p": self._first_p}
+        return {**super().get_config(), "p": self._first_p, "per_channel": self.per_channel}
 
-    def _pool(self, x: Array, kept: Array | None) -> Array:
+    def _pool(self, x: Array, mask: Array | None) -> Array:
         p = keras.ops.convert_to_tensor(self.p)
-        return global_pooling.generalized_mean(x, kept, self.data_format, p, self.epsilon)
+        return ops.generalized_mean_pool(x, p, mask=mask, **self._arguments())
 
     def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
         return None
 
     def _stock_ops(self, call: stock.Call) -> Any:
         """The powers are scaled, so that none overflows. `p` becomes a constant."""
-        x, p = keras.ops.maximum(call.inputs[0], self.epsilon), float(self.p.numpy())
-        dims = self._pooled_dims
+        x, dims = keras.ops.maximum(call.inputs[0], self.epsilon), self._pooled_dims
+        p = self.p.numpy()
+        p = along(HOST, p, self._channel_axis, x.ndim) if self.per_channel else float(p)
         unit = keras.ops.max(x, dims, keepdims=True)
         mean = keras.ops.mean(keras.ops.power(x / unit, p), dims, keepdims=True)
         y = unit * keras.ops.power(mean, 1 / p)
         return y if self.keepdims else keras.ops.squeeze(y, dims)
-
-
-def _positive(name: str, value: Any) -> float:
-    number = arguments.real(value)
-    if number is None or not _LEAST <= number <= 1 / _LEAST:
-        raise arguments.refusal(name, "must be a number from 1e-37 to 1e37", value)
-    return number
 
 
 @saveable
@@ -243,6 +252,27 @@ class GlobalMaxPooling2D(GlobalMaxPooling):
 @saveable
 class GlobalMaxPooling3D(GlobalMaxPooling):
     """Global max pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class GlobalMinPooling1D(GlobalMinPooling):
+    """Global min pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class GlobalMinPooling2D(GlobalMinPooling):
+    """Global min pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class GlobalMinPooling3D(GlobalMinPooling):
+    """Global min pooling in 3-D."""
 
     rank = 3
 

@@ -1,19 +1,14 @@
 """Keras masks: a masked cell counts for nothing."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
 from keras_pooling.layers import stock
 from keras_pooling.layers.base import SpatialPooling, saveable, step
-from keras_pooling.ops import adaptive, masks
-from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops import masks
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry.adaptive import MOST_FOLLOWING
-
-Pool: TypeAlias = Callable[..., Any]
-"""An op with its windows bound."""
+from keras_pooling.ops.masks import Pool
 
 
 def covers_cells(mask: Array | None) -> bool:
@@ -26,67 +21,14 @@ def applies(layer: SpatialPooling, mask: Array | None) -> bool:
     return layer.rank == 1 and covers_cells(mask)
 
 
+def of_cells(mask: Array | None) -> Array | None:
+    """A Keras mask as the ops take it: bools, or None if it does not cover cells."""
+    return keras.ops.cast(mask, "bool") if covers_cells(mask) else None
+
+
 def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
-    """Gives the mask all of the input's axes, as bools. A mask of frames covers each frame."""
-    wanted = (inputs.shape[0], *tuple(inputs.shape)[layer._spatial])
-    missing = len(wanted) - len(mask.shape)
-    if missing < 0 or any(
-        a != b for a, b in zip(mask.shape, wanted) if isinstance(a, int) and isinstance(b, int)
-    ):
-        raise ValueError(
-            f"`mask` must have the input's batch and spatial axes, here {wanted}. "
-            f"Received: mask.shape={tuple(mask.shape)}"
-        )
-    kept = keras.ops.cast(mask, "bool")[(..., *[None] * missing)]
-    return kept[..., None] if layer.data_format == "channels_last" else kept[:, None]
-
-
-def _channel_axis(layer: SpatialPooling) -> int:
-    return 2 if layer.data_format == "channels_last" else 1
-
-
-def masked_max(layer: SpatialPooling, pool: Pool, x: Array, kept: Array) -> Any:
-    dim, lowest = layer._spatial.start, dtypes.lowest(keras.backend.standardize_dtype(x.dtype))
-    left, *_ = keras.tree.flatten(pool(masks.steps_left(kept, dim)))
-    maxima = keras.tree.flatten(pool(masks.filled(x, kept, lowest)))
-    return masks.finish_maxima(x, left, dim, *maxima)
-
-
-def masked_mean(pool: Pool, x: Array, kept: Array, counts_padding: bool = False) -> Any:
-    dtype = dtypes.averaged(keras.backend.standardize_dtype(x.dtype))
-    weights = keras.ops.cast(kept, dtypes.widened(dtype))
-    share = pool(weights)
-    reached = share > 0
-    if counts_padding:
-        share = share + (1 - pool(keras.ops.ones_like(weights)))
-    x = masks.filled(keras.ops.cast(x, dtypes.widened(dtype)), kept)
-    return keras.ops.cast(pool(x) / masks.filled(share, reached, 1), dtype)
-
-
-def follows(layer: SpatialPooling, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
-    """Reads `follow_mask`, for a layer that pools to these sizes."""
-    if not arguments.flag("follow_mask", follow_mask):
-        return False
-    if layer.rank > 1:
-        raise arguments.refusal("follow_mask", "is for 1-D layers alone", follow_mask)
-    if not all(length and length <= MOST_FOLLOWING for length in output_sizes):
-        rule = f"needs a fixed number of windows up to {MOST_FOLLOWING}, not {tuple(output_sizes)}"
-        raise arguments.refusal("follow_mask", rule, follow_mask)
-    return True
-
-
-class OverStretches:
-    """Adaptive pooling of each sample's steps from its first kept one to its last."""
-
-    def __init__(self, layer: SpatialPooling, kept: Array, length: int, **options: bool) -> None:
-        self.layer, self.options = layer, options
-        self.windows = adaptive.stretch_windows(
-            keras.ops.squeeze(kept, _channel_axis(layer)), length
-        )
-
-    def __call__(self, x: Array) -> Any:
-        selects, data_format = self.layer._selects, self.layer.data_format
-        return adaptive.stretch_pool(x, self.windows, selects, data_format, **self.options)
+    """Gives the mask all of the input's axes."""
+    return masks.cells(inputs, of_cells(mask), layer.data_format)
 
 
 class _Masker(keras.Layer):
@@ -146,8 +88,8 @@ class WindowPooling(SpatialPooling):
 
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Any:
         if self._selects:
-            return masked_max(self, pool, x, kept)
-        return masked_mean(pool, x, kept)
+            return masks.extrema(pool, x, kept, self._spatial.start, self._smallest)
+        return masks.means(pool, x, kept)
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
         pool = self._bound(training)
@@ -174,8 +116,9 @@ class WindowPooling(SpatialPooling):
         return self._known_windows(call).as_one_layer(self._kind, dtype)
 
     def _pooled_mask(self, pool: Pool, kept: Array) -> Array:
-        found = pool(keras.ops.cast(kept, "float32"))
-        return keras.ops.squeeze(keras.tree.flatten(found)[0] > 0, _channel_axis(self))
+        flags = keras.ops.cast(kept, "float32")
+        found, *_ = keras.tree.flatten(pool(-flags if self._smallest else flags))
+        return keras.ops.squeeze(found < 0 if self._smallest else found > 0, self._channel_axis)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if not applies(self, mask):

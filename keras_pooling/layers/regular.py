@@ -1,4 +1,4 @@
-"""Layers with regular windows: max, average and Lp pooling."""
+"""Layers with regular windows: max, min, average and Lp pooling."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
+from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import Pool, WindowPooling
+from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops import masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
@@ -17,6 +17,7 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry import grids, sliding
+from keras_pooling.ops.masks import Pool
 
 _WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")
 
@@ -73,11 +74,9 @@ class RegularPooling(WindowPooling):
         return super()._keras_layer(call, dtype)
 
 
-class MaxPooling(RegularPooling):
-    _op = staticmethod(ops.max_pool)
+class ExtremumPooling(RegularPooling):
     _keywords = (*_WINDOWS, "propagate_nans", "return_indices")
     _selects = True
-    _replaces = "windowed"
 
     def __init__(
         self,
@@ -93,9 +92,9 @@ class MaxPooling(RegularPooling):
         return_indices: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Takes the maximum of each window.
+        """Takes the largest cell of each window or, in min pooling, the smallest.
 
-        The arguments are those of Keras's layer, then the keywords of `ops.max_pool`.
+        The arguments are those of Keras's max pooling, then the keywords of `ops.max_pool`.
 
         Args:
             pool_size: Cells in a window, along all axes or along each.
@@ -106,20 +105,42 @@ class MaxPooling(RegularPooling):
             dilation_rate: Distance between the cells of a window.
             ceil_mode: Keeps a last, partial window.
             propagate_nans: With `False`, NaN is skipped instead of winning.
-            return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
+            return_indices: Returns `(values, indices)`, for a `MaxUnpooling` layer.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
             >>> import keras
-            >>> from keras_pooling.layers import MaxPooling3D
+            >>> from keras_pooling.layers import MaxPooling3D, MinPooling1D
             >>> MaxPooling3D(3, 2, padding=1)(keras.Input((16, 16, None, 4))).shape
             (None, 8, 8, None, 4)
+            >>> MinPooling1D(5, 1, "same")(keras.Input((100, 2))).shape
+            (None, 100, 2)
         """
         super().__init__(
             pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
         )
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
         self.return_indices = arguments.flag("return_indices", return_indices)
+
+
+class MaxPooling(ExtremumPooling):
+    _op = staticmethod(ops.max_pool)
+    _replaces = "windowed"
+
+
+class MinPooling(ExtremumPooling):
+    _op = staticmethod(ops.min_pool)
+    _smallest = True
+
+    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
+        """Max pooling between two changes of sign, which is exact for floats."""
+        maxima = super()._keras_layer(call, dtype)
+        before, after = (keras.layers.Rescaling(-1.0, dtype=dtype) for _ in range(2))
+        return maxima and keras.Sequential([before, maxima, after])
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        found = super()._stock_ops(call._replace(inputs=[-call.inputs[0]]))
+        return (-found[0], found[1]) if self.return_indices else -found
 
 
 class AveragePooling(RegularPooling):
@@ -174,7 +195,7 @@ class AveragePooling(RegularPooling):
     def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
         if self.divisor_override is not None:
             return pool(masks.filled(x, kept))
-        return masking.masked_mean(pool, x, kept, self.count_include_pad)
+        return masks.means(pool, x, kept, self.count_include_pad)
 
 
 class LpPooling(RegularPooling):
@@ -262,6 +283,27 @@ class MaxPooling2D(MaxPooling):
 @saveable
 class MaxPooling3D(MaxPooling):
     """Max pooling in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class MinPooling1D(MinPooling):
+    """Min pooling in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class MinPooling2D(MinPooling):
+    """Min pooling in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class MinPooling3D(MinPooling):
+    """Min pooling in 3-D."""
 
     rank = 3
 

@@ -18,6 +18,8 @@ from keras_pooling.ops.core.windows import Table, Windows
 from keras_pooling.ops.geometry import adaptive, grids, stock_windows
 from keras_pooling.ops.geometry.tables import along, tables_of
 
+NEEDS_AN_INPUT = "Give the model an `Input` with fixed sizes"
+
 
 class KnownWindows(NamedTuple):
     """Windows whose sizes and regions are all known, with their tables."""
@@ -95,15 +97,23 @@ def pooled(x: Any, known: KnownWindows, kind: str) -> Any:
         sizes[dim - known.windows.first] = grid.window_size
         strides[dim - known.windows.first] = grid.stride
         # In int8 a pooling op's input may get its output's range, which scaled cells would exceed.
-        x = _times(known.layer(kind, dtype, sizes, strides)(_times(x, real, dim)), scale, dim)
+        x = scaled(known.layer(kind, dtype, sizes, strides)(scaled(x, real, dim)), scale, dim)
     return x
 
 
-def _times(x: Any, factors: np.ndarray, dim: int) -> Any:
+def scaled(x: Any, factors: np.ndarray, dim: int) -> Any:
+    """`x` times a factor for each cell along `dim`."""
     if np.all(factors == 1):
         return x
     dtype = "float64" if x.dtype == "float64" else "float32"
     return x * along(HOST, factors.ravel(), dim, x.ndim, dtype)
+
+
+def masked_mean(x: Any, data_format: str, keepdims: bool, dtype: str) -> Any:
+    """The mean of the kept steps. Of Keras's pooling layers, only this one applies a mask."""
+    # The layer casts, because `keras.ops.cast` would lose the mask.
+    y = keras.layers.GlobalAveragePooling1D(data_format, keepdims, dtype=dtype)(x)
+    return ops.where(ops.equal(y, y), y, 0)  # a wholly masked sample gives NaN there
 
 
 def beside(cells: np.ndarray, dim: int, ndim: int) -> np.ndarray:

@@ -94,6 +94,8 @@ class MaxUnpooling(SpatialPooling):
     def _stock_ops(self, call: stock.Call) -> Any:
         values, indices, *like = call.inputs
         sizes = self.output_size or like[0].shape[self._spatial]
+        if None in sizes:
+            raise stock.NoTwin("its output's size is unknown", stock.NEEDS_AN_INPUT)
         known = call.origin if call.origin and call.origin.windows.input_sizes == sizes else None
         if known is None and values.shape[0] is None:
             reason = "its indices do not come straight from the pooling that it undoes"

@@ -11,8 +11,6 @@ from keras_pooling.models import copying, mask_tracing, rebuilding
 from keras_pooling.models.traversal import has_own_call, is_graph, layers_within, overrides
 from keras_pooling.ops.core import dtypes
 
-_NEEDS_AN_INPUT = "Give the model an `Input` with fixed sizes"
-
 
 def _twin(layer: Pooling, call: stock.Call) -> keras.Layer:
     """Keras's own layer if that computes the same, and otherwise a small model."""
@@ -28,7 +26,7 @@ def _twin(layer: Pooling, call: stock.Call) -> keras.Layer:
     if fits_one_layer and (one := layer._keras_layer(call, layer.dtype_policy)):
         return one
     if not call.inputs:
-        raise stock.NoTwin("its input is unknown", _NEEDS_AN_INPUT)
+        raise stock.NoTwin("its input is unknown", stock.NEEDS_AN_INPUT)
     inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in call.inputs]
     if masked:
         outputs = layer._masked_stock_ops(call._replace(inputs=inputs))
@@ -55,8 +53,8 @@ def _in_stock_ops(layer: Pooling, call: stock.Call) -> Any:
     x = call.inputs[0]
     if not layer.return_indices and (one := layer._keras_layer(call, x.dtype)):
         return one(x)
-    if any(None in layer._needed_sizes(each.shape) for each in call.inputs):
-        raise stock.NoTwin("its windows depend on a size that is unknown", _NEEDS_AN_INPUT)
+    if None in layer._needed_sizes(x.shape):
+        raise stock.NoTwin("its windows depend on a size that is unknown", stock.NEEDS_AN_INPUT)
     return layer._stock_ops(call)
 
 
@@ -142,7 +140,7 @@ class TwinBuilder(rebuilding.Rebuilder):
     def _side_by_side(self, layer: averaged.Averaged, inputs: Any) -> keras.Model:
         """The mean of a twin for each pass of an ensemble. They share all that stays the same."""
         if inputs is None:
-            raise stock.NoTwin("its input is unknown", _NEEDS_AN_INPUT)
+            raise stock.NoTwin("its input is unknown", stock.NEEDS_AN_INPUT)
 
         def enter(outer: Any) -> Any:
             inner = keras.Input(batch_shape=outer.shape, dtype=outer.dtype, name=outer.name)

@@ -1,7 +1,8 @@
 """Pooling on NumPy and CuPy arrays and on TensorFlow, JAX and torch tensors.
 
 Every op takes an input with a batch axis, 1 to 3 spatial axes and a channel axis, and returns the
-same kind of array on the same device. A size is one int, or one int per spatial axis.
+same kind of array on the same device. A size is one int, or one int per spatial axis. With
+`axes`, the windowed ops pool any axes of an array of any rank instead.
 """
 
 from keras_pooling.ops.adaptive import adaptive_average_pool, adaptive_max_pool
@@ -12,8 +13,17 @@ from keras_pooling.ops.fractional import (
     fractional_boundaries,
     fractional_max_pool,
 )
+from keras_pooling.ops.global_pooling import (
+    generalized_mean_pool,
+    global_average_pool,
+    global_max_pool,
+    global_min_pool,
+)
 from keras_pooling.ops.lp import lp_pool
-from keras_pooling.ops.regular import average_pool, max_pool
+from keras_pooling.ops.pyramid import spatial_pyramid_pool
+from keras_pooling.ops.regular import average_pool, max_pool, min_pool
+from keras_pooling.ops.roi import roi_align
+from keras_pooling.ops.sequence import sequence_pool
 from keras_pooling.ops.unpool import max_unpool
 
 __all__ = [
@@ -26,7 +36,15 @@ __all__ = [
     "fractional_average_pool",
     "fractional_boundaries",
     "fractional_max_pool",
+    "generalized_mean_pool",
+    "global_average_pool",
+    "global_max_pool",
+    "global_min_pool",
     "lp_pool",
     "max_pool",
     "max_unpool",
+    "min_pool",
+    "roi_align",
+    "sequence_pool",
+    "spatial_pyramid_pool",
 ]

@@ -1,12 +1,11 @@
 """Pooling to a given output size, with torch's windows."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import OptionalSizes
+from keras_pooling.ops.core.arguments import OptionalSizes, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
@@ -28,6 +27,7 @@ def adaptive_max_pool(
     *,
     return_indices: Literal[False] = False,
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> ArrayT: ...
 @overload
 def adaptive_max_pool(
@@ -37,6 +37,7 @@ def adaptive_max_pool(
     *,
     return_indices: Literal[True],
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def adaptive_max_pool(
@@ -46,6 +47,7 @@ def adaptive_max_pool(
     *,
     return_indices: bool,
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> Any: ...
 @entry.op
 def adaptive_max_pool(
@@ -55,6 +57,7 @@ def adaptive_max_pool(
     *,
     return_indices: bool = False,
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> Any:
     """The maxima of `output_size` windows that cover the input, whatever its size.
 
@@ -67,6 +70,7 @@ def adaptive_max_pool(
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         propagate_nans: With `False`, NaN is skipped instead of winning.
+        axes: As in `max_pool`.
 
     Returns:
         The maxima, or `(maxima, indices)`.
@@ -77,10 +81,9 @@ def adaptive_max_pool(
         >>> ops.adaptive_max_pool(np.arange(5).reshape(1, 5, 1), 3).ravel().tolist()
         [1, 3, 4]
     """
-    source = entry.spatial(inputs, data_format, "AdaptiveMaxPooling")
-    return source.maximum(
-        _axes(source, output_size), propagate_nans=propagate_nans, return_indices=return_indices
-    )
+    source = entry.spatial(inputs, data_format, "AdaptiveMaxPooling", axes)
+    options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
+    return source.restored(source.maximum(_axes(source, output_size), **options))
 
 
 @entry.op
@@ -88,10 +91,39 @@ def adaptive_average_pool(
     inputs: ArrayT | Sequence[Any],
     output_size: OptionalSizes,
     data_format: str | None = "channels_last",
+    *,
+    axes: Sizes | None = None,
 ) -> ArrayT:
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
-    source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling")
-    return source.average(_axes(source, output_size))
+    source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling", axes)
+    return source.restored(source.average(_axes(source, output_size)))
+
+
+def follows(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
+    """Reads `follow_mask`, for a pooling to these sizes."""
+    if not arguments.flag("follow_mask", follow_mask):
+        return False
+    if rank > 1:
+        raise refusal("follow_mask", "is for 1-D pooling alone", follow_mask)
+    most = adaptive.MOST_FOLLOWING
+    if not all(length and length <= most for length in output_sizes):
+        rule = f"needs a fixed number of windows up to {most}, not {tuple(output_sizes)}"
+        raise refusal("follow_mask", rule, follow_mask)
+    return True
+
+
+class OverStretches:
+    """Adaptive pooling of each sample's steps from its first kept one to its last. Not public."""
+
+    def __init__(
+        self, kept: Array, output_size: int, selects: bool, data_format: str, **options: bool
+    ) -> None:
+        self.selects, self.data_format, self.options = selects, data_format, options
+        rows = kept[..., 0] if data_format == "channels_last" else kept[:, 0]
+        self.windows = stretch_windows(rows, output_size)
+
+    def __call__(self, x: Array) -> Any:
+        return stretch_pool(x, self.windows, self.selects, self.data_format, **self.options)
 
 
 @entry.op
@@ -111,16 +143,3 @@ def stretch_pool(
     return (
         source.maximum(axes, (windows,), **options) if selects else source.average(axes, (windows,))
     )
-
-
-@entry.op
-def joined_levels(levels: Sequence[Array], data_format: str) -> Array:
-    """Flattens a pyramid's levels, channels last, and joins them. Not public."""
-    rows = []
-    for level in levels:  # `keras.ops` would narrow 64-bit types on torch
-        _, xp, y = entry.read(level, "a layer")
-        if data_format == "channels_first":
-            y = xp.transpose(y, (0, *range(2, len(y.shape)), 1))
-        batch, *rest = xp.shape(y)
-        rows.append(xp.reshape(y, (batch, math.prod(rest))))
-    return xp.module.concat(rows, axis=1)

@@ -6,7 +6,7 @@ from typing import Any
 from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes
-from keras_pooling.ops.core.arrays import ArrayT
+from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT, Size
 from keras_pooling.ops.geometry import blur
 
 
@@ -16,16 +16,22 @@ def blur_pool(
     pool_size: Sizes = 3,
     strides: Sizes | None = 2,
     data_format: str | None = "channels_last",
+    *,
+    pad_mode: str = "reflect",
+    axes: Sizes | None = None,
 ) -> ArrayT:
     """Downsamples behind a binomial low-pass filter. In 2-D this is timm's `BlurPool2d`.
 
-    Each axis is first reflected by `(strides + pool_size - 2) // 2` cells at both ends.
+    Each axis is first padded by `(strides + pool_size - 2) // 2` cells at both ends.
 
     Args:
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         pool_size: Terms in the filter: 3 gives the weights 1, 2, 1 over their sum.
         strides: Distance between windows. `None` means `pool_size`.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        pad_mode: `"reflect"` mirrors the axis about its end cells. `"replicate"` repeats them, and
+            takes any size down to 1.
+        axes: As in `max_pool`.
 
     Returns:
         The weighted means, in the input's type if that is a float and otherwise in float32.
@@ -36,15 +42,32 @@ def blur_pool(
         >>> ops.blur_pool(np.array([0.0, 4.0, 0.0, 8.0]).reshape(1, 4, 1)).ravel().tolist()
         [2.0, 3.0]
     """
-    source = entry.spatial(inputs, data_format, "BlurPooling")
-    xp, rules = source.xp, blur.rules(source.rank, pool_size, strides)
+    source = entry.spatial(inputs, data_format, "BlurPooling", axes)
+    xp, rules = source.xp, blur.rules(source.rank, pool_size, strides, pad_mode)
     sizes = [blur.checked(xp, rules, a, n) for a, n in enumerate(source.sizes)]
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
-    if any(copied := [rule.copied for rule in rules]):
+    if rules[0].replicates:
+        for a, rule in enumerate(rules):
+            before, after = rule.replicas(xp, sizes[a])
+            x, sizes[a] = (
+                _replicated(xp, x, source.first + a, before, after),
+                before + sizes[a] + after,
+            )
+    elif any(copied := [rule.copied for rule in rules]):
         x = xp.reflected(x, source.first, copied)
         sizes = [n + 2 * cells for n, cells in zip(sizes, copied)]
     for stage in blur.stages(rules):
-        axes = blur.axes(xp, stage, sizes)
-        x, sizes = source._replace(x=x).average(axes), [axis.output_size for axis in axes]
-    return xp.cast(x, dtype)
+        pairs = blur.axes(xp, stage, sizes)
+        x, sizes = source._replace(x=x).average(pairs), [axis.output_size for axis in pairs]
+    return source.restored(xp.cast(x, dtype))
+
+
+def _replicated(xp: Arrays, x: Array, dim: int, before: Size, after: Size) -> Array:
+    """Repeats the end cells by a broadcast, because the gradient of a gather would scatter."""
+    shape = xp.shape(x)
+    head, tail = (
+        xp.broadcast(xp.slice(x, dim, cell, 1), (*shape[:dim], count, *shape[dim + 1 :]))
+        for cell, count in ((0, before), (shape[dim] - 1, after))
+    )
+    return xp.concatenate([part for part in (head, x, tail) if part.shape[dim] != 0], dim)

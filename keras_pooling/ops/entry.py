@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from keras_pooling.ops import backends, routing, seeds
+from keras_pooling.ops.arrangement import Arrangement, read_axes
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Backend
 from keras_pooling.ops.core.registry import OPS
@@ -86,10 +88,36 @@ class Input(NamedTuple):
     shape: tuple[Size, ...]
     first: int
     sizes: tuple[Size, ...]
+    arrangement: Arrangement | None = None
+    """Set if `x` is the caller's array rearranged, so that results need `restored`."""
 
     @property
     def rank(self) -> int:
         return len(self.sizes)
+
+    @property
+    def channels(self) -> Size:
+        return self.shape[-1 if self.first == 1 else 1]
+
+    def restored(self, results: Any) -> Any:
+        """Gives a result, or each of a pair, the axes of the caller's array."""
+        if self.arrangement is None:
+            return results
+        if isinstance(results, tuple):
+            return tuple(map(self.restored, results))
+        return self.arrangement.restored(self.xp, results)
+
+    def companion(self, name: str, value: Any, dtype: str | None = None) -> Array:
+        """Reads a further array argument, as an array of the input's framework and device."""
+        with arguments.renamed(inputs=name):
+            _, own, value = read(value, "a layer")
+        if own.module is not self.xp.module:
+            known = None if own.records(value) else own.host(value, wait=True)
+            if known is None:
+                rule = "must be of the input's framework if it is traced or needs a gradient"
+                raise refusal(name, rule, value, TypeError)
+            value = HOST.cast(known, dtype or HOST.dtype(known))
+        return self.xp.asarray(value, dtype)
 
     def run(
         self,
@@ -127,10 +155,14 @@ class Input(NamedTuple):
         *,
         propagate_nans: Any = True,
         return_indices: Any = False,
+        smallest: bool = False,
     ) -> Any:
+        """The maxima or, with `smallest`, the minima."""
         indexed = arguments.flag("return_indices", return_indices)
         skip_nans = not arguments.flag("propagate_nans", propagate_nans)
-        windows = Windows(self.first, axes, skip_nans, indexed=indexed, draw=draw)
+        windows = Windows(
+            self.first, axes, skip_nans, indexed=indexed, draw=draw, smallest=smallest
+        )
         primitive = Primitive.ARGMAX if indexed else Primitive.MAX
         results = self.run(primitive, windows, (self.x,), runtime_tables)
         return tuple(results) if indexed else results[0]
@@ -159,13 +191,9 @@ def _may_fit(context: Context, nbytes: int) -> bool:
     return True
 
 
-def _checked(
-    inputs: Any, layer: str, least_rank: int
-) -> tuple[Backend, Arrays, Array, tuple[Size, ...]]:
+def _checked(inputs: Any, layer: str) -> tuple[Backend, Arrays, Array, tuple[Size, ...]]:
     backend, xp, x = read(inputs, layer)
     shape = xp.shape(x)
-    if not least_rank <= len(shape) - 2 <= 3:
-        raise _misshapen(f"have a batch axis, {least_rank} to 3 spatial axes and a channel axis", x)
     for size in shape:
         if type(size) is int and size >= AXIS_LIMIT:
             raise _misshapen("have axes shorter than 2**31", x)
@@ -176,23 +204,48 @@ def _misshapen(rule: str, x: Array) -> ValueError:
     return ValueError(f"`inputs` must {rule}. Received: inputs.shape={tuple(x.shape)}")
 
 
-def spatial(inputs: Any, data_format: Any, layer: str) -> Input:
-    """Checks an input to pool over its spatial axes. `layer` is the name to suggest, less "2D"."""
+def sizes_differ(some: Sequence[Size], others: Sequence[Size]) -> bool:
+    """Whether any two sizes in the same place are known, and not the same."""
+    return any(a != b for a, b in zip(some, others) if type(a) is int and type(b) is int)
+
+
+def spatial(
+    inputs: Any, data_format: Any, layer: str, axes: Any = None, rank: int | None = None
+) -> Input:
+    """Checks an input to pool over `axes`, or else over its spatial axes.
+
+    `layer` is the name to suggest, less "2D". `rank` is for an op that takes only one.
+    """
     first = 1 if arguments.data_format(data_format) == "channels_last" else 2
     if type(inputs).__name__ == "KerasTensor":
-        layer = f"`{layer}{min(max(len(inputs.shape) - 2, 1), 3)}D`"
-    backend, xp, x, shape = _checked(inputs, layer, 1)
-    sizes = shape[first : first + len(shape) - 2]
+        layer = f"`{layer}{rank or min(max(len(inputs.shape) - 2, 1), 3)}D`"
+    backend, xp, x, shape = _checked(inputs, layer)
+    if axes is not None:
+        if first == 2 and data_format is not None:
+            raise refusal("data_format", "has no meaning beside `axes`", data_format)
+        pooled = read_axes(axes, len(shape))
+        first, sizes = pooled[0], tuple(shape[axis] for axis in pooled)
+    elif len(shape) - 2 in ((rank,) if rank else (1, 2, 3)):
+        sizes = shape[first : first + len(shape) - 2]
+    else:
+        spatial_axes = f"{rank} spatial axis" if rank else "1 to 3 spatial axes"
+        raise _misshapen(f"have a batch axis, {spatial_axes} and a channel axis", x)
     for size in sizes:
         if type(size) is int and size == 0:
             raise _misshapen("have at least one cell on each spatial axis", x)
-    return Input(backend, xp, x, shape, first, sizes)
+    if axes is None or pooled in (tuple(range(1, len(shape) - 1)), tuple(range(2, len(shape)))):
+        return Input(backend, xp, x, shape, first, sizes)
+    arrangement = Arrangement(shape, pooled)
+    x = arrangement.batched(xp, x)
+    return Input(backend, xp, x, xp.shape(x), 1, sizes, arrangement)
 
 
 def channels(inputs: Any, data_format: Any, layer: str) -> Input:
     """Checks an input to pool over its channel axis."""
     last = arguments.data_format(data_format) == "channels_last"
-    backend, xp, x, shape = _checked(inputs, f"`{layer}`", 0)
+    backend, xp, x, shape = _checked(inputs, f"`{layer}`")
+    if not 2 <= len(shape) <= 5:
+        raise _misshapen("have a batch axis, 0 to 3 spatial axes and a channel axis", x)
     first = len(shape) - 1 if last else 1
     return Input(backend, xp, x, shape, first, (shape[first],))
 

@@ -27,12 +27,15 @@ def _windows(
     draw = Draw(pseudo_random, overlapping, arguments.flag("per_sample", per_sample))
     if goal.boundaries is not None and draw.per_sample:
         raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+    leading = source.arrangement.leading if source.arrangement else source.shape[:1]
+    if draw.per_sample and not leading:
+        raise refusal("per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample)
     if goal.boundaries is not None and seed is None:
         seed = 0
     pair = seeds.pair(source.xp, seeds.advanced(seed))
     if goal.boundaries is not None:
         return fractional.given(source.xp, goal, source.sizes, overlapping)
-    return fractional.drawn(source.xp, goal, source.sizes, pair, draw, source.shape[0])
+    return fractional.drawn(source.xp, goal, source.sizes, pair, draw, leading)
 
 
 @overload
@@ -50,6 +53,7 @@ def fractional_max_pool(
     per_sample: bool = False,
     rounding: str = "floor",
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> ArrayT: ...
 @overload
 def fractional_max_pool(
@@ -66,6 +70,7 @@ def fractional_max_pool(
     per_sample: bool = False,
     rounding: str = "floor",
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def fractional_max_pool(
@@ -82,6 +87,7 @@ def fractional_max_pool(
     per_sample: bool = False,
     rounding: str = "floor",
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> Any: ...
 @entry.op
 def fractional_max_pool(
@@ -98,6 +104,7 @@ def fractional_max_pool(
     per_sample: bool = False,
     rounding: str = "floor",
     propagate_nans: bool = True,
+    axes: Sizes | None = None,
 ) -> Any:
     """The maxima of randomly placed regions, which shrink the input by any factor.
 
@@ -119,6 +126,7 @@ def fractional_max_pool(
         per_sample: Each sample of the batch gets regions of its own.
         rounding: `"nearest"` rounds `n / ratio` as the paper does, and a half upwards.
         propagate_nans: With `False`, NaN is skipped instead of winning.
+        axes: As in `max_pool`. `per_sample` then needs axis 0 to be left alone.
 
     Returns:
         The maxima, or `(maxima, indices)`.
@@ -129,10 +137,11 @@ def fractional_max_pool(
         >>> ops.fractional_max_pool(np.zeros((8, 25, 25, 3)), 2**0.5, seed=0).shape
         (8, 17, 17, 3)
     """
-    source = entry.spatial(inputs, data_format, "FractionalMaxPooling")
+    source = entry.spatial(inputs, data_format, "FractionalMaxPooling", axes)
     target = pooling_ratio, output_size, boundaries, rounding
     regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
-    return source.maximum(*regions, propagate_nans=propagate_nans, return_indices=return_indices)
+    options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
+    return source.restored(source.maximum(*regions, **options))
 
 
 @entry.op
@@ -148,11 +157,13 @@ def fractional_average_pool(
     data_format: str | None = "channels_last",
     per_sample: bool = False,
     rounding: str = "floor",
+    axes: Sizes | None = None,
 ) -> ArrayT:
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
-    source = entry.spatial(inputs, data_format, "FractionalAveragePooling")
+    source = entry.spatial(inputs, data_format, "FractionalAveragePooling", axes)
     target = pooling_ratio, output_size, boundaries, rounding
-    return source.average(*_windows(source, target, pseudo_random, overlapping, seed, per_sample))
+    regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
+    return source.restored(source.average(*regions))
 
 
 @entry.op

@@ -1,16 +1,180 @@
-"""Pooling of all of a sample's cells, for the global layers. These ops are not public.
-
-Each gives `(batch, channels)`. `kept` is None, or bools shaped as the input with one channel.
-"""
+"""Pooling of all of a sample's cells, or of those that a mask keeps."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from keras_pooling.ops import entry, masks
-from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arrays import Array, ArrayT, Size
 from keras_pooling.ops.geometry import adaptive
+
+
+@entry.op
+def global_max_pool(
+    inputs: ArrayT | Sequence[Any],
+    data_format: str | None = "channels_last",
+    *,
+    mask: Any = None,
+    keepdims: bool = False,
+    propagate_nans: bool = True,
+) -> ArrayT:
+    """Each channel's maximum over the cells that a mask keeps, or 0 if it keeps none.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        mask: Bools, or zeros and ones, with the input's batch and spatial axes. If it lacks the
+            last spatial axes, it is a mask of whole frames.
+        keepdims: Keeps the spatial axes, with one cell each.
+        propagate_nans: With `False`, NaN is skipped instead of winning.
+
+    Returns:
+        The maxima as `(batch, channels)`, in the input's type.
+
+    Example:
+        >>> from keras_pooling import ops
+        >>> ops.global_max_pool([[[-2], [-1], [0]]], mask=[[1, 1, 0]]).tolist()
+        [[-1]]
+    """
+    source = entry.spatial(inputs, data_format, "GlobalMaxPooling")
+    keepdims = arguments.flag("keepdims", keepdims)
+    return _shaped(source, extremum(source, masks.read(source, mask), propagate_nans), keepdims)
+
+
+@entry.op
+def global_min_pool(
+    inputs: ArrayT | Sequence[Any],
+    data_format: str | None = "channels_last",
+    *,
+    mask: Any = None,
+    keepdims: bool = False,
+    propagate_nans: bool = True,
+) -> ArrayT:
+    """Each channel's minimum over the cells that a mask keeps. See `global_max_pool`."""
+    source = entry.spatial(inputs, data_format, "GlobalMinPooling")
+    keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
+    return _shaped(source, extremum(source, kept, propagate_nans, smallest=True), keepdims)
+
+
+def extremum(
+    source: entry.Input, kept: Array | None, propagate_nans: Any = True, smallest: bool = False
+) -> Array:
+    xp, first, batch = source.xp, source.first, source.shape[0]
+    axes = tuple(adaptive.axis(xp, n, 1) for n in source.sizes)
+    x = source.x if kept is None else masks.filled_with_losers(source.x, kept, smallest)
+    y = source._replace(x=x).maximum(axes, propagate_nans=propagate_nans, smallest=smallest)
+    if kept is None:
+        return y[(slice(None),) * first + (0,) * source.rank]
+
+    def as_steps(x: Array, cells: Size, channels: Size) -> Array:
+        return xp.reshape(x, (batch, cells, channels) if first == 1 else (batch, channels, cells))
+
+    cells, channels = math.prod(source.sizes), source.channels
+    kept = xp.broadcast(
+        kept, (batch, *source.sizes, 1) if first == 1 else (batch, 1, *source.sizes)
+    )
+    left = as_steps(xp.max(masks.steps_left(as_steps(kept, cells, 1), first), first), 1, 1)
+    y = masks.finish_extrema(
+        as_steps(source.x, cells, channels), left, first, smallest, as_steps(y, 1, channels)
+    )
+    return xp.reshape(y, (batch, channels))
+
+
+@entry.op
+def global_average_pool(
+    inputs: ArrayT | Sequence[Any],
+    data_format: str | None = "channels_last",
+    *,
+    mask: Any = None,
+    keepdims: bool = False,
+) -> ArrayT:
+    """Each channel's mean over the cells that a mask keeps. See `global_max_pool`.
+
+    The result has the input's type if that is a float, and is float32 otherwise.
+    """
+    # Stock ops read as fast as a kernel would, and a compiler fuses their gradient.
+    source = entry.spatial(inputs, data_format, "GlobalAveragePooling")
+    keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
+    xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
+    x = xp.cast(source.x, dtypes.widened(dtype))
+    if kept is not None:
+        x = xp.where(kept, x, 0)
+    y = xp.mean(x, _dims(source))
+    if kept is not None:
+        share = _share(source, kept, xp.dtype(y))
+        y = y / xp.where(share > 0, share, 1)
+    return _shaped(source, xp.cast(y, dtype), keepdims)
+
+
+@entry.op
+def generalized_mean_pool(
+    inputs: ArrayT | Sequence[Any],
+    p: Any = 3.0,
+    data_format: str | None = "channels_last",
+    *,
+    epsilon: float = 1e-6,
+    mask: Any = None,
+    keepdims: bool = False,
+) -> ArrayT:
+    """`mean(max(x, epsilon) ** p) ** (1 / p)` of each channel (GeM), with no overflow on the way.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        p: The exponent, above 0: one value, or one for each channel. A tensor gets its gradient,
+            and its values are not checked.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        epsilon: The least value that a cell counts for, above 0.
+        mask: As in `global_max_pool`.
+        keepdims: Keeps the spatial axes, with one cell each.
+
+    Returns:
+        The means as `(batch, channels)`, in the input's type if that is a float and otherwise in
+        float32.
+
+    Example:
+        >>> from keras_pooling import ops
+        >>> ops.generalized_mean_pool([[[1.0, 1.0], [7.0, 7.0]]], p=[1, 2]).round(6).tolist()
+        [[4.0, 5.0]]
+    """
+    source = entry.spatial(inputs, data_format, "GeneralizedMeanPooling")
+    keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
+    xp, dims, dtype = source.xp, _dims(source), dtypes.averaged(source.xp.dtype(source.x))
+    wide, epsilon = dtypes.widened(dtype), arguments.positive("epsilon", epsilon)
+    x, p = xp.cast(source.x, wide), _exponent(source, p, wide)
+    x = xp.at_least(x if kept is None else xp.where(kept, x, epsilon), epsilon)
+    # Powers are taken in units of the largest cell, so none overflows and not all vanish.
+    unit = xp.constant(x)
+    for dim in reversed(dims):
+        unit = xp.max(unit, dim)
+    unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
+    factor = _shaped(source, p[None], True) if len(p.shape) else p
+    offset = _shaped(source, -p * xp.log(unit), True)
+    powers = xp.module.exp(xp.multiply_add(xp.log(x), factor, offset))
+    if kept is None:
+        y = unit * xp.mean(powers, dims) ** (1 / p)
+    else:
+        share = _share(source, kept, wide)
+        mean = xp.mean(powers * xp.cast(kept, wide), dims) / xp.where(share > 0, share, 1)
+        y = xp.where(share > 0, unit * xp.where(share > 0, mean, 1) ** (1 / p), 0)
+    return _shaped(source, xp.cast(y, dtype), keepdims)
+
+
+def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
+    if isinstance(p, np.ndarray | np.generic) or not hasattr(p, "dtype"):
+        entries = arguments.items(p)
+        numbers = [arguments.positive("p", value) for value in entries or (p,)]
+        p = np.array(numbers if entries else numbers[0])
+    p = source.companion("p", p, dtype)
+    shape = source.xp.shape(p)
+    if len(shape) > 1 or all(entry.sizes_differ(shape, (n,)) for n in (1, source.channels)):
+        raise ValueError(
+            f"`p` must be one value, or one for each of {source.channels} channels. "
+            f"Received: p.shape={tuple(p.shape)}"
+        )
+    return p
 
 
 def _dims(source: entry.Input) -> tuple[int, ...]:
@@ -22,62 +186,6 @@ def _share(source: entry.Input, kept: Array, dtype: str) -> Array:
     return source.xp.mean(source.xp.cast(kept, dtype), _dims(source))
 
 
-@entry.op
-def masked_maximum(inputs: Array, kept: Array, data_format: str, propagate_nans: bool) -> Array:
-    source = entry.spatial(inputs, data_format, "GlobalMaxPooling")
-    xp, first, batch = source.xp, source.first, source.shape[0]
-    channels = source.shape[-1 if first == 1 else 1]
-
-    def as_steps(x: Array, cells: Size, channels: Size) -> Array:
-        return xp.reshape(x, (batch, cells, channels) if first == 1 else (batch, channels, cells))
-
-    x = xp.where(kept, source.x, dtypes.lowest(xp.dtype(source.x)))
-    axes = tuple(adaptive.axis(xp, n, 1) for n in source.sizes)
-    y = source._replace(x=x).maximum(axes, propagate_nans=propagate_nans)
-    cells = math.prod(source.sizes)
-    kept = xp.broadcast(
-        kept, (batch, *source.sizes, 1) if first == 1 else (batch, 1, *source.sizes)
-    )
-    left = as_steps(xp.max(masks.steps_left(as_steps(kept, cells, 1), first), first), 1, 1)
-    y = masks.finish_maxima(
-        as_steps(source.x, cells, channels), left, first, as_steps(y, 1, channels)
-    )
-    return xp.reshape(y, (batch, channels))
-
-
-@entry.op
-def average(inputs: Array, kept: Array | None, data_format: str) -> Array:
-    """This uses stock ops, which read as fast as a kernel and whose gradient a compiler fuses."""
-    source = entry.spatial(inputs, data_format, "GlobalAveragePooling")
-    xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
-    x = xp.cast(source.x, dtypes.widened(dtype))
-    if kept is not None:
-        x = xp.where(kept, x, 0)
-    y = xp.mean(x, _dims(source))
-    if kept is not None:
-        share = _share(source, kept, xp.dtype(y))
-        y = y / xp.where(share > 0, share, 1)
-    return xp.cast(y, dtype)
-
-
-@entry.op
-def generalized_mean(
-    inputs: Array, kept: Array | None, data_format: str, p: Array, epsilon: float
-) -> Array:
-    """Powers are taken in units of the largest cell, so none overflows and not all vanish."""
-    source = entry.spatial(inputs, data_format, "GeneralizedMeanPooling")
-    xp, dims, dtype = source.xp, _dims(source), dtypes.averaged(source.xp.dtype(source.x))
-    wide = dtypes.widened(dtype)
-    x, p = xp.cast(source.x, wide), xp.asarray(p, wide)
-    x = xp.at_least(x if kept is None else xp.where(kept, x, epsilon), epsilon)
-    unit = xp.constant(x)
-    for dim in reversed(dims):
-        unit = xp.max(unit, dim)
-    unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
-    beside = (slice(None),) * source.first + (None,) * source.rank
-    powers = xp.module.exp(xp.multiply_add(xp.log(x), p, -p * xp.log(unit)[beside]))
-    if kept is None:
-        return xp.cast(unit * xp.mean(powers, dims) ** (1 / p), dtype)
-    share = _share(source, kept, wide)
-    mean = xp.mean(powers * xp.cast(kept, wide), dims) / xp.where(share > 0, share, 1)
-    return xp.cast(xp.where(share > 0, unit * xp.where(share > 0, mean, 1) ** (1 / p), 0), dtype)
+def _shaped(source: entry.Input, y: Array, keepdims: bool) -> Array:
+    """With `keepdims`, gives `(batch, channels)` its spatial axes back."""
+    return y[(slice(None),) * source.first + (None,) * source.rank] if keepdims else y

@@ -40,6 +40,7 @@ def lp_pool(
     p: float = 2,
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
+    axes: Sizes | None = None,
 ) -> ArrayT:
     """The norm `sum(abs(x) ** p) ** (1 / p)` of each window, with no overflow on the way.
 
@@ -52,6 +53,7 @@ def lp_pool(
         p: Any number above 0, or infinity for the largest magnitude.
         dilation_rate: Distance between the cells of a window.
         ceil_mode: As in `max_pool`.
+        axes: As in `max_pool`.
 
     Returns:
         The norms, in the input's type if that is a float and otherwise in float32. The gradient
@@ -63,13 +65,12 @@ def lp_pool(
         >>> ops.lp_pool(np.array([3.0, -4.0]).reshape(1, 2, 1), 2).item()
         5.0
     """
-    source = entry.spatial(inputs, data_format, "LpPooling")
+    source = entry.spatial(inputs, data_format, "LpPooling", axes)
     xp, p = source.xp, _exponent(p)
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
-    axes = source.sliding_axes(rules, padding)
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
-    windows = Windows(source.first, axes)
+    windows = Windows(source.first, source.sliding_axes(rules, padding))
 
     def run(primitive: Primitive, x: Array, windows: Windows) -> Array:
         return source.run(primitive, windows, (x,))[0]
@@ -82,5 +83,9 @@ def lp_pool(
         else:
             # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
             magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(xp.equal(x, 0), 0, x)))
-            y = magnitudes.average(axes, divisor=1) if p == 1 else magnitudes.maximum(axes)
-        return xp.cast(y, dtype)
+            y = (
+                magnitudes.average(windows.axes, divisor=1)
+                if p == 1
+                else magnitudes.maximum(windows.axes)
+            )
+        return source.restored(xp.cast(y, dtype))

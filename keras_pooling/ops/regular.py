@@ -1,4 +1,4 @@
-"""Max and average pooling over regular windows."""
+"""Max, min and average pooling over regular windows."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, overload
@@ -22,6 +22,7 @@ def max_pool(
     ceil_mode: bool = False,
     propagate_nans: bool = True,
     return_indices: Literal[False] = False,
+    axes: Sizes | None = None,
 ) -> ArrayT: ...
 @overload
 def max_pool(
@@ -35,6 +36,7 @@ def max_pool(
     ceil_mode: bool = False,
     propagate_nans: bool = True,
     return_indices: Literal[True],
+    axes: Sizes | None = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def max_pool(
@@ -48,6 +50,7 @@ def max_pool(
     ceil_mode: bool = False,
     propagate_nans: bool = True,
     return_indices: bool,
+    axes: Sizes | None = None,
 ) -> Any: ...
 @entry.op
 def max_pool(
@@ -61,6 +64,7 @@ def max_pool(
     ceil_mode: bool = False,
     propagate_nans: bool = True,
     return_indices: bool = False,
+    axes: Sizes | None = None,
 ) -> Any:
     """The maximum of each window. The first maximum wins and alone gets the gradient.
 
@@ -76,6 +80,8 @@ def max_pool(
         ceil_mode: Keeps a last, partial window, provided that it starts before the input ends.
         propagate_nans: With `False`, NaN is skipped instead of winning.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
+        axes: One to three axes to pool, in rising order, of an array of any rank. The array then
+            needs no batch or channel axis, and `data_format` does not apply.
 
     Returns:
         The maxima in the input's type, or `(maxima, indices)`.
@@ -83,14 +89,90 @@ def max_pool(
     Example:
         >>> import numpy as np
         >>> from keras_pooling import ops
-        >>> x = np.array([1, 5, 3, 2, 4]).reshape(1, 5, 1)
-        >>> ops.max_pool(x, 2, ceil_mode=True).ravel().tolist()
+        >>> ops.max_pool(np.zeros((8, 28, 28, 3)), 2).shape
+        (8, 14, 14, 3)
+        >>> ops.max_pool([1, 5, 3, 2, 4], 2, ceil_mode=True, axes=0).tolist()
         [5, 3, 4]
     """
-    source = entry.spatial(inputs, data_format, "MaxPooling")
+    source = entry.spatial(inputs, data_format, "MaxPooling", axes)
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
-    axes = source.sliding_axes(rules, padding)
-    return source.maximum(axes, propagate_nans=propagate_nans, return_indices=return_indices)
+    options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
+    return source.restored(source.maximum(source.sliding_axes(rules, padding), **options))
+
+
+@overload
+def min_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str | None = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: Literal[False] = False,
+    axes: Sizes | None = None,
+) -> ArrayT: ...
+@overload
+def min_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str | None = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: Literal[True],
+    axes: Sizes | None = None,
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def min_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str | None = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: bool,
+    axes: Sizes | None = None,
+) -> Any: ...
+@entry.op
+def min_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str | None = "channels_last",
+    *,
+    dilation_rate: Sizes = 1,
+    ceil_mode: bool = False,
+    propagate_nans: bool = True,
+    return_indices: bool = False,
+    axes: Sizes | None = None,
+) -> Any:
+    """The minimum of each window, with the arguments of `max_pool`.
+
+    The first minimum wins, NaN beats every number, and padding never wins. Unlike
+    `-max_pool(-x)`, it is exact for every integer type and for bools.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> ops.min_pool(np.array([0, 5, 255, 2], "uint8"), 2, axes=0).tolist()
+        [0, 2]
+    """
+    source = entry.spatial(inputs, data_format, "MinPooling", axes)
+    rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
+    options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
+    return source.restored(
+        source.maximum(source.sliding_axes(rules, padding), **options, smallest=True)
+    )
 
 
 @entry.op
@@ -105,6 +187,7 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     divisor_override: int | None = None,
+    axes: Sizes | None = None,
 ) -> ArrayT:
     """The mean of each window's real cells. Windows are placed as in `max_pool`.
 
@@ -118,6 +201,7 @@ def average_pool(
         ceil_mode: As in `max_pool`.
         count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
         divisor_override: Divides every sum by this instead; 1 gives sum pooling.
+        axes: As in `max_pool`.
 
     Returns:
         The means, in the input's type if that is a float and otherwise in float32.
@@ -129,10 +213,11 @@ def average_pool(
         >>> ops.average_pool(x, 2, 1, "same").ravel().tolist()
         [1.5, 2.0]
     """
-    source = entry.spatial(inputs, data_format, "AveragePooling")
+    source = entry.spatial(inputs, data_format, "AveragePooling", axes)
     rules = sliding.rules(
         source.rank, pool_size, strides, padding, dilation_rate, ceil_mode, count_include_pad
     )
     if divisor_override is not None:
         divisor_override = arguments.size("divisor_override", divisor_override)
-    return source.average(source.sliding_axes(rules, padding), divisor=divisor_override)
+    y = source.average(source.sliding_axes(rules, padding), divisor=divisor_override)
+    return source.restored(y)

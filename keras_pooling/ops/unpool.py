@@ -15,21 +15,22 @@ from keras_pooling.ops.geometry.unpooling import Unpooling
 
 
 def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
-    xp = source.xp
+    xp, wanted = source.xp, (source.arrangement or source).shape
     _, own, indices = entry.read(indices, "a `MaxUnpooling` layer", "indices")
     dtype, shape = own.dtype(indices), own.shape(indices)
     if dtype not in dtypes.INTEGERS:
         raise TypeError(f"`indices` must hold integers. Received: indices.dtype={dtype}")
 
     def misshapen() -> Exception:
+        shown = tuple(n if type(n) is int else None for n in wanted)
         return ValueError(
-            f"`indices` must have the shape of `inputs`, {tuple(source.x.shape)}. "
+            f"`indices` must have the shape of `inputs`, {shown}. "
             f"Received: indices.shape={tuple(indices.shape)}"
         )
 
-    if len(shape) != len(source.shape):
+    if len(shape) != len(wanted):
         raise misshapen()
-    shape = tuple(xp.require(xp.equal(a, b), a, misshapen) for a, b in zip(source.shape, shape))
+    shape = tuple(xp.require(xp.equal(a, b), a, misshapen) for a, b in zip(wanted, shape))
     foreign = own.module is not xp.module
     known = own.host(indices, wait=foreign)
     if known is not None and known.size and type(cells) is int:
@@ -43,7 +44,8 @@ def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
     wide = "int64" if dtype in ("uint32", "int64", "uint64") else "int32"
     indices = xp.asarray(HOST.cast(known, wide) if foreign else indices, wide)
     # The indices are made to depend on the checks, or a graph would drop the checks.
-    return indices if all(type(size) is int for size in shape) else xp.reshape(indices, shape)
+    indices = indices if all(type(size) is int for size in shape) else xp.reshape(indices, shape)
+    return source.arrangement.batched(xp, indices) if source.arrangement else indices
 
 
 @entry.op
@@ -52,15 +54,18 @@ def max_unpool(
     indices: Array,
     output_size: Sizes,
     data_format: str | None = "channels_last",
+    *,
+    axes: Sizes | None = None,
 ) -> ArrayT:
     """Writes each value at its index, into zeros. Values that share an index add up.
 
     Args:
         inputs: Pooled values, with a batch axis, 1 to 3 spatial axes and a channel axis.
-        indices: Their flat positions, as any max pooling gives them with `return_indices=True`.
+        indices: Their flat positions, as max or min pooling gives them with `return_indices=True`.
             One that is out of range is refused if it is known on the host, and dropped otherwise.
         output_size: The spatial size of the tensor that was pooled.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        axes: As in `max_pool`.
 
     Returns:
         An array of the input's type, with `output_size` as its spatial size.
@@ -72,14 +77,15 @@ def max_unpool(
         >>> ops.max_unpool(*ops.max_pool(x, 2, return_indices=True), 4).ravel().tolist()
         [0, 5, 3, 0]
     """
-    source = entry.spatial(inputs, data_format, "MaxUnpooling")
+    source = entry.spatial(inputs, data_format, "MaxUnpooling", axes)
     xp, x, dtype = source.xp, source.x, source.xp.dtype(source.x)
     sizes = entry.dynamic_sizes(xp, "output_size", output_size, source.rank)
     source.check_fits("output_size", output_size, sizes)
-    axes = tuple(Axis(Unpooling(), n, m, None) for n, m in zip(sizes, source.sizes))
+    unpooled = tuple(Axis(Unpooling(), n, m, None) for n, m in zip(sizes, source.sizes))
     operands = (
         xp.cast(x, "int32") if dtype == "bool" else x,
         _indices(source, indices, math.prod(sizes)),
     )
-    (y,) = source.run(Primitive.SCATTER_ADD, Windows(source.first, axes, indexed=True), operands)
-    return xp.cast(y, dtype)
+    windows = Windows(source.first, unpooled, indexed=True)
+    (y,) = source.run(Primitive.SCATTER_ADD, windows, operands)
+    return source.restored(xp.cast(y, dtype))

@@ -26,6 +26,9 @@ ARGUMENTS = {
         pool_size=(3, 2), padding=((1, 0), (0, 1)), ceil_mode=True, return_indices=True
     ),
     "MaxPooling3D": dict(pool_size=2, strides=(2, 1, 2), padding="same", propagate_nans=False),
+    "MinPooling1D": dict(pool_size=3, strides=2, padding="same", return_indices=True),
+    "MinPooling2D": dict(pool_size=(2, 3), strides=2, dilation_rate=(2, 1)),
+    "MinPooling3D": dict(pool_size=2, propagate_nans=False),
     "AveragePooling1D": dict(pool_size=4, strides=3, padding=(2, 1), count_include_pad=True),
     "AveragePooling2D": dict(pool_size=2, strides=2, padding="same", dilation_rate=(2, 3)),
     "AveragePooling3D": dict(pool_size=(2, 3, 2), ceil_mode=True, divisor_override=5),
@@ -57,18 +60,33 @@ ARGUMENTS = {
     "MaxUnpooling2D": {},
     "MaxUnpooling3D": dict(output_size=SIZES[3]),
     "BlurPooling1D": dict(pool_size=4, strides=3),
-    "BlurPooling2D": dict(pool_size=3),
+    "BlurPooling2D": dict(pool_size=3, pad_mode="replicate"),
     "BlurPooling3D": dict(pool_size=(5, 2, 3), strides=(2, 1, 2)),
     "GlobalMaxPooling1D": dict(propagate_nans=False),
     "GlobalMaxPooling2D": dict(keepdims=True),
     "GlobalMaxPooling3D": {},
+    "GlobalMinPooling1D": dict(keepdims=True),
+    "GlobalMinPooling2D": dict(propagate_nans=False),
+    "GlobalMinPooling3D": {},
     "GlobalAveragePooling1D": dict(keepdims=True),
     "GlobalAveragePooling2D": {},
     "GlobalAveragePooling3D": {},
     "GeneralizedMeanPooling1D": dict(p=2.5),
-    "GeneralizedMeanPooling2D": dict(epsilon=1e-4),
+    "GeneralizedMeanPooling2D": dict(epsilon=1e-4, per_channel=True),
     "GeneralizedMeanPooling3D": dict(p=1, keepdims=True),
+    "SequencePooling1D": dict(mode=tuple(reference.SEQUENCE_MODES)),
+    "AttentionPooling1D": dict(units=3, mode=("std", "mean"), return_scores=True),
+    "ROIAlign1D": dict(output_size=4, sampling_ratio=None, aligned=False),
+    "ROIAlign2D": dict(output_size=(2, 4), spatial_scale=0.5),
+    "ROIAlign3D": dict(output_size=2, sampling_ratio=1),
 }
+ATTENTION = [np.sin(np.arange(np.prod(s)) * 2).reshape(s) / 4 for s in ((CHANNELS, 3), 3, (3, 1))]
+"""The weights of `AttentionPooling1D`."""
+
+
+def boxes(rank):
+    """Two boxes, of which one reaches past the input."""
+    return np.array([[[0.5] * rank + [3.75] * rank, [-4] * rank + [12] * rank]], "float32")
 
 
 def tied(shape, seed=0, dtype="float32"):
@@ -99,20 +117,33 @@ class Case(NamedTuple):
 
     def inputs(self, x, layout, **kwargs):
         """What the layer is called on, made from one tensor."""
+        if "ROI" in self.name:
+            first_cell = x[(slice(None), *[0] * self.rank, slice(1))]
+            return [x, keras.ops.cast(first_cell, "float32")[:, None] * 0 + self._boxes(x)]
         if "Unpooling" not in self.name:
             return x
         pool = getattr(layers, f"MaxPooling{self.rank}D")
         pooled = pool(2, data_format=layout, return_indices=True, **kwargs)(x)
         return [*pooled] if ARGUMENTS[self.name] else [*pooled, x]
 
+    def _boxes(self, x):
+        symbolic = keras.backend.is_keras_tensor(x)
+        return boxes(self.rank) if symbolic else keras.ops.convert_to_tensor(boxes(self.rank))
+
     def apply(self, x, layout, **kwargs):
-        return self.layer(layout, **kwargs)(self.inputs(x, layout, **kwargs))
+        layer = self.layer(layout, **kwargs)
+        if "Attention" in self.name:
+            layer.build(x.shape)
+            layer.set_weights(ATTENTION)
+        return layer(self.inputs(x, layout, **kwargs))
 
     def expected(self, x, layout, training=False):
         """The ops' answer. A layer's first training step uses draw 0, as inference does."""
         options = {**ARGUMENTS[self.name], "data_format": layout}
         options.pop("deterministic", None)
         options.pop("follow_mask", None)
+        options.pop("per_channel", None)
+        mean_dtype = "float32" if x.dtype.kind == "i" else x.dtype
         if not training:
             options.pop("per_sample", None)
         with keras_pooling.use_engine("numpy"):
@@ -120,6 +151,15 @@ class Case(NamedTuple):
                 options = {"data_format": layout}
                 pooled = ops.max_pool(x, 2, return_indices=True, **options)
                 return ops.max_unpool(*pooled, SIZES[self.rank], **options)
+            if "ROI" in self.name:
+                each_sample = boxes(self.rank).repeat(len(x), 0)
+                return reference.roi_align(x, each_sample, **options).values.astype(mean_dtype)
+            if "Sequence" in self.name:
+                return reference.sequence_pool(x, **options).astype(mean_dtype)
+            if "Attention" in self.name:
+                x = x if layout == "channels_last" else np.moveaxis(x, 1, -1)
+                pooled = reference.attention_pool(x, *ATTENTION, options["mode"])
+                return tuple(y.astype(mean_dtype) for y in pooled)
             if "Pyramid" in self.name:
                 return _pyramid(x, **options)
             if self.name.startswith(("Global", "Generalized")):
@@ -136,10 +176,11 @@ def _pyramid(x, levels, data_format, mode="max"):
 
 def _global(name, x, data_format, keepdims=False, propagate_nans=True, **options):
     reduce = functools.partial(reference.generalized_mean, **options)
+    selects = np.max if "Max" in name else np.min if "Min" in name else None
     if name.startswith("Global"):
-        reduce = functools.partial(np.max if "Max" in name else np.mean, axis=0)
+        reduce = functools.partial(selects or np.mean, axis=0)
     y = reference.global_pool(x, reduce, None, data_format)
-    y = y.astype("float32" if x.dtype.kind == "i" and "Max" not in name else x.dtype)
+    y = y.astype("float32" if x.dtype.kind == "i" and not selects else x.dtype)
     first = 1 if data_format == "channels_last" else 2
     return np.expand_dims(y, tuple(range(first, first + x.ndim - 2))) if keepdims else y
 

@@ -24,13 +24,18 @@ SETTINGS = [
 ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
 
-def assert_same(actual, expected):
+def assert_same(actual, expected, roundings=1):
     assert keras.tree.flatten(expected)
     for a, e in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
         assert keras.backend.standardize_dtype(a.dtype) == e.dtype.name
-        rounding = ROUNDING.get(e.dtype.name, 0)
+        rounding = ROUNDING.get(e.dtype.name, 0) * roundings
         a, e = host(a).astype("float64"), e.astype("float64")
         np.testing.assert_allclose(a, e, rtol=rounding, atol=rounding, strict=True)
+
+
+def roundings(case):
+    """Attention rounds its hidden layer and logits too, before it sums values of up to 6."""
+    return 4 if "Attention" in case.name else 1
 
 
 def computed(x, policy):
@@ -79,7 +84,7 @@ def test_config_holds_every_argument(case):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_eager_call_equals_the_op(case, layout):
     x = samples(layout)[case.rank - 1]
-    assert_same(case.apply(x, layout), case.expected(x, layout))
+    assert_same(case.apply(x, layout), case.expected(x, layout), roundings(case))
 
 
 @each_case
@@ -87,7 +92,7 @@ def test_eager_call_equals_the_op(case, layout):
 def test_model_predicts_the_op_with_the_inferred_shape_and_type(case, layout, policy, dtype):
     model, predictions = predicted(layout, policy, dtype)
     expected = case.expected(computed(samples(layout, dtype)[case.rank - 1], policy), layout)
-    assert_same(predictions[case.name], expected)
+    assert_same(predictions[case.name], expected, roundings(case))
     specs = keras.tree.flatten(model.output[case.name])
     for spec, y in zip(specs, keras.tree.flatten(expected), strict=True):
         assert (spec.shape, spec.dtype) == ((None, *y.shape[1:]), y.dtype.name)
@@ -102,9 +107,7 @@ def test_unknown_sizes_stay_unknown_and_channels_stay_known(case, layout):
     shape[channels] = x.shape[channels]
     spec = keras.tree.flatten(case.apply(keras.Input(batch_shape=shape), layout))[0]
     real = keras.tree.flatten(case.expected(x, layout))[0].shape
-    fixed = {"output_size", "boundaries", "levels"} & set(
-        ARGUMENTS[case.name]
-    ) or case.name.startswith(("Global", "Generalized"))
+    fixed = len(real) == 2 or {"output_size", "boundaries", "keepdims"} & set(ARGUMENTS[case.name])
     wanted = [None, *(n if fixed else None for n in real[1:])]
     wanted[channels] = real[channels]
     assert spec.shape == tuple(wanted)
@@ -166,5 +169,9 @@ def test_fit_sends_the_right_gradient_through(case, layout, policy):
     x = samples(layout)[case.rank - 1]
     y = keras.tree.flatten(case.expected(x, layout, training=True))[0]
     # Every pooling scales with its input, so the loss is `gain**2 * sum(y**2) / 2` a sample.
+    slope = np.sum(y * y)
+    if "Attention" in case.name:  # but for its scores
+        ends = [case.expected(x.astype(float) * gain, layout)[0] for gain in (1 + 1e-5, 1 - 1e-5)]
+        slope = np.sum(ends[0] ** 2 - ends[1] ** 2) / 4e-5
     rounding = 1e-5 if policy == "float32" else 0.02
-    np.testing.assert_allclose(learned(layout, policy)[case], np.sum(y * y) / 3, rtol=rounding)
+    np.testing.assert_allclose(learned(layout, policy)[case], slope / 3, rtol=rounding)

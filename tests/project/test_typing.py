@@ -24,7 +24,13 @@ tensor: Tensor
 floats: Floats
 """
 RESULTS = {"tensor": "Tensor", "floats": "Floats", "[[[1.0], [2.0]]]": "np.ndarray"}
-INDEXED = ("adaptive_max_pool", "fractional_max_pool", "max_pool")
+INDEXED = ("adaptive_max_pool", "fractional_max_pool", "max_pool", "min_pool")
+FURTHER_ARGUMENTS = {
+    **dict.fromkeys(("max_unpool", "roi_align"), "tensor, 2"),
+    **dict.fromkeys(("global_average_pool", "global_max_pool", "global_min_pool"), "mask=tensor"),
+    "sequence_pool": "('mean', 'std')",
+    "spatial_pyramid_pool": "(1, 2)",
+}
 
 
 def assertions():
@@ -32,7 +38,7 @@ def assertions():
         if name == "fractional_boundaries":  # takes no array
             continue
         for given, result in RESULTS.items():
-            arguments = f"{given}, {given}, 2" if name == "max_unpool" else f"{given}, 2"
+            arguments = f"{given}, {FURTHER_ARGUMENTS.get(name, 2)}"
             yield f"assert_type(ops.{name}({arguments}), {result})"
             if name in INDEXED:
                 call = f"ops.{name}({arguments}, return_indices=True)"

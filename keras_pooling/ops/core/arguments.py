@@ -15,6 +15,8 @@ Pads: TypeAlias = tuple[tuple[int, int], ...]
 
 SIZE_LIMIT = 2**24
 AXIS_LIMIT = 2**31
+_LEAST = 1e-37
+"""Near the least normal float32. Some devices read a smaller number as 0."""
 
 
 def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError) -> Exception:
@@ -161,6 +163,13 @@ def ratios(value: Any, rank: int) -> tuple[float, ...]:
     if not all(ratio is not None and 1 <= ratio < AXIS_LIMIT for ratio in read):
         raise refusal("pooling_ratio", "must hold numbers from 1 to the axis's length", value)
     return read
+
+
+def positive(name: str, value: Any) -> float:
+    number = real(value)
+    if number is None or not _LEAST <= number <= 1 / _LEAST:
+        raise refusal(name, "must be a number from 1e-37 to 1e37", value)
+    return number
 
 
 def exponent(value: Any) -> float:

@@ -120,6 +120,9 @@ class Arrays(Protocol):
 
     def stack(self, parts: Sequence[Array], axis: int) -> Array: ...
 
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        return self.module.concat(parts, axis=axis)
+
     def where(self, condition: Array, x: Any, y: Any) -> Array: ...
 
     def equal(self, x: Any, y: Any) -> Any:
@@ -183,3 +186,27 @@ class Arrays(Protocol):
 
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         """The transpose of `gather`, for a middle axis of `size`."""
+
+    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
+        """Row `i` is the sum over `t` of `weights[i, t] * rows[cells[i, t]]`."""
+        # A compiler fuses a sum of gathers into one pass, which it does not for one large gather.
+        total = self.take(rows, cells[:, 0], 0) * weights[:, :1]
+        for t in range(1, cells.shape[1]):
+            total = total + self.take(rows, cells[:, t], 0) * weights[:, t : t + 1]
+        return total
+
+    def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
+        """`term(0) + term(1) + ...`, with one term in memory at a time. `count` is at least 1."""
+        total = term(0)
+        for number in range(1, count):
+            total = total + term(number)
+        return total
+
+    def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
+        """`x + term()`, for a term that is 0 unless a flag is set, and may then be skipped."""
+        known = self.host(flags, wait=True)
+        return x + term() if known is None or known.any() else x
+
+    def fused(self, function: Callable[..., Array], options: Any, *arrays: Array) -> Array:
+        """`function(self, options, *arrays)`, as one program if single ops are costly."""
+        return function(self, options, *arrays)

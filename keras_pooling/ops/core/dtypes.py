@@ -32,11 +32,18 @@ def widened(name: str) -> str:
     return "float32" if name in HALVES else name
 
 
-def lowest(name: str) -> float | int:
-    """The lowest value of the type, which never beats another in a maximum."""
+def summed(name: str) -> str:
+    """The type in which an average is worked out."""
+    return widened(averaged(name))
+
+
+def loser(name: str, smallest: bool = False) -> float | int:
+    """The value that never beats another in a maximum or, with `smallest`, in a minimum."""
     if name in FLOATS:
-        return -np.inf
-    return False if name == "bool" else int(np.iinfo(name).min)
+        return np.inf if smallest else -np.inf
+    if name == "bool":
+        return smallest
+    return int(np.iinfo(name).max if smallest else np.iinfo(name).min)
 
 
 def itemsize(name: str) -> int:

@@ -100,6 +100,8 @@ class Windows(NamedTuple):
     indexed: bool = False
     """Whether the caller wants winners as flat positions."""
     draw: Draw | None = None
+    smallest: bool = False
+    """Whether `MAX` and `ARGMAX` compare the other way round, and so find minima."""
 
     @property
     def runtime_table_rank(self) -> int:

@@ -33,10 +33,11 @@ def layout(windows: Windows, shape: Sequence[int], samples: Sequence[int]) -> La
 
 
 def operation(primitive: Primitive, windows: Windows, dtype: str) -> str:
-    """How a target's sources are merged. "nanmax" is the maximum that skips NaN."""
+    """How a target's sources are merged. "nanmax" and "nanmin" skip NaN."""
     if primitive.derivative is primitive:
         return primitive.name.lower()
-    return "nanmax" if windows.skip_nans and dtype in dtypes.FLOATS else "max"
+    extremum = "min" if windows.smallest else "max"
+    return f"nan{extremum}" if windows.skip_nans and dtype in dtypes.FLOATS else extremum
 
 
 def sum_type(dtype: str, terms: int) -> str:

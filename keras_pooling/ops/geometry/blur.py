@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import option, refusal
 from keras_pooling.ops.core.arrays import Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.geometry import sliding
@@ -30,19 +30,26 @@ class Blur(NamedTuple):
 
     window_size: int
     stride: int
+    replicates: bool = False
+    """Whether the margin repeats the end cell, instead of reflecting the axis."""
 
     @property
     def margin(self) -> int:
-        """The cells that are reflected at each end."""
+        """The cells that are added at each end."""
         return (self.stride + self.window_size - 2) // 2
 
-    def output_size(self, n: Size) -> Size:
-        return (n + (2 * self.margin - self.window_size + self.stride)) // self.stride
+    def output_size(self, n: int) -> int:
+        return max((n + 2 * self.margin - self.window_size) // self.stride + 1, 1)
+
+    def replicas(self, xp: Arrays, n: Size) -> tuple[Size, Size]:
+        """The copies of the first and the last cell. A lone cell may need one more for a window."""
+        lacking = self.window_size - 2 * self.margin - 1
+        return self.margin, self.margin + (xp.positive(lacking + 1 - n) if lacking > 0 else 0)
 
     @property
     def copied(self) -> int:
-        """The cells that have to be copied to each end first. At strides up to 2 there are none."""
-        return self.margin if self.margin > self.window_size // 2 else 0
+        """The cells that have to be copied to each end first. Reflection needs few."""
+        return self.margin if self.replicates or self.margin > self.window_size // 2 else 0
 
     def steps(self) -> list[Step]:
         """The two-cell averages to take in turn. If nothing is copied, they handle the margin.
@@ -57,11 +64,11 @@ class Blur(NamedTuple):
         return [*steps, last._replace(stride=self.stride)]
 
 
-def rules(rank: int, pool_size: Any, strides: Any) -> tuple[Blur, ...]:
+def rules(rank: int, pool_size: Any, strides: Any, pad_mode: Any) -> tuple[Blur, ...]:
     """One rule per axis, from the op's arguments."""
-    return tuple(
-        Blur(rule.window_size, rule.stride) for rule in sliding.rules(rank, pool_size, strides)
-    )
+    replicates = option("pad_mode", pad_mode, ("reflect", "replicate")) == "replicate"
+    windows = sliding.rules(rank, pool_size, strides)
+    return tuple(Blur(rule.window_size, rule.stride, replicates) for rule in windows)
 
 
 def stages(rules: tuple[Blur, ...]) -> list[tuple[Step, ...]]:
@@ -83,7 +90,7 @@ def axes(xp: Arrays, stage: tuple[Step, ...], sizes: Sequence[Size]) -> tuple[Ax
 def checked(xp: Arrays, rules: tuple[Blur, ...], a: int, n: Size) -> Size:
     """Returns `n`, having checked that axis `a` has enough cells to reflect and fill a window."""
     rule = rules[a]
-    least = max(rule.margin + 1, rule.window_size - 2 * rule.margin)
+    least = 1 if rule.replicates else max(rule.margin + 1, rule.window_size - 2 * rule.margin)
 
     def error() -> Exception:
         cells = f", not {n}" if type(n) is int else ""

@@ -135,15 +135,25 @@ class Regions(NamedTuple):
 
 
 def drawn(
-    xp: Arrays, goal: Target, sizes: tuple[Size, ...], seeds: Array, draw: Draw, batch: Size
+    xp: Arrays,
+    goal: Target,
+    sizes: tuple[Size, ...],
+    seeds: Array,
+    draw: Draw,
+    leading: tuple[Size, ...],
 ) -> Regions:
-    """Windows that the engine will draw from `seeds`, a seed and a draw number."""
+    """Windows that the engine will draw from `seeds`, a seed and a draw number.
+
+    `leading` has the sizes of the axes that make up the batch. The first counts the samples.
+    """
     sizes = tuple(map(xp.fixed, sizes))
     known = all(type(n) is int for n in sizes)
     axes = (_known_axes if known else _axes)(HOST if known else xp, goal, sizes, draw.overlapping)
     if draw.per_sample:
+        batch = math.prod(leading[1:], start=leading[0])
         ip = namespace(xp, seeds) if type(batch) is int else xp
-        seeds, numbers = ip.asarray(seeds), ip.cast(ip.arange(batch), "int32")
+        numbers = ip.arange(batch) // math.prod(leading[1:]) if leading[1:] else ip.arange(batch)
+        seeds, numbers = ip.asarray(seeds), ip.cast(numbers, "int32")
         seeds = ip.stack([*(ip.broadcast(seeds[i], (batch,)) for i in range(2)), numbers], 1)
     return Regions(axes, (seeds,), draw)
 

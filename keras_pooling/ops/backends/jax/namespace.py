@@ -1,5 +1,6 @@
 """The namespace for JAX."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -111,6 +112,27 @@ class JaxArrays(NumPyLike):
             return jnp.zeros(size, x.dtype).at[cells].add(values)
 
         return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
+
+    def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
+        if self.context.for_onnx:
+            return super().sum_of(term, count)
+        numbers, zeros = jnp.arange(count), jnp.zeros_like(jax.eval_shape(term, 0))
+        return jax.lax.scan(lambda total, number: (total + term(number), None), zeros, numbers)[0]
+
+    def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
+        if self.context.for_onnx:
+            return x + term()
+        return jax.lax.cond(flags.any(), lambda: x + term(), lambda: x)
+
+    def fused(self, function: Callable[..., Array], options: Any, *arrays: Array) -> Array:
+        if self.context.for_onnx:
+            return function(self, options, *arrays)
+        return _fused(function, self.context, options, *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _fused(function: Callable[..., Array], context: Context, options: Any, *arrays: Array) -> Array:
+    return function(JaxArrays(jnp, context), options, *arrays)
 
 
 JAX = JaxArrays(jnp, Context("JAX"))

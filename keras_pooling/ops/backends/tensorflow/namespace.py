@@ -228,3 +228,44 @@ class TensorFlowArrays(NumPyLike):
         flat = tf.reshape(self._flat(cells, size), [-1])
         total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
+
+    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
+        # XLA would not fuse the sparse product, and no converter has it.
+        if self.under_xla or self._may_be_converted or self.context.sees_accelerator:
+            return super().weighted_rows(rows, cells, weights)
+        count, taps = self.shape(cells)
+        targets = self.broadcast(self.arange(count)[:, None], (count, taps))
+        pairs = tf.reshape(tf.stack([targets, tf.cast(cells, tf.int64)], 2), (-1, 2))
+        shape = [self.asarray(size, "int64") for size in (count, self.shape(rows)[0])]
+        matrix = tf.SparseTensor(pairs, tf.reshape(weights, [-1]), tf.stack(shape))
+        return with_shape(_sparse_product(matrix, rows), (count, rows.shape[1]))
+
+    def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
+        total = term(0)
+        if type(count) is not int:
+            return tf.while_loop(
+                lambda number, _: number < count,
+                lambda number, total: (number + 1, with_shape(total + term(number), total.shape)),
+                (tf.constant(1, tf.int64), total),
+                parallel_iterations=1,
+                maximum_iterations=tf.cast(count, tf.int32),
+            )[1]
+        for number in range(1, count):
+            with tf.control_dependencies([total]):  # or a graph would start all terms at once
+                total = total + term(number)
+        return total
+
+    def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
+        skipped = tf.cond(tf.reduce_any(flags), term, lambda: tf.zeros_like(x))
+        return x + with_shape(tf.stop_gradient(skipped), x.shape)
+
+
+def _sparse_product(matrix: tf.SparseTensor, rows: Array, transposed: bool = False) -> Array:
+    """TensorFlow's own gradient would also work out that of the matrix, which costs far more."""
+
+    @tf.custom_gradient
+    def product(rows: Array) -> tuple[Array, Callable[[Array], Array]]:
+        y = tf.sparse.sparse_dense_matmul(matrix, rows, adjoint_a=transposed)
+        return y, lambda dy: _sparse_product(matrix, tf.convert_to_tensor(dy), not transposed)
+
+    return product(rows)

@@ -31,6 +31,8 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[tf.Tensor]:
+    if portable.finds_minima(primitive, windows):
+        return portable.minima(run, xp, primitive, windows, operands, runtime_tables)
     x, reduces = operands[0], primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)

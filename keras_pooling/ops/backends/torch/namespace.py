@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import context, unstable
+from keras_pooling.ops.backends.torch import context, sparse, unstable
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context
@@ -115,6 +115,9 @@ class TorchArrays(NumPyLike):
         # Inductor makes one formula of all arithmetic on a range, up to a `where`.
         return torch.where(x < 0, x, x) if self.context.compiler == "torch.compile" else x
 
+    def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
+        return torch.reshape(pinned(x) if self.jit_tracing else x, tuple(shape))
+
     def transpose(self, x: Array, order: Sequence[int]) -> Array:
         return x.permute(*order)
 
@@ -160,6 +163,8 @@ class TorchArrays(NumPyLike):
         cells = self.asarray(cells, "int32" if narrow else "int64")
         if self.jit_tracing:
             x = pinned(x)
+        if x.dtype in _SIGNED:
+            return self.take(x.view(_SIGNED[x.dtype]), cells, axis).view(x.dtype)
         if cells.ndim == 1:
             return x.index_select(axis, cells)
         shape, full = [1] * x.ndim, list(x.shape)
@@ -201,6 +206,12 @@ class TorchArrays(NumPyLike):
         if x.dtype in _SIGNED:
             return self.scatter(x.long(), cells, size).to(x.dtype)
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
+
+    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
+        plain = not (self.tracing() or self.context.transformed) and self.context.holds_values
+        if plain and rows.numel() and cells.numel():
+            return sparse.weighted_rows(rows, cells, weights)
+        return super().weighted_rows(rows, cells, weights)
 
 
 def arrays(x: torch.Tensor | None) -> TorchArrays:

@@ -23,6 +23,8 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[torch.Tensor]:
+    if portable.finds_minima(primitive, windows):
+        return portable.minima(run, xp, primitive, windows, operands, runtime_tables)
     x, y = operands[0], None
     dtype = xp.dtype(x)
     if xp.jit_tracing and not stock_windows.fits_any_size(windows):

@@ -315,7 +315,8 @@ class Planner:
         self, whole: Variant, buffers: Buffers, axes: Sequence[AxisMap], aligned: bool
     ) -> None:
         """Reduces one axis at a time, the last first. The others count as planes or channels."""
-        between = whole.source if "max" in whole.op else dtypes.widened(whole.target)
+        selects = self.primitive in (Primitive.MAX, Primitive.ARGMAX)
+        between = whole.source if selects else dtypes.widened(whole.target)
         variant, now, override = whole, buffers, self.windows.divisor
         for a in reversed(range(len(axes))):
             layout = self.layout._replace(

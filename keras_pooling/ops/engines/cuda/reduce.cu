@@ -1,10 +1,13 @@
-// Maxima, sums and their gradients. Each thread reads the sources of its own targets in a fixed
+// Extrema, sums and their gradients. Each thread reads the sources of its own targets in a fixed
 // order, so there are no atomics and every run gives the same bits.
 //
 // A thread has LANES channels of one target or, where channels cannot be packed, RUN targets.
 // ROWS and COLUMNS bound a small window, whose loops are then unrolled; 0 means any size.
 
-constexpr bool SELECTS = OP == Op::max || OP == Op::nanmax;
+constexpr bool SMALLEST = OP == Op::min || OP == Op::nanmin;
+constexpr bool SKIPS_NANS = OP == Op::nanmax || OP == Op::nanmin;
+constexpr bool SELECTS = OP == Op::max || OP == Op::min || SKIPS_NANS;
+constexpr uint32 LOSING_INFINITY = SMALLEST ? 0x7F800000 : 0xFF800000;
 constexpr bool BACKWARD = OP == Op::sum_transpose || OP == Op::scatter_add;
 
 struct Taps {
@@ -67,8 +70,9 @@ DEVICE void merge(
     Work& y = total.values[lane];
     if (SELECTS) {
       // A repeated source cannot beat itself, so `real` does not matter here.
-      if (OP == Op::nanmax && x != x) x = Work(__uint_as_float(0xFF800000));
-      const bool wins = first | greater(x, y) | ((x != x) & (y == y));
+      if (SKIPS_NANS && x != x) x = Work(__uint_as_float(LOSING_INFINITY));
+      const bool better = SMALLEST ? greater(y, x) : greater(x, y);
+      const bool wins = first | better | ((x != x) & (y == y));
       y = wins ? x : y;
       total.indices[lane] = wins ? Index(index + winners.at[lane]) : total.indices[lane];
     } else if (real & (OP != Op::scatter_add || Index(winners.at[lane]) == index)) {

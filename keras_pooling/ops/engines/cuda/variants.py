@@ -37,7 +37,7 @@ class Variant(NamedTuple):
         return "\n".join(
             [
                 _text("numbers.cuh"),
-                "enum class Op { max, nanmax, sum, sum_transpose, scatter_add };",
+                "enum class Op { max, min, nanmax, nanmin, sum, sum_transpose, scatter_add };",
                 f"constexpr Op OP = Op::{self.op};",
                 f"constexpr int THREADS = {THREADS};",
                 *(f"using {name.title()} = {dtype};" for name, dtype in types.items()),

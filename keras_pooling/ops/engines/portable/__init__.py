@@ -3,7 +3,7 @@
 Axes are reduced one at a time, the last first, which keeps the first maximum in row-major order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -30,6 +30,8 @@ def run(
     runtime_tables: Sequence[Array],
 ) -> tuple[Array, ...]:
     x, dtype = operands[0], xp.dtype(operands[0])
+    if finds_minima(primitive, windows):
+        return minima(run, xp, primitive, windows, operands, runtime_tables)
     if primitive is Primitive.NORM:
         return (norms(xp, x, windows, 2, lambda x, axis: run(xp, Primitive.MAX, axis, [x], ())[0]),)
     tables = tables_of(xp, windows, runtime_tables)
@@ -45,6 +47,32 @@ def run(
         return (xp.cast(sum_transpose(xp, x, windows, tables), dtype),)
     route = gather if primitive is Primitive.GATHER else scatter_add
     return (xp.cast(route(xp, x, windows, tables, operands[1]), dtype),)
+
+
+def finds_minima(primitive: Primitive, windows: Windows) -> bool:
+    return windows.smallest and primitive in (Primitive.MAX, Primitive.ARGMAX)
+
+
+def minima(
+    run: Callable[..., Sequence[Array]],
+    xp: Arrays,
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
+) -> tuple[Array, ...]:
+    """Has `run` take the maxima of the values in reversed order, and reverses those again."""
+    x, windows = _order_reversed(xp, xp.ordered(operands[0])), windows._replace(smallest=False)
+    y, *winners = run(xp, primitive, windows, [x], runtime_tables)
+    return xp.restored(_order_reversed(xp, y), xp.dtype(operands[0])), *winners
+
+
+def _order_reversed(xp: Arrays, x: Array) -> Array:
+    """This is exact for every type, as `-x` is not for integers. ONNX lacks the bitwise `~x`."""
+    dtype = xp.dtype(x)
+    if dtype in dtypes.INTEGERS:
+        return xp.asarray(dtypes.loser(dtype) + dtypes.loser(dtype, smallest=True), dtype) - x
+    return ~x if dtype == "bool" else -x
 
 
 def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners: bool) -> State:
@@ -83,7 +111,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             cell_index = state[1] + cell_index if state[1:] else cell_index
             state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
         if sliced := sliced_axes[a]:
-            state = slices.reduce(xp, state, dim, sliced, (dtypes.lowest(xp.dtype(x)), 0), join)
+            state = slices.reduce(xp, state, dim, sliced, (dtypes.loser(xp.dtype(x)), 0), join)
         elif unfolds(axis):
             state = _first_maximum(
                 xp, [unfold(xp, s, dim, axis, table)[0] for s in state], dim + 1, floating

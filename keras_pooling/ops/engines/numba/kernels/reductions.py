@@ -180,15 +180,21 @@ class ScatterAdd(Reduction):
         return Partial(b.select(won, self.term(source, index, tap), self.constant(0)))
 
 
-class Maximum(Reduction):
-    """The first maximum, or the first NaN. A repeated source cannot beat itself."""
+class Extremum(Reduction):
+    """The first maximum or minimum, or the first NaN. A repeated source cannot beat itself."""
 
     selects = True
 
+    def __init__(self, form: Format) -> None:
+        super().__init__(form)
+        smallest = form.op.endswith("min")
+        self.better = "<" if smallest else ">"
+        self.loser = dtypes.loser(form.values, smallest)
+
     def empty(self, cell_index: Word = 0) -> Partial:
-        """The result for no cells. It keeps `cell_index` until a cell beats the lowest value."""
-        lowest = self.constant(dtypes.lowest(self.form.values))
-        return Partial(lowest, self.indices(cell_index) if self.form.indices else None)
+        """The result for no cells. It keeps `cell_index` until a cell beats the losing value."""
+        indices = self.indices(cell_index) if self.form.indices else None
+        return Partial(self.constant(self.loser), indices)
 
     def read(self, source: View, index: Word, tap: Tap) -> Partial:
         x = self.term(source, index, tap)
@@ -201,10 +207,10 @@ class Maximum(Reduction):
 
     def beats(self, new: Value, old: Value) -> Value:
         b = builder()
-        if self.form.values in dtypes.FLOATS:  # larger or NaN, unless a NaN came first
-            return b.and_(b.fcmp_unordered(">", new, old), b.fcmp_ordered("ord", old, old))
+        if self.form.values in dtypes.FLOATS:  # better or NaN, unless a NaN came first
+            return b.and_(b.fcmp_unordered(self.better, new, old), b.fcmp_ordered("ord", old, old))
         signed = self.form.values.startswith("int")
-        return (b.icmp_signed if signed else b.icmp_unsigned)(">", new, old)
+        return (b.icmp_signed if signed else b.icmp_unsigned)(self.better, new, old)
 
     def merge(self, earlier: Partial, later: Partial) -> Partial:
         b, wins = builder(), self.beats(later.values, earlier.values)
@@ -212,13 +218,13 @@ class Maximum(Reduction):
         return Partial(b.select(wins, later.values, earlier.values), indices)
 
 
-class NanSkippingMaximum(Maximum):
+class NanSkippingExtremum(Extremum):
     def term(self, source: View, index: Word, tap: Tap) -> Value:
-        x, lowest = super().term(source, index, tap), self.constant(-math.inf)
-        return builder().select(self.beats(x, lowest), x, lowest)
+        x, loser = super().term(source, index, tap), self.constant(self.loser)
+        return builder().select(self.beats(x, loser), x, loser)
 
     def beats(self, new: Value, old: Value) -> Value:
-        return builder().fcmp_ordered(">", new, old)
+        return builder().fcmp_ordered(self.better, new, old)
 
 
 class _Root(Reduction):
@@ -255,8 +261,10 @@ class NormGradient(Reduction):
 
 
 REDUCTIONS: dict[str, type[Reduction]] = {
-    "max": Maximum,
-    "nanmax": NanSkippingMaximum,
+    "max": Extremum,
+    "min": Extremum,
+    "nanmax": NanSkippingExtremum,
+    "nanmin": NanSkippingExtremum,
     "sum": Sum,
     "sum_transpose": SumTranspose,
     "scatter_add": ScatterAdd,

@@ -1,0 +1,210 @@
+"""Layers that pool a sequence's steps to one vector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pooling import ops
+from keras_pooling.layers import masking, stock
+from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.ops import masks, sequence
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arrays import Array
+
+_NEVER_ATTENDED = -1e30
+"""The logit of a masked step. With minus infinity, a wholly masked sample would give NaN."""
+
+
+class StepPooling(SpatialPooling):
+    """A layer that gives `(batch, modes * channels)`."""
+
+    rank = 1
+
+    def __init__(
+        self, mode: Any, allowed: Sequence[str], data_format: str | None, **kwargs: Any
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        self._modes = sequence.read_modes(mode, allowed)
+        self.mode = self._modes[0] if isinstance(mode, str) else self._modes
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        # Loading an `.h5` file turns a string that names one of Keras's functions into it.
+        mode = config.get("mode", "mean")
+        return super().from_config({**config, "mode": getattr(mode, "__name__", mode)})
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
+        channels = self._checked(input_shape)[self._channel_axis]
+        return input_shape[0], channels and channels * len(self._modes)
+
+    def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
+        return None
+
+    def _steps_and_mask(self, inputs: Any, mask: Any) -> tuple[Array, Array | None]:
+        x, mask = self._padded(inputs, mask)
+        return x, masking.of_cells(mask)
+
+    def _joined(self, parts: Sequence[Any]) -> Any:
+        return keras.ops.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+
+
+@saveable
+class SequencePooling1D(StepPooling):
+    """Mean, deviation, first step, last step and other poolings of a whole sequence."""
+
+    _keywords = ("mode",)
+
+    def __init__(
+        self, mode: str | Sequence[str] = "mean", data_format: str | None = None, **kwargs: Any
+    ) -> None:
+        """Reduces the steps that a mask keeps to one vector, or to zeros if it keeps none.
+
+        Args:
+            mode: One of these, or several, which are joined along the channels in their order:
+                `"mean"`, `"sum"`, `"max"`, `"min"`, `"std"`, `"first"`, `"last"`,
+                `"sum_over_sqrt_length"` and `"position_weighted_mean"`, as in `ops.sequence_pool`.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import SequencePooling1D
+            >>> SequencePooling1D(("mean", "std"))(keras.Input((None, 80))).shape
+            (None, 160)
+        """
+        super().__init__(mode, sequence.MODES, data_format, **kwargs)
+        self._selects = set(self._modes) <= set(sequence.SELECTING)
+        self._twin_takes_integers = self._selects
+
+    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
+        x, mask = self._steps_and_mask(inputs, mask)
+        with step(training):
+            return ops.sequence_pool(x, self._modes, self.data_format, mask=mask)
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        counts_steps = {"sum_over_sqrt_length", "position_weighted_mean"} & set(self._modes)
+        return shape[self._spatial] if counts_steps else ()
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        x, dim = call.inputs[0], self._spatial.start
+        steps = x.shape[dim]
+
+        def pooled(mode: str) -> Any:
+            if mode in ("first", "last"):
+                return x[(slice(None),) * dim + (0 if mode == "first" else -1,)]
+            if mode == "sum_over_sqrt_length":
+                return keras.ops.sum(x, dim) / steps**0.5
+            if mode == "position_weighted_mean":
+                weights = np.arange(1, steps + 1) * 2 / (steps * (steps + 1))
+                return keras.ops.sum(stock.scaled(x, weights, dim), dim)
+            if mode == "std":  # on some backends, `keras.ops.std` is a difference of squares
+                deviations = x - keras.ops.mean(x, dim, keepdims=True)
+                return keras.ops.sqrt(keras.ops.mean(deviations * deviations, dim))
+            return getattr(keras.ops, mode)(x, dim)
+
+        return self._joined([pooled(mode) for mode in self._modes])
+
+    def _masked_stock_ops(self, call: stock.Call) -> Any:
+        x = call.inputs[0]
+        if self._modes != ("mean",) or x.dtype not in dtypes.FLOATS:
+            return super()._masked_stock_ops(call)
+        return stock.masked_mean(x, self.data_format, False, dtypes.widened(self._dtype(x)))
+
+
+@saveable
+class AttentionPooling1D(StepPooling):
+    """A mean of a sequence's steps, with weights that the layer learns to give them."""
+
+    _keywords = ("units", "mode", "return_scores")
+
+    def __init__(
+        self,
+        units: int = 128,
+        mode: str | Sequence[str] = "mean",
+        data_format: str | None = None,
+        return_scores: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Weighs each kept step by the softmax of `tanh(x @ kernel + bias) @ query`.
+
+        With `mode=("mean", "std")` this is attentive statistics pooling (K. Okabe and others,
+        arXiv 1803.10963). A sample with no kept step gives zeros.
+
+        Args:
+            units: The width of the hidden layer. The weights are `kernel` `(channels, units)`,
+                `bias` `(units,)` and `query` `(units, 1)`, and start as in `Dense`.
+            mode: `"mean"`, `"std"`, or both, which are joined along the channels in their order.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            return_scores: Also returns the softmax, as `(batch, steps)` with 0 where masked.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import AttentionPooling1D
+            >>> AttentionPooling1D(16, ("mean", "std"))(keras.Input((None, 80))).shape
+            (None, 160)
+        """
+        super().__init__(mode, ("mean", "std"), data_format, **kwargs)
+        self.units = arguments.size("units", units)
+        self.return_scores = arguments.flag("return_scores", return_scores)
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        channels = self._fix_channels(input_shape)
+        self.kernel = self.add_weight((channels, self.units), "glorot_uniform", name="kernel")
+        self.bias = self.add_weight((self.units,), "zeros", name="bias")
+        self.query = self.add_weight((self.units, 1), "glorot_uniform", name="query")
+
+    def _dtype(self, inputs: Array) -> str:
+        super()._dtype(inputs)  # refuses what is no number
+        return self.compute_dtype
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
+        shape = super().compute_output_shape(input_shape)
+        scores = input_shape[0], input_shape[self._spatial.start]
+        return (shape, scores) if self.return_scores else shape
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        shapes, dtype = self.compute_output_shape(inputs.shape), self._dtype(inputs)
+        if self.return_scores:
+            return tuple(keras.KerasTensor(shape, dtype) for shape in shapes)
+        return keras.KerasTensor(shapes, dtype)
+
+    def _channels_last(self, x: Any) -> Any:
+        return x if self.data_format == "channels_last" else keras.ops.transpose(x, (0, 2, 1))
+
+    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
+        x, mask = self._steps_and_mask(inputs, mask)
+        x = self._channels_last(keras.ops.cast(x, self.compute_dtype))
+        if mask is not None:  # NaN in a masked step must not reach the kernel's gradient
+            x = masks.filled(x, masks.cells(x, mask, "channels_last"))
+        hidden = keras.ops.tanh(keras.ops.matmul(x, self.kernel) + self.bias)
+        logits = keras.ops.matmul(hidden, self.query)[..., 0]
+        logits = keras.ops.cast(logits, dtypes.widened(self.compute_dtype))
+        if mask is None:
+            scores = keras.ops.softmax(logits)
+        else:
+            logits = masks.filled(logits, mask, _NEVER_ATTENDED)
+            scores = masks.filled(keras.ops.softmax(logits), mask)
+        y = ops.sequence_pool(x, self._modes, weights=scores)
+        return (y, keras.ops.cast(scores, self.compute_dtype)) if self.return_scores else y
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        return ()
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        """Two `Dense` layers hold copies of the weights."""
+        x = logits = self._channels_last(call.inputs[0])
+        for weights, activation in (([self.kernel, self.bias], "tanh"), ([self.query], None)):
+            dense = keras.layers.Dense(
+                weights[0].shape[1], activation, len(weights) > 1, dtype=self.dtype_policy
+            )
+            logits = dense(logits)
+            dense.set_weights([weight.numpy() for weight in weights])
+        scores = keras.ops.softmax(keras.ops.cast(logits, x.dtype), 1)
+        mean = keras.ops.sum(x * scores, 1)
+        deviations = x - mean[:, None]
+        std = keras.ops.sqrt(keras.ops.sum(deviations * deviations * scores, 1))
+        y = self._joined([mean if mode == "mean" else std for mode in self._modes])
+        return (y, keras.ops.cast(scores[..., 0], self.compute_dtype)) if self.return_scores else y

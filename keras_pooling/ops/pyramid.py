@@ -1,0 +1,102 @@
+"""Spatial pyramid pooling (K. He and others, arXiv 1406.4729)."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from keras_pooling.ops import adaptive, entry, masks
+from keras_pooling.ops.core import arguments
+from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arrays import Array, ArrayT
+
+Levels = tuple[tuple[int, ...], ...]
+
+
+def read_levels(levels: Any, rank: int) -> Levels:
+    entries = arguments.items(levels)
+    if not entries:
+        raise refusal("levels", "must be a sequence with at least one size", levels)
+    return tuple(arguments.sizes("levels", level, rank) for level in entries)
+
+
+def read_mode(mode: Any) -> str:
+    mode = arguments.option("mode", mode, ("max", "average", "avg", "mean"))
+    return "max" if mode == "max" else "average"
+
+
+@entry.op
+def spatial_pyramid_pool(
+    inputs: ArrayT | Sequence[Any],
+    levels: Sequence[Sizes] = (1, 2, 4),
+    mode: str = "max",
+    data_format: str | None = "channels_last",
+    *,
+    mask: Any = None,
+    follow_mask: bool = False,
+    propagate_nans: bool = True,
+) -> ArrayT:
+    """Pools adaptively to several sizes, and joins them into one vector of a fixed length.
+
+    Args:
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        levels: For each level, its number of cells along all axes or along each.
+        mode: `"max"` or `"average"`.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        mask: In 1-D, `(batch, steps)` of bools, or zeros and ones. A window with no kept step
+            gives 0.
+        follow_mask: Lays the windows over each sample's own stretch, from its first kept step to
+            its last, so that the amount of padding changes nothing.
+        propagate_nans: With `False`, maxima skip NaN.
+
+    Returns:
+        `(batch, cells * channels)`: level by level, cells row-major, channels last.
+
+    Example:
+        >>> from keras_pooling import ops
+        >>> ops.spatial_pyramid_pool([[[1], [5], [3], [2]]], (1, 2)).tolist()
+        [[5, 5, 3]]
+    """
+    source = entry.spatial(inputs, data_format, "SpatialPyramidPooling")
+    xp, x, data_format = source.xp, source.x, arguments.data_format(data_format)
+    levels, selects = read_levels(levels, source.rank), read_mode(mode) == "max"
+    follows = adaptive.follows(source.rank, follow_mask, [level[0] for level in levels])
+    options = {"propagate_nans": arguments.flag("propagate_nans", propagate_nans)}
+    if mask is not None and source.rank > 1:
+        raise refusal("mask", "is for 1-D inputs alone", mask)
+    kept = masks.read(source, mask)
+
+    def pool(level: Sequence[Any]) -> masks.Pool:
+        if follows and kept is not None:
+            return adaptive.OverStretches(kept, level[0], selects, data_format, **options)
+        windows: Any = {"output_size": level, "data_format": data_format}
+        if selects:
+            return functools.partial(adaptive.adaptive_max_pool, **windows, **options)
+        return functools.partial(adaptive.adaptive_average_pool, **windows)
+
+    def flattened(y: Array) -> Array:
+        if source.first == 2:
+            y = xp.transpose(y, (0, *range(2, len(y.shape)), 1))
+        batch, *rest = xp.shape(y)
+        return xp.reshape(y, (batch, math.prod(rest)))
+
+    with arguments.renamed(output_size="levels"):
+        if kept is None:
+            if selects and (width := _shared_width(levels, source.sizes[-1])):
+                x = pool((*[None] * (source.rank - 1), width))(x)
+            pooled = [pool(level)(x) for level in levels]
+        elif selects:
+            pooled = [masks.extrema(pool(level), x, kept, source.first) for level in levels]
+        else:
+            pooled = [masks.means(pool(level), x, kept) for level in levels]
+    return xp.concatenate([flattened(y) for y in pooled], 1)
+
+
+def _shared_width(levels: Levels, width: Any) -> int | None:
+    """The width to pool the rows to first, if the maxima of every level can be taken from that.
+
+    The input is then read only once. Pooling more than the rows first would change who wins a tie.
+    """
+    finest = max(level[-1] for level in levels)
+    nested = len(levels) > 1 and all(finest % level[-1] == 0 for level in levels)
+    return finest if nested and type(width) is int and width >= 2 * finest else None
