@@ -105,7 +105,7 @@ def first_fit(rounds):
                 report(f"{backend}, {state}", seconds, "s")
 
 
-def _peak(run):
+def peak(run):
     """The most bytes that `run` holds besides its results. Only Linux tells."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -125,11 +125,11 @@ def memory(rounds):
         entry = contestants.ours(case, "cpu")
         x = entry.tensor(case.data())
         (y,) = entry.forward(x)  # compiles
-        extra, _ = _peak(functools.partial(entry.forward, x))
+        extra, _ = peak(functools.partial(entry.forward, x))
         if cases.BOTH in case.passes:
             entry.both(x, y)
             winners = y.numel() * ("max" in case.kind)  # a byte each for windows of this size
-            extra = max(extra, _peak(functools.partial(entry.both, x, y))[0] - winners)
+            extra = max(extra, peak(functools.partial(entry.both, x, y))[0] - winners)
         report(case.name, 100 * extra / x.nbytes, "% of x")
 
 
@@ -150,7 +150,7 @@ def long_run(rounds):
             call(i)
         report(f"growth over 1,000 calls: {name}", (_resident() - before) / 2**20, "MiB")
     ops.average_pool(z[:, 1:], 5, 1, "same")  # compiles
-    extra, _ = _peak(lambda: [ops.average_pool(z, 5, 1, "same")])
+    extra, _ = peak(lambda: [ops.average_pool(z, 5, 1, "same")])
     report(
         "first average 5/1 of 3 million samples, with its tables", 100 * extra / z.nbytes, "% of x"
     )

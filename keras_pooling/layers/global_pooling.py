@@ -86,13 +86,13 @@ class GlobalExtremumPooling(GlobalPooling):
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
-            >>> import keras, numpy as np
+            >>> import keras
             >>> from keras_pooling.layers import GlobalMaxPooling1D, GlobalMinPooling1D
             >>> GlobalMinPooling1D()(keras.Input((None, 8))).shape
             (None, 8)
-            >>> padded = keras.layers.Masking()(np.array([[[-1.0], [-2.0], [0.0]]]))
-            >>> float(GlobalMaxPooling1D()(padded)[0, 0])
-            -1.0
+            >>> tokens = keras.Input((None,), dtype="int32")
+            >>> GlobalMaxPooling1D()(keras.layers.Embedding(9, 4, mask_zero=True)(tokens)).shape
+            (None, 4)
         """
         super().__init__(data_format, keepdims, **kwargs)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)

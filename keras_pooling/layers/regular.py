@@ -139,8 +139,9 @@ class MinPooling(ExtremumPooling):
         return maxima and keras.Sequential([before, maxima, after])
 
     def _stock_ops(self, call: stock.Call) -> Any:
-        found = super()._stock_ops(call._replace(inputs=[-call.inputs[0]]))
-        return (-found[0], found[1]) if self.return_indices else -found
+        """It multiplies, because LiteRT cannot negate in int8."""
+        found = super()._stock_ops(call._replace(inputs=[call.inputs[0] * -1.0]))
+        return (found[0] * -1.0, found[1]) if self.return_indices else found * -1.0
 
 
 class AveragePooling(RegularPooling):

@@ -34,7 +34,7 @@ _KERAS: Any = types.SimpleNamespace(
     cast=_cast,
     **{
         name: getattr(keras.ops, name)
-        for name in ("concatenate", "maximum", "min", "minimum", "where")
+        for name in ("concatenate", "expand_dims", "maximum", "min", "minimum", "where")
     },
 )
 """As much of an array namespace as `roi.extents` and `roi.matrix` use, for a twin."""
@@ -126,10 +126,10 @@ class ROIAlign(SpatialPooling):
         extents = roi.extents(_KERAS, keras.ops.cast(boxes, x.dtype), bins)
         cells, sizes = "xyz"[: self.rank], x.shape[self._spatial]
         held = f"b{cells}c" if self.data_format == "channels_last" else f"bc{cells}"
-        for cell, extent, n, m in zip(cells, extents, sizes, self.output_size):
+        for cell, place, extent, n, m in zip(cells, "uvw", extents, sizes, self.output_size):
             matrix = roi.matrix(_KERAS, *extent, n, m, self.sampling_ratio)
-            made = "bk" + held.lstrip("bk").replace(cell, cell.upper())
-            x, held = keras.ops.einsum(f"bk{cell.upper()}{cell},{held}->{made}", matrix, x), made
+            made = "bk" + held.lstrip("bk").replace(cell, place)
+            x, held = keras.ops.einsum(f"bk{place}{cell},{held}->{made}", matrix, x), made
         return x
 
 

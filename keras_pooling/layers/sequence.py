@@ -21,12 +21,11 @@ class StepPooling(SpatialPooling):
     """A layer that gives `(batch, modes * channels)`."""
 
     rank = 1
+    _allowed_modes: tuple[str, ...] = sequence.MODES
 
-    def __init__(
-        self, mode: Any, allowed: Sequence[str], data_format: str | None, **kwargs: Any
-    ) -> None:
+    def __init__(self, mode: Any, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
-        self._modes = sequence.read_modes(mode, allowed)
+        self._modes = sequence.read_modes(mode, self._allowed_modes)
         self.mode = self._modes[0] if isinstance(mode, str) else self._modes
 
     @classmethod
@@ -74,7 +73,7 @@ class SequencePooling1D(StepPooling):
             >>> SequencePooling1D(("mean", "std"))(keras.Input((None, 80))).shape
             (None, 160)
         """
-        super().__init__(mode, sequence.MODES, data_format, **kwargs)
+        super().__init__(mode, data_format, **kwargs)
         self._selects = set(self._modes) <= set(sequence.SELECTING)
         self._twin_takes_integers = self._selects
 
@@ -118,6 +117,7 @@ class AttentionPooling1D(StepPooling):
     """A mean of a sequence's steps, with weights that the layer learns to give them."""
 
     _keywords = ("units", "mode", "return_scores")
+    _allowed_modes = ("mean", "std")
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ class AttentionPooling1D(StepPooling):
             >>> AttentionPooling1D(16, ("mean", "std"))(keras.Input((None, 80))).shape
             (None, 160)
         """
-        super().__init__(mode, ("mean", "std"), data_format, **kwargs)
+        super().__init__(mode, data_format, **kwargs)
         self.units = arguments.size("units", units)
         self.return_scores = arguments.flag("return_scores", return_scores)
 

@@ -5,7 +5,8 @@ axis, whose shapes do not depend on the boxes' values.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,9 @@ def roi_align(
     bins = roi.bins(rank, output_size, spatial_scale, sampling_ratio, aligned)
     boxes = _read_boxes(source, boxes)
     source.check_fits("output_size", output_size, (xp.shape(boxes)[1], *bins.output_size))
-    cells = math.prod((source.shape[0], *source.sizes))
+    cells = math.prod(source.sizes)
     if type(cells) is int and cells >= AXIS_LIMIT:
-        raise refusal("inputs", "must have fewer than 2**31 cells a channel", source.shape)
+        raise refusal("inputs", "must have fewer than 2**31 cells a sample", source.shape)
     x = xp.cast(source.x, dtypes.widened(dtype))
     if source.first == 2:
         x = xp.transpose(x, (0, *range(2, rank + 2), 1))
@@ -90,26 +91,24 @@ def _read_boxes(source: entry.Input, boxes: Any) -> Array:
 
 def _by_gathers(xp: Arrays, bins: roi.Bins, x: Array, boxes: Array) -> Array:
     (batch, *sizes, channels), count = xp.shape(x), xp.shape(boxes)[1]
-    # Both are (boxes of all samples, bins, taps), and take in one axis after another.
-    samples = xp.broadcast(xp.cast(xp.arange(batch), "int32")[:, None], (batch, count))
-    cells, weights = xp.reshape(samples, (batch * count, 1, 1)), None
-    for (start, size), n, m in zip(roi.extents(xp, boxes, bins), sizes, bins.output_size):
-        own = roi.taps(xp, start, size, n, m, bins.sampling_ratio or 0)
-        own_cells, own_weights = (xp.reshape(a, (batch * count, m, a.shape[3])) for a in own)
-        cells = _outer(xp, cells * xp.asarray(n, "int32"), own_cells, add=True)
-        weights = own_weights if weights is None else _outer(xp, weights, own_weights)
-    shape = batch * count * math.prod(bins.output_size), xp.shape(cells)[2]
+    axes = zip(roi.extents(xp, boxes, bins), sizes, bins.output_size)
+    taps = [roi.taps(xp, *extent, n, m, bins.sampling_ratio or 0) for extent, n, m in axes]
+    cells, weights = taps[0]
+    for n, (more_cells, more_weights) in zip(sizes[1:], taps[1:]):
+        cells = _outer(xp, operator.add, cells * xp.asarray(n, "int32"), more_cells)
+        weights = _outer(xp, operator.mul, weights, more_weights)
+    shape = batch, count * math.prod(bins.output_size), xp.shape(cells)[3]
     cells, weights = xp.reshape(cells, shape), xp.reshape(weights, shape)
-    y = xp.weighted_rows(xp.reshape(x, (batch * math.prod(sizes), channels)), cells, weights)
-    y = xp.where(xp.max(weights, 1)[:, None] > 0, y, 0)
+    y = xp.weighted_rows(xp.reshape(x, (batch, math.prod(sizes), channels)), cells, weights)
     return xp.reshape(y, (batch, count, *bins.output_size, channels))
 
 
-def _outer(xp: Arrays, a: Array, b: Array, add: bool = False) -> Array:
-    """Pairs each row and column of a stack of matrices with each of another."""
-    (stack, rows, columns), (_, more_rows, more_columns) = xp.shape(a), xp.shape(b)
-    a, b = a[:, :, None][..., None], b[:, None][:, :, :, None]
-    return xp.reshape(a + b if add else a * b, (stack, rows * more_rows, columns * more_columns))
+def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Pairs every bin and tap of `a` with every one of `b`. Both are (batch, boxes, bins, taps)."""
+    (*boxes, bins, taps), (*_, more_bins, more_taps) = xp.shape(a), xp.shape(b)
+    a = xp.reshape(a, (*boxes, bins, 1, taps, 1))
+    b = xp.reshape(b, (*boxes, 1, more_bins, 1, more_taps))
+    return xp.reshape(combine(a, b), (*boxes, bins * more_bins, taps * more_taps))
 
 
 def _by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Array) -> Array:
@@ -144,21 +143,21 @@ def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
     last = xp.reshape(matrices[-1], (batch, count * bins[-1], width))
     if not sizes:
         return xp.reshape(xp.module.matmul(last, x), (batch, count, *bins, channels))
-    lines, rows, boxes = math.prod(sizes), math.prod(bins[:-1]), batch * count
+    lines, rows = math.prod(sizes), math.prod(bins[:-1])
     x, step_size = xp.reshape(x, (batch, lines, width, channels)), max(rows, _FEWEST_LINES)
-    others = [xp.reshape(matrix, (boxes, m, n)) for matrix, m, n in zip(matrices, bins, sizes)]
 
     def step(number: Any) -> Array:
         wanted = xp.arange(step_size) + number * step_size
         taken = xp.minimum(wanted, xp.asarray(lines - 1, xp.dtype(wanted)))
-        weights = xp.take(others[-1], taken % sizes[-1], 2)
-        if len(others) > 1:
-            weights = xp.take(others[0], taken // sizes[-1], 2)[:, :, None] * weights[:, None]
-        weights = xp.reshape(weights, (boxes, 1, rows, step_size))
+        weights = xp.take(matrices[-2], taken % sizes[-1], 3)
+        if len(sizes) > 1:
+            outer = xp.take(matrices[0], taken // sizes[-1], 3)
+            weights = xp.expand_dims(outer, 3) * xp.expand_dims(weights, 2)
+        weights = xp.reshape(weights, (batch, count, 1, rows, step_size))
         part = xp.transpose(xp.take(x, taken, 1), (0, 2, 1, 3))
         part = xp.module.matmul(last, xp.reshape(part, (batch, width, step_size * channels)))
-        part = xp.reshape(part, (boxes, bins[-1], step_size, channels))
+        part = xp.reshape(part, (batch, count, bins[-1], step_size, channels))
         return xp.module.matmul(weights * xp.cast(wanted <= taken, xp.dtype(x)), part)
 
     y = xp.sum_of(step, (lines + step_size - 1) // step_size)
-    return xp.reshape(xp.transpose(y, (0, 2, 1, 3)), (batch, count, *bins, channels))
+    return xp.reshape(xp.transpose(y, (0, 1, 3, 2, 4)), (batch, count, *bins, channels))

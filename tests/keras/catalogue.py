@@ -119,7 +119,9 @@ class Case(NamedTuple):
         """What the layer is called on, made from one tensor."""
         if "ROI" in self.name:
             first_cell = x[(slice(None), *[0] * self.rank, slice(1))]
-            return [x, keras.ops.cast(first_cell, "float32")[:, None] * 0 + self._boxes(x)]
+            # LiteRT's converter would make `cell * 0` a constant with an empty batch.
+            zeros = keras.ops.minimum(keras.ops.abs(keras.ops.cast(first_cell, "float32")), 0)
+            return [x, zeros[:, None] + self._boxes(x)]
         if "Unpooling" not in self.name:
             return x
         pool = getattr(layers, f"MaxPooling{self.rank}D")

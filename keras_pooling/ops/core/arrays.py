@@ -114,6 +114,9 @@ class Arrays(Protocol):
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array: ...
 
+    def expand_dims(self, x: Array, axis: int) -> Array:
+        return self.module.expand_dims(x, axis)
+
     def transpose(self, x: Array, order: Sequence[int]) -> Array: ...
 
     def broadcast(self, x: Array, shape: Sequence[Size]) -> Array: ...
@@ -188,12 +191,15 @@ class Arrays(Protocol):
         """The transpose of `gather`, for a middle axis of `size`."""
 
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
-        """Row `i` is the sum over `t` of `weights[i, t] * rows[cells[i, t]]`."""
+        """`y[b, i]` is the sum over `t` of `weights[b, i, t] * rows[b, cells[b, i, t]]`.
+
+        The weights of one `y[b, i]` are all above 0, or all 0. It is then 0 even beside a NaN.
+        """
         # A compiler fuses a sum of gathers into one pass, which it does not for one large gather.
-        total = self.take(rows, cells[:, 0], 0) * weights[:, :1]
-        for t in range(1, cells.shape[1]):
-            total = total + self.take(rows, cells[:, t], 0) * weights[:, t : t + 1]
-        return total
+        total = self.take(rows, cells[:, :, 0], 1) * weights[:, :, :1]
+        for t in range(1, cells.shape[2]):
+            total = total + self.take(rows, cells[:, :, t], 1) * weights[:, :, t : t + 1]
+        return self.where(weights[:, :, :1] > 0, total, 0)
 
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
         """`term(0) + term(1) + ...`, with one term in memory at a time. `count` is at least 1."""

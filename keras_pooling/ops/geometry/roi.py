@@ -51,16 +51,14 @@ def extents(xp: Arrays, boxes: Array, bins: Bins) -> list[tuple[Array, Array]]:
     """The start and size on each axis. A box that is not finite is moved out of range."""
     rank, dtype = len(bins.output_size), xp.dtype(boxes)
     finite = xp.module.abs(boxes) <= float(np.finfo(dtype).max)
-    whole = xp.min(xp.cast(finite, dtype), 2)[:, :, None] > 0
+    whole = xp.expand_dims(xp.min(xp.cast(finite, dtype), 2), 2) > 0
     limit = min(_LARGEST / bins.spatial_scale, _LARGEST)
     boxes = _clip(xp, xp.where(whole, boxes, 0.0), -limit, limit)
     starts = boxes[:, :, :rank] * bins.spatial_scale
     sizes = (boxes[:, :, rank:] - boxes[:, :, :rank]) * bins.spatial_scale
     starts, sizes = (starts - 0.5, sizes) if bins.aligned else (starts, xp.maximum(sizes, 1.0))
-    starts = xp.where(whole, starts, _OUT_OF_RANGE)
-    return [
-        (starts[:, :, a : a + 1][..., None], sizes[:, :, a : a + 1][..., None]) for a in range(rank)
-    ]
+    starts, sizes = (xp.expand_dims(a, 3) for a in (xp.where(whole, starts, _OUT_OF_RANGE), sizes))
+    return [(starts[:, :, a : a + 1], sizes[:, :, a : a + 1]) for a in range(rank)]
 
 
 def taps(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: int) -> tuple[Array, Array]:
@@ -77,10 +75,10 @@ def taps(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: int) -> tupl
     weights = xp.concatenate([(1 - (position - below)) * share, (position - below) * share], 3)
     cells = xp.concatenate([below, below + 1], 3)
     # A weight of 0 would let NaN through, so such a tap takes part of another tap's weight.
-    last = xp.max(xp.where(weights > 0, cells, 0.0), 3)[..., None]
+    last = xp.expand_dims(xp.max(xp.where(weights > 0, cells, 0.0), 3), 3)
     cells = xp.where(weights > 0, cells, last)
     sharing = xp.cast(cells >= last, dtype)
-    shared = (xp.sum(weights * sharing, 3) / xp.sum(sharing, 3))[..., None]
+    shared = xp.expand_dims(xp.sum(weights * sharing, 3) / xp.sum(sharing, 3), 3)
     return xp.cast(cells, "int32"), xp.where(cells >= last, shared, weights)
 
 
@@ -102,16 +100,16 @@ def matrix(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: Any) -> Ar
     total, end = xp.maximum(g * m, 1.0), xp.asarray(n, dtype)
 
     def samples_before(edge: Array) -> Array:
-        return (edge - start) * total / xp.maximum(size, 1 / _LARGEST) - 0.5
+        return (start - edge) * -total / xp.maximum(size, 1 / _LARGEST) - 0.5
 
     # Gap `i` runs from cell `i - 1` to cell `i`. The last one includes its end.
     gaps = xp.cast(xp.arange(n + 1), dtype)
     up_to_end = xp.where(start + size <= end, total, xp.module.floor(samples_before(end)) + 1)
     counts = xp.concatenate([_ceil(xp, samples_before(gaps - 1)), up_to_end], 3)
     counts = _clip(xp, counts, place * g, (place + 1) * g)
-    first, stop = counts[..., :-1], counts[..., 1:]
+    first, stop = counts[:, :, :, :-1], counts[:, :, :, 1:]
     position = start + (first + stop) / 2 * (size / total)
     upper = xp.where(gaps < 1, 1.0, _clip(xp, position - (gaps - 1), 0.0, 1.0))
     upper = xp.where(gaps >= end, 0.0, upper)
     share = (stop - first) / xp.maximum(g, 1.0)
-    return (share * upper)[..., :-1] + (share * (1 - upper))[..., 1:]
+    return (share * upper)[:, :, :, :-1] + (share * (1 - upper))[:, :, :, 1:]

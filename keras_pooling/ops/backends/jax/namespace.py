@@ -15,6 +15,9 @@ from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.geometry.tables import along
 
+_PIECE = 32
+"""This many results' taps stay in the cache."""
+
 
 def _available(dtype: str) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtypes.numpy_dtype(dtype))
@@ -112,6 +115,31 @@ class JaxArrays(NumPyLike):
             return jnp.zeros(size, x.dtype).at[cells].add(values)
 
         return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
+
+    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
+        in_one_pass, count = super().weighted_rows, cells.shape[1]
+        if (
+            self.context.for_onnx
+            or self.context.device != "cpu"
+            or type(count) is not int
+            or not count
+        ):
+            return in_one_pass(rows, cells, weights)
+
+        def in_pieces(rows: Array, cells: Array, weights: Array) -> Array:
+            """XLA's CPU scatter, which is the transpose of this, is fast only on small pieces."""
+
+            def piece(own: tuple[Array, Array]) -> Array:
+                taken = self.take(rows, own[0], 1)
+                return (taken * own[1][..., None]).sum(1)
+
+            swapped = cells.swapaxes(0, 1), weights.swapaxes(0, 1)
+            y = jax.lax.map(piece, swapped, batch_size=_PIECE).swapaxes(0, 1)
+            return jnp.where(weights[:, :, :1] > 0, y, 0)
+
+        product = jax.custom_jvp(in_one_pass)
+        product.defjvp(lambda args, slopes: (product(*args), in_pieces(slopes[0], *args[1:])))
+        return product(rows, cells, weights)
 
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
         if self.context.for_onnx:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_pooling.ops.backends.tensorflow import sparse
 from keras_pooling.ops.backends.tensorflow.context import device_of
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
@@ -230,15 +231,15 @@ class TensorFlowArrays(NumPyLike):
         return self.reshape(total, (outer, size, inner))
 
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
-        # XLA would not fuse the sparse product, and no converter has it.
-        if self.under_xla or self._may_be_converted or self.context.sees_accelerator:
+        if self.under_xla:
             return super().weighted_rows(rows, cells, weights)
-        count, taps = self.shape(cells)
-        targets = self.broadcast(self.arange(count)[:, None], (count, taps))
-        pairs = tf.reshape(tf.stack([targets, tf.cast(cells, tf.int64)], 2), (-1, 2))
-        shape = [self.asarray(size, "int64") for size in (count, self.shape(rows)[0])]
-        matrix = tf.SparseTensor(pairs, tf.reshape(weights, [-1]), tf.stack(shape))
-        return with_shape(_sparse_product(matrix, rows), (count, rows.shape[1]))
+        if (
+            self._may_be_converted
+            or self.context.sees_accelerator
+            or 0 in (*rows.shape, *cells.shape)
+        ):
+            return sparse.by_gathers(self, rows, cells, weights)
+        return sparse.by_matrix(self, rows, cells, weights)
 
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
         total = term(0)
@@ -258,14 +259,3 @@ class TensorFlowArrays(NumPyLike):
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
         skipped = tf.cond(tf.reduce_any(flags), term, lambda: tf.zeros_like(x))
         return x + with_shape(tf.stop_gradient(skipped), x.shape)
-
-
-def _sparse_product(matrix: tf.SparseTensor, rows: Array, transposed: bool = False) -> Array:
-    """TensorFlow's own gradient would also work out that of the matrix, which costs far more."""
-
-    @tf.custom_gradient
-    def product(rows: Array) -> tuple[Array, Callable[[Array], Array]]:
-        y = tf.sparse.sparse_dense_matmul(matrix, rows, adjoint_a=transposed)
-        return y, lambda dy: _sparse_product(matrix, tf.convert_to_tensor(dy), not transposed)
-
-    return product(rows)

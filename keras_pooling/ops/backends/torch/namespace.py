@@ -42,7 +42,7 @@ class TorchArrays(NumPyLike):
 
     def shape(self, x: Array) -> tuple[Size, ...]:
         if self.jit_tracing:  # sizes are tensors here; all but the batch are taken as fixed
-            return (x.shape[0], *map(int, x.shape[1:]))
+            return (*x.shape[:1], *map(int, x.shape[1:]))
         return tuple(x.shape)
 
     def dtype(self, x: Array) -> str:
@@ -117,6 +117,9 @@ class TorchArrays(NumPyLike):
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
         return torch.reshape(pinned(x) if self.jit_tracing else x, tuple(shape))
+
+    def expand_dims(self, x: Array, axis: int) -> Array:
+        return x.unsqueeze(axis)
 
     def transpose(self, x: Array, order: Sequence[int]) -> Array:
         return x.permute(*order)

@@ -19,8 +19,8 @@ class Product(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(sources, targets, weights)
         ctx.count = len(rows)
-        numbers = torch.arange(count, dtype=targets.dtype, device=targets.device)
-        offsets = torch.searchsorted(targets, numbers, out_int32=True)
+        numbers = torch.arange(count, device=targets.device)
+        offsets = torch.searchsorted(targets, numbers)
         rows = rows.detach().contiguous()
         return torch.nn.functional.embedding_bag(
             sources, rows, offsets, mode="sum", per_sample_weights=weights
@@ -35,6 +35,9 @@ class Product(torch.autograd.Function):
 
 
 def weighted_rows(rows: torch.Tensor, cells: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    count, taps = cells.shape
-    targets = torch.arange(count, dtype=cells.dtype, device=cells.device).repeat_interleave(taps)
-    return Product.apply(rows, cells.flatten(), targets, weights.flatten(), count)
+    (batch, count, taps), (_, size, channels) = cells.shape, rows.shape
+    sources = cells + torch.arange(batch, device=cells.device)[:, None, None] * size
+    (targets,) = weights[:, :, 0].flatten().nonzero(as_tuple=True)
+    sources, weights = (a.flatten(0, 1).index_select(0, targets) for a in (sources, weights))
+    matrix = sources.flatten(), targets.repeat_interleave(taps), weights.flatten()
+    return Product.apply(rows.flatten(0, 1), *matrix, batch * count).view(batch, count, channels)

@@ -1,0 +1,59 @@
+"""Two forms of `Arrays.weighted_rows` for TensorFlow outside XLA, which fuses no gathers."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_pooling.ops.core.arrays import Array, Arrays
+
+_TAPS_AT_ONCE = 16
+"""What is gathered at once takes this many times the memory of the result."""
+
+
+def by_gathers(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
+    """In ops that ONNX and LiteRT have too."""
+    (batch, count, taps), (_, size, channels) = xp.shape(cells), xp.shape(rows)
+    rows, cells = xp.reshape(rows, (batch * size, channels)), _flat(xp, cells, size)
+
+    def term(number: int) -> Array:
+        part = slice(number * _TAPS_AT_ONCE, (number + 1) * _TAPS_AT_ONCE)
+        return tf.matmul(tf.expand_dims(weights[:, :, part], 2), tf.gather(rows, cells[:, :, part]))
+
+    y = xp.reshape(xp.sum_of(term, -(-taps // _TAPS_AT_ONCE)), (batch, count, channels))
+    return xp.where(weights[:, :, :1] > 0, y, 0)
+
+
+def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
+    """As a product with a sparse matrix, which on a CPU is several times as fast."""
+    (batch, count, taps), (_, size, channels) = xp.shape(cells), xp.shape(rows)
+    sources, weights = (
+        xp.reshape(a, (batch * count, taps)) for a in (_flat(xp, cells, size), weights)
+    )
+    targets = tf.where(weights[:, 0] > 0)
+    sources, weights = (tf.gather(a, targets[:, 0]) for a in (sources, weights))
+    pairs = tf.stack([tf.broadcast_to(targets, tf.shape(sources)), sources], 2)
+    matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
+        indices=tf.reshape(pairs, (-1, 2)),
+        values=tf.reshape(weights, [-1]),
+        dense_shape=tf.stack([xp.asarray(batch * n, "int64") for n in (count, size)]),
+    )
+    y = _product(matrix, xp.reshape(rows, (batch * size, channels)))
+    return xp.reshape(y, (batch, count, channels))
+
+
+def _flat(xp: Arrays, cells: Array, size: Array) -> Array:
+    return tf.cast(cells, tf.int64) + tf.reshape(xp.arange(xp.shape(cells)[0]) * size, (-1, 1, 1))
+
+
+def _product(matrix: tf.Tensor, rows: Array) -> Array:
+    """TensorFlow's own gradient would also work out that of the matrix, which costs far more."""
+
+    @tf.custom_gradient
+    def product(rows: Array) -> tuple[Array, Callable[[Array], Array]]:
+        def gradient(dy: Array) -> Array:
+            transposed = tf.raw_ops.SparseMatrixTranspose(input=matrix, type=rows.dtype)
+            return tf.ensure_shape(_product(transposed, tf.convert_to_tensor(dy)), rows.shape)
+
+        return tf.raw_ops.SparseMatrixMatMul(a=matrix, b=rows), gradient
+
+    return product(rows)
