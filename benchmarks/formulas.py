@@ -37,6 +37,29 @@ def global_average(x, mask):
     return ops.sum(ops.where(mask[..., None], x, 0), axes) / ops.maximum(count, 1)
 
 
+def sequence(x, mask, mode):
+    kept = ops.cast(mask, x.dtype)[..., None]
+    count = ops.maximum(ops.sum(kept, 1), 1)
+    if mode in ("max", "min"):
+        return global_max(x, mask) if mode == "max" else -global_max(-x, mask)
+    if mode in ("first", "last"):
+        order = ops.arange(1, x.shape[1] + 1) if mode == "last" else 1
+        step = ops.argmax(ops.cast(mask, "int32") * order, 1)
+        return ops.take_along_axis(x, step[:, None, None], 1)[:, 0]
+    x = ops.where(mask[..., None], x, 0)
+    if mode == "position_weighted_mean":
+        return ops.sum(x * ops.cumsum(kept, 1), 1) / (count * (count + 1) / 2)
+    if mode == "std":
+        deviations = (x - (ops.sum(x, 1) / count)[:, None]) * kept
+        return ops.sqrt(ops.sum(deviations * deviations, 1) / count)
+    return ops.sum(x, 1) / {"sum": 1, "mean": count, "sum_over_sqrt_length": ops.sqrt(count)}[mode]
+
+
+def windowed_average(x, mask, size):
+    kept = ops.average_pool(ops.cast(mask, x.dtype)[..., None], size)
+    return ops.average_pool(ops.where(mask[..., None], x, 0), size) / ops.maximum(kept, 1e-6)
+
+
 def _in_windows(mask, windows):
     """For each sample and window, which steps it holds."""
     n = mask.shape[1]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks import machine, options, timing
 from benchmarks.results import KERAS, Result, Table
+from keras_pooling.ops import sequence
 
 
 class Job(NamedTuple):
@@ -44,12 +45,25 @@ JOBS = (
     ),
     Job("fractional max 32x94x94x64", "fractional", ((32, 94, 94, 64), 1.41)),
     Job("pyramid 1, 2, 4 16x32x32x256", "pyramid", ((16, 32, 32, 256), (1, 2, 4))),
-    Job("masked average 4/4 32x2000x64", "masked", ((32, 2000, 64), 4)),
+    _formula(
+        "masked average 4/4",
+        "AveragePooling1D",
+        (32, 2000, 64),
+        "windowed_average",
+        padded=True,
+        argument=4,
+    ),
     _formula("global max", "GlobalMaxPooling2D", _MAPS, "global_max"),
     _formula("global average", "GlobalAveragePooling2D", _MAPS, "global_average"),
     _formula("masked global max", "GlobalMaxPooling1D", _TEXT, "global_max", padded=True),
     _formula(
         "masked global average", "GlobalAveragePooling1D", _TEXT, "global_average", padded=True
+    ),
+    *(
+        _formula(
+            f"sequence {mode}", "SequencePooling1D", _TEXT, "sequence", padded=True, argument=mode
+        )
+        for mode in sequence.MODES
     ),
     _formula("follow_mask max 4", "AdaptiveMaxPooling1D", _TEXT, "following_max", **_FOLLOWING),
     _formula(

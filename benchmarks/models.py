@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 from benchmarks import machine, options, timing
-from benchmarks.results import KERAS, Result, Table
+from benchmarks.results import CONTROL, KERAS, OURS, SKIPPING, Result, Table
 
 
 class Job(NamedTuple):
@@ -21,11 +21,16 @@ class Job(NamedTuple):
 
 
 JOBS = (
-    *(Job("LeNet", "lenet", (28, 28, 1), batch) for batch in (32, 256)),
-    *(Job("image stem", "stem", (112, 112, 3), batch) for batch in (4, 32)),
-    *(Job("3-D stack", "volume", (32, 32, 32, 1), batch) for batch in (1, 4)),
-    *(Job("1-D audio", "audio", (8000, 1), batch) for batch in (4, 32)),
-    Job("VGG16", "vgg16", (32, 32, 3), 4),
+    Job("MNIST example", "mnist", (28, 28, 1), 128),
+    Job("CIFAR tutorial", "cifar", (32, 32, 3), 32),
+    Job("flowers tutorial", "flowers", (180, 180, 3), 8),
+    Job("LeNet", "lenet", (28, 28, 1), 32),
+    Job("image stem", "stem", (112, 112, 3), 8),
+    Job("branching block", "branching", (64, 64, 3), 8),
+    Job("encoder and decoder", "encoder_decoder", (64, 64, 3), 8),
+    Job("text", "text", (200, 100), 32),
+    Job("audio", "audio", (8000, 1), 4),
+    Job("volume", "volume", (32, 32, 32, 1), 1),
 )
 
 
@@ -37,7 +42,7 @@ def run(jobs, backend, given):
     from benchmarks import networks
 
     print(f"\nKeras on {backend}")
-    table = Table([KERAS])
+    table = Table([KERAS], (OURS, SKIPPING, CONTROL))
     for job in jobs:
         runs = networks.runs(getattr(networks, job.builder), job.shape, job.batch)
         for step in runs:

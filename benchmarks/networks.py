@@ -9,53 +9,94 @@ import numpy as np
 from keras import layers as stock
 
 from benchmarks.cases import noise
-from benchmarks.results import KERAS, OURS
-from keras_pooling import from_keras, layers
+from benchmarks.results import KERAS, OURS, SKIPPING, CONTROL
+from keras_pooling import from_keras, layers, replace_layers
 
 _CLASSES = 10
 
 
-def lenet(shape):
-    return [
-        stock.Conv2D(6, 5, padding="same", activation="relu"),
-        stock.MaxPooling2D(2),
-        stock.Conv2D(16, 5, activation="relu"),
-        stock.MaxPooling2D(2),
-        stock.Flatten(),
-        stock.Dense(120, activation="relu"),
-        stock.Dense(84, activation="relu"),
-    ]
+def _conv(filters, size=3, padding="same", rank=2, activation="relu", **options):
+    kind = getattr(stock, f"Conv{rank}D")
+    return kind(filters, size, padding=padding, activation=activation, **options)
 
 
-def stem(shape):
-    return [
-        stock.Conv2D(32, 3, 2, "same", activation="relu"),
-        stock.MaxPooling2D(3, 2, "same"),
-        stock.Conv2D(64, 3, padding="same", activation="relu"),
-        stock.AveragePooling2D(2),
-        stock.GlobalAveragePooling2D(),
-    ]
+def _through(x, *chain):
+    for layer in chain:
+        x = layer(x)
+    return x
 
 
-def volume(shape):
-    blocks = [
-        (stock.Conv3D(filters, 3, padding="same", activation="relu"), stock.MaxPooling3D(2))
-        for filters in (8, 16)
-    ]
-    return [*itertools.chain(*blocks), stock.GlobalAveragePooling3D()]
+def mnist(x):
+    """Keras's "Simple MNIST convnet"."""
+    for filters in (32, 64):
+        x = _through(x, _conv(filters, padding="valid"), stock.MaxPooling2D(2))
+    return _through(x, stock.Flatten(), stock.Dropout(0.5))
 
 
-def audio(shape):
-    blocks = [
-        (stock.Conv1D(filters, 9, padding="same", activation="relu"), stock.MaxPooling1D(4))
-        for filters in (16, 32, 64)
-    ]
-    return [*itertools.chain(*blocks), stock.GlobalAveragePooling1D()]
+def cifar(x):
+    """TensorFlow's tutorial on convolutional networks."""
+    for filters in (32, 64):
+        x = _through(x, _conv(filters, padding="valid"), stock.MaxPooling2D(2))
+    return _through(x, _conv(64, padding="valid"), stock.Flatten(), stock.Dense(64, "relu"))
 
 
-def vgg16(shape):
-    body = keras.applications.VGG16(include_top=False, weights=None, input_shape=shape)
-    return [body, stock.Flatten()]
+def flowers(x):
+    """TensorFlow's tutorial on image classification."""
+    for filters in (16, 32, 64):
+        x = _through(x, _conv(filters), stock.MaxPooling2D(2))
+    return _through(x, stock.Flatten(), stock.Dense(128, "relu"))
+
+
+def lenet(x):
+    for filters, padding in ((6, "same"), (16, "valid")):
+        x = _through(x, _conv(filters, 5, padding, activation="tanh"), stock.AveragePooling2D(2))
+    return _through(x, stock.Flatten(), stock.Dense(120, "tanh"), stock.Dense(84, "tanh"))
+
+
+def stem(x):
+    """The start of a DenseNet."""
+    x = _through(x, _conv(32, strides=2), stock.MaxPooling2D(3, 2, "same"))
+    x = _through(x, _conv(64, activation=None), stock.BatchNormalization(), stock.ReLU())
+    return _through(x, stock.AveragePooling2D(2), stock.GlobalAveragePooling2D())
+
+
+def branching(x):
+    """An Inception block."""
+    x = _through(x, _conv(32, padding="valid"), stock.MaxPooling2D(3, 2))
+    pools = stock.MaxPooling2D(3, 1, "same"), stock.AveragePooling2D(3, 1, "same")
+    branches = [_conv(16, 1)(x), _conv(16)(x), *(_conv(16, 1)(pool(x)) for pool in pools)]
+    return stock.GlobalAveragePooling2D()(stock.Concatenate()(branches))
+
+
+def encoder_decoder(x):
+    """A U-Net."""
+    skips = []
+    for filters in (16, 32):
+        skips.append(_conv(filters)(x))
+        x = stock.MaxPooling2D(2)(skips[-1])
+    for skip in reversed(skips):
+        x = _through(x, _conv(skip.shape[-1]), stock.UpSampling2D())
+        x = stock.Concatenate()([x, skip])
+    return stock.GlobalAveragePooling2D()(_conv(8, 1)(x))
+
+
+def text(x):
+    """Keras's example with pretrained word embeddings, from the embedded words on."""
+    for _ in range(2):
+        x = _through(x, _conv(128, 5, "valid", 1), stock.MaxPooling1D(5))
+    return _through(x, _conv(128, 5, "valid", 1), stock.GlobalMaxPooling1D())
+
+
+def audio(x):
+    for filters in (16, 32, 64):
+        x = _through(x, _conv(filters, 9, rank=1), stock.MaxPooling1D(4))
+    return stock.GlobalAveragePooling1D()(x)
+
+
+def volume(x):
+    for filters in (8, 16):
+        x = _through(x, _conv(filters, rank=3), stock.MaxPooling3D(2))
+    return stock.GlobalAveragePooling3D()(x)
 
 
 def _classifier(shape, body):
@@ -70,18 +111,32 @@ def _examples(count, shape):
     return noise((count, *shape), "float32") / 128, np.arange(count) % _CLASSES
 
 
+def _skipping_nans(layer):
+    if isinstance(layer, stock.MaxPooling1D | stock.MaxPooling2D | stock.MaxPooling3D):
+        return getattr(layers, type(layer).__name__)(**layer.get_config(), propagate_nans=False)
+    return None
+
+
 def runs(builder, shape, batch):
-    """For each step, a run for each contestant. Predictions agree before either has trained."""
-    theirs = _classifier(shape, builder(shape))
-    models = {OURS: from_keras(theirs), KERAS: theirs}
+    """For each step, a run for each contestant. Predictions agree before any has trained."""
+    inputs = keras.Input(shape)
+    theirs = keras.Model(inputs, stock.Dense(_CLASSES)(builder(inputs)))
+    models = {
+        OURS: from_keras(theirs),
+        SKIPPING: from_keras(replace_layers(theirs, _skipping_nans)),
+        CONTROL: replace_layers(theirs, lambda layer: None),
+        KERAS: theirs,
+    }
     x, labels = _examples(batch, shape)
     for model in models.values():
         _compile(model)
-    found, expected = (model.predict_on_batch(x) for model in models.values())
-    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * abs(expected).max())
+    *others, expected = (model.predict_on_batch(x) for model in models.values())
+    for found in others:
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * abs(expected).max())
+    trained = {name: model for name, model in models.items() if name != SKIPPING}
     return {
         "predict": {n: functools.partial(m.predict_on_batch, x) for n, m in models.items()},
-        "training": {n: functools.partial(m.train_on_batch, x, labels) for n, m in models.items()},
+        "training": {n: functools.partial(m.train_on_batch, x, labels) for n, m in trained.items()},
     }
 
 

@@ -75,15 +75,6 @@ def pyramid(shape, levels, step):
     return _layers(shape, {OURS: layers.SpatialPyramidPooling2D(levels), KERAS: by_levels}, step)
 
 
-def masked(shape, size, step):
-    """Keras's layer drops the mask, so it does less work."""
-
-    def behind_a_mask(module):
-        return lambda x: module.AveragePooling1D(size)(stock.Masking()(x))
-
-    return _layers(shape, {OURS: behind_a_mask(layers), KERAS: behind_a_mask(stock)}, step)
-
-
 class Padded(keras.Layer):
     """`pool` with up to half of each sample's steps masked. `Masking` would cost more than it."""
 
@@ -94,6 +85,9 @@ class Padded(keras.Layer):
     def build(self, shape):
         lengths = np.linspace(shape[1] / 2, shape[1], shape[0])[:, None]
         self.kept = keras.Variable(np.arange(shape[1]) < lengths, dtype="bool", trainable=False)
+
+    def compute_mask(self, x, mask=None):
+        return None
 
     def call(self, x):
         return self.pool(x, mask=self.kept.value)

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 OURS, KERAS = "ours", "keras"
+SKIPPING, CONTROL = f"{OURS}_skipping_nans", f"{OURS}_control"
+"""Ours with `propagate_nans=False`; and a second copy of Keras's model, which shows the noise."""
 
 
 class Result(NamedTuple):

@@ -32,6 +32,9 @@ _VARIABLE = "KERAS_POOLING_ENGINE"
 _BY_NAME = "it was asked for by name"
 _WIDEST_FUSED = 2
 """`torch.compile` beats a call to a kernel on disjoint windows of up to this many cells an axis."""
+_WIDEST_UNFUSED = 16
+"""XLA fuses no convolution whose input and output both have at most this many channels."""
+_WIDEST_BEHIND_CONVOLUTION = 8
 
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
@@ -125,6 +128,8 @@ def _avoided_under_auto(context: Context, work: Work) -> str | None:
     """Why the kernels, which could run here, are the worse choice."""
     if context.framework == "torch" and context.mode is Mode.COMPILED and _fuses(context, work):
         return "the compiler fuses torch's own op for such small windows"
+    if fuses_with_convolution(context, work):
+        return "XLA fuses stock ops with the convolution before them"
     if context.framework != "TensorFlow":
         return None
     if context.mode is Mode.EAGER and context.device == "cuda":
@@ -149,6 +154,20 @@ def _fuses(context: Context, work: Work) -> bool:
     )
 
 
+def fuses_with_convolution(context: Context, work: Work) -> bool:
+    """Whether a kernel would split a fused pass on JAX. With other windows, the kernels still win."""
+    windows, here = work.windows, context.mode is Mode.COMPILED and context.device == "cpu"
+    if not (here and windows and context.convolution_channels > _WIDEST_UNFUSED):
+        return False
+    return (
+        work.primitive in (Primitive.MAX, Primitive.SUM)
+        and (work.dtype, windows.first, windows.rank) == ("float32", 1, 2)
+        and not windows.smallest
+        and stock_windows.are_disjoint(windows, _WIDEST_BEHIND_CONVOLUTION)
+        and stock_windows.explicit(windows) is not None
+    )
+
+
 def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:
     if work.primitive is None or not work.primitive.is_norm:
         return False
@@ -170,7 +189,7 @@ def explanation(context: Context, dtype: str) -> str:
     caveat = ""
     if engine != "portable" and context.mode is Mode.COMPILED:
         if context.provisional:
-            caveat = " (unless its program is exported, sharded or run on another device)"
+            caveat = " (unless it follows a convolution, or is exported, sharded or run elsewhere)"
         elif context.framework == "torch" and requested() == "auto":
             caveat = " (unless its windows are small enough for the compiler to fuse)"
     return f"{engine}: for {context.description}{caveat}, because {reason}"

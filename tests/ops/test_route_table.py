@@ -26,10 +26,14 @@ def at_a_symbolic_size(given):
 
 MAX, SMALL_MAX = work(Primitive.MAX, 3, 2), work(Primitive.MAX, 2)
 NORM = work(Primitive.NORM, 2)
+IN_2D = Work(
+    "float32", Primitive.MAX, Windows(1, sliding.axes(HOST, sliding.rules(2, 2, 2), (8, 8)))
+)
 ADAPTIVE = Work("float32", Primitive.MAX, Windows(1, (adaptive.axis(HOST, 8, 3),)))
 JAX, TF, TORCH = Context("JAX"), Context("TensorFlow"), Context("torch")
 TRACER = JAX._replace(mode=Mode.COMPILED, provisional=True)
 LOOP, GRAPH = TF._replace(mode=Mode.COMPILED), TF._replace(mode=Mode.EXPORTABLE)
+BEHIND = JAX._replace(mode=Mode.COMPILED, convolution_channels=32)
 COMPILE = TORCH._replace(mode=Mode.COMPILED, compiler="torch.compile")
 
 # For each row of the manual, its calls and four answers: under "auto" on the CPU and on a GPU, and
@@ -54,8 +58,12 @@ DOCUMENTED = {
         "portable portable - -",
     ),
     "JAX array, eager or under `jit`": (
-        [(JAX, MAX), (JAX._replace(mode=Mode.COMPILED), SMALL_MAX)],
+        [(JAX, MAX), (BEHIND, SMALL_MAX), (BEHIND._replace(convolution_channels=16), IN_2D)],
         "numba cuda numba cuda",
+    ),
+    "The same, where XLA fuses it with a convolution": (
+        [(BEHIND, IN_2D), (BEHIND, IN_2D._replace(primitive=Primitive.SUM))],
+        "portable cuda numba cuda",
     ),
     "JAX program that is sharded": (
         [(JAX._replace(distributed=True), MAX)],

@@ -38,6 +38,8 @@ class Context(NamedTuple):
     """Whether a `torch.func` transform or torch's forward mode is differentiating or mapping."""
     holds_values: bool = True
     """False for a tensor with no values to read, such as a meta tensor."""
+    convolution_channels: int = 0
+    """The width of the convolution that JAX's compiler could fuse the pooling with, or 0."""
     provisional: bool = False
     """Whether the facts may yet change. JAX learns them when it runs or lowers a primitive."""
     obstacle: str | None = None

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from keras_pooling.ops import engines, routing
-from keras_pooling.ops.backends.jax import context, stock, unstable
+from keras_pooling.ops.backends.jax import context, fused, stock, unstable
 from keras_pooling.ops.backends.jax.namespace import JaxArrays
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
@@ -33,6 +33,15 @@ def lowered(
     work = routing.Work(x.dtype.name, kind, windows)
     xp = JaxArrays(jax.numpy, context.of_program(program))
     engine = routing.decide(xp.context, work, requested).engine
+    if engine == "portable" and routing.fuses_with_convolution(xp.context, work):
+        return functools.partial(fused.run, xp, kind, windows, program.convolution.ends_in_relu)
+    body = _body(xp, engine, program, kind, windows)
+    return lambda *args: body(*args[: len(program.operands)])
+
+
+def _body(
+    xp: JaxArrays, engine: str, program: unstable.Program, kind: Primitive, windows: Windows
+) -> Callable[..., Sequence[Array]]:
     if engine == "portable":
         return lambda *args: stock.run(xp, kind, windows, *kind.split(args))
     if engine == "numba":

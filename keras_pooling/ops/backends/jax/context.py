@@ -58,6 +58,7 @@ def of_program(program: unstable.Program) -> Context:
         gpus=_gpus(jax.local_devices()),
         distributed=program.sharded,
         holds_values=0 not in program.operands[0].shape,
+        convolution_channels=program.convolution.channels,
         probe_program=_handler_obstacle,
     )
 

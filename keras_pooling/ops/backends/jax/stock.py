@@ -1,6 +1,7 @@
 """The `portable` engine on JAX, with `reduce_window` for regular sums."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -34,18 +35,24 @@ def run(
         return list(jax.vjp(norms, x)[1](linear))
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
-    if primitive is Primitive.SUM and (axes := stock_windows.explicit(windows)):
-        return [_average(xp, operands[0], windows, axes)]
+    if primitive is Primitive.SUM and stock_windows.explicit(windows):
+        return [_average(xp, operands[0], windows)]
     return portable.run(xp, primitive, windows, operands, runtime_tables)
 
 
-def _average(
-    xp: Arrays, x: Array, windows: Windows, axes: Sequence[stock_windows.StockAxis]
-) -> Array:
-    dtype, others = dtypes.averaged(x.dtype.name), [stock_windows.StockAxis(1, 1, 0, 0)] * x.ndim
-    sizes, strides, before, after = zip(*windows.shape(others, axes))
-    x = xp.cast(x, dtypes.widened(dtype))
-    total = jax.lax.reduce_window(x, 0.0, jax.lax.add, sizes, strides, tuple(zip(before, after)))
+def reduced(x: Array, windows: Windows, merge: Callable[..., Array]) -> Array:
+    """`reduce_window` with `lax.add` or `lax.max`, for windows that it takes."""
+    others = [stock_windows.StockAxis(1, 1, 0, 0)] * x.ndim
+    sizes, strides, before, after = zip(
+        *windows.shape(others, stock_windows.explicit(windows) or ())
+    )
+    start = 0.0 if merge is jax.lax.add else -math.inf
+    return jax.lax.reduce_window(x, start, merge, sizes, strides, tuple(zip(before, after)))
+
+
+def _average(xp: Arrays, x: Array, windows: Windows) -> Array:
+    dtype = dtypes.averaged(x.dtype.name)
+    total = reduced(xp.cast(x, dtypes.widened(dtype)), windows, jax.lax.add)
     return xp.cast(divided(xp, windows, total, tables_of(xp, windows, ())), dtype)
 
 

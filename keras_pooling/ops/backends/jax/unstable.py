@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from keras_pooling.ops.backends.jax import producers
 from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.arrays import Array
 
@@ -22,9 +24,11 @@ class Program(NamedTuple):
     operands: Sequence[Any]
     results: Sequence[Any]
     """The shapes and types of both."""
+    convolution: producers.Convolution
+    """Its `before_relus` are passed to the primitive's body after the operands."""
 
 
-def _program(context: Any) -> Program:
+def _program(context: Any, operand: Any) -> Program:
     module = context.module_context
     return Program(
         platform=module.platforms[0],
@@ -32,6 +36,7 @@ def _program(context: Any) -> Program:
         sharded=getattr(module.axis_context, "num_devices", None) != 1,
         operands=context.avals_in,
         results=context.avals_out,
+        convolution=producers.convolution_behind(operand, module.symbol_table),
     )
 
 
@@ -50,14 +55,20 @@ def define_primitive(
     from jax.interpreters import ad, batching, mlir
 
     def lower(context: Any, *args: Any, **params: Any) -> Any:
-        body = lowered(_program(context), **params)
-        return mlir.lower_fun(body, multiple_results=True)(context, *args)
+        program = _program(context, args[0])
+        body, further = lowered(program, **params), program.convolution.before_relus
+        context = context.replace(
+            avals_in=[*context.avals_in, *context.avals_in[:1] * len(further)]
+        )
+        return mlir.lower_fun(body, multiple_results=True)(context, *args, *further)
 
     primitive = core.Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(eager)
     primitive.def_abstract_eval(abstract)
-    mlir.register_lowering(primitive, lower)
+    # Newer versions lower a primitive once for each shape, and out of sight of its operands.
+    caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    mlir.register_lowering(primitive, lower, **({"cacheable": False} if caches else {}))
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
@@ -128,7 +139,9 @@ def _probe() -> None:
         transpose=unused,
         batch=unused,
     )
-    traced = jax.jit(lambda x: (zero_like(x), bind(x))[1]).trace(jax.ShapeDtypeStruct((), "f4"))
+    traced = jax.jit(lambda x: (zero_like(x), bind(jax.nn.relu(x)))[1]).trace(
+        jax.ShapeDtypeStruct((), "f4")
+    )
     traced.lower(lowering_platforms=("cpu",))  # the default platform may have no callbacks
 
 

@@ -1,0 +1,88 @@
+"""Pooling behind a convolution on JAX, where stock ops may take the kernels' place."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from keras_pooling import ops
+from tests import reference
+from tests.conformance import agree, data, inf, nan
+from tests.frameworks import JAX
+
+CHAINS = {
+    "bias": lambda nn, x: x + 0.5,
+    "relu": lambda nn, x: nn.relu(x - 0.5),
+    "relu, then scaled": lambda nn, x: nn.relu(x) * -2,
+    "tanh": lambda nn, x: nn.tanh(x),
+}
+POOLS = {
+    "max": ("max_pool", {}),
+    "max, skipping NaN": ("max_pool", {"propagate_nans": False}),
+    "padded max": ("max_pool", {"padding": "same"}),
+    "padded average": ("average_pool", {"padding": "same"}),
+}
+
+
+def convolved(x, channels=32):
+    """Copies the one channel of `x`, so that special values reach the pooling as they are."""
+    kernel = JAX.module.numpy.ones((1, 1, 1, channels))
+    layouts = "NHWC", "HWIO", "NHWC"
+    return JAX.module.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layouts)
+
+
+def special(size):
+    rng = np.random.default_rng(0)
+    x = data(rng, (4, size, size, 1), "float32")
+    for value, share in ((-inf, 0.4), (inf, 0.05), (nan, 0.1)):
+        x[rng.random(x.shape) < share] = value
+    return x
+
+
+def engines(caplog, function, x):
+    with caplog.at_level(logging.DEBUG, "keras_pooling"):
+        caplog.clear()
+        result = JAX.module.jit(function)(x)
+    ours = (record for record in caplog.records if record.name == "keras_pooling")
+    return result, {record.getMessage().partition(":")[0] for record in ours}
+
+
+def fused():
+    return {"portable" if JAX.module.__version_info__ >= (0, 10) else "numba"}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("size", [3, 25])  # XLA fuses only the larger
+def test_results_are_those_of_the_reference(chain, pool, size, caplog):
+    (name, options), x = POOLS[pool], special(size)
+
+    def before(x):
+        return CHAINS[chain](JAX.module.nn, convolved(x))
+
+    y, found = engines(caplog, lambda x: getattr(ops, name)(before(x), 2, **options), x)
+    assert found == fused()
+    wanted = getattr(reference, name)(np.asarray(before(x)), 2, **options).values
+    agree(f"{chain}, {pool}", np.asarray(y), wanted, 1e-6)
+
+
+def test_the_kernels_serve_where_nothing_would_fuse(caplog):
+    jax, x = JAX.module, special(8)
+    for function in (
+        lambda x: ops.max_pool(x + 1, 2),
+        lambda x: ops.max_pool(convolved(x, 16), 2),
+        lambda x: ops.max_pool(convolved(x), 3, 2),
+        lambda x: ops.max_pool(jax.nn.leaky_relu(convolved(x)), 2),
+        lambda x: ops.max_pool(jax.numpy.maximum(convolved(x), 1), 2),
+        jax.grad(lambda x: ops.average_pool(jax.nn.relu(convolved(x)), 2).std()),
+    ):
+        assert engines(caplog, function, x)[1] == {"numba"}
+
+
+def test_two_poolings_of_one_shape_each_get_their_own_route(caplog):
+    def both(x):
+        return ops.max_pool(convolved(x), 2), ops.max_pool(x.repeat(32, 3), 2)
+
+    (first, second), found = engines(caplog, both, special(8))
+    assert found == fused() | {"numba"}
+    np.testing.assert_array_equal(first, second)
