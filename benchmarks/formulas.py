@@ -56,8 +56,8 @@ def sequence(x, mask, mode):
 
 
 def windowed_average(x, mask, size):
-    kept = ops.average_pool(ops.cast(mask, x.dtype)[..., None], size)
-    return ops.average_pool(ops.where(mask[..., None], x, 0), size) / ops.maximum(kept, 1e-6)
+    kept = ops.average_pool(ops.cast(mask, x.dtype)[..., None], size, size)
+    return ops.average_pool(ops.where(mask[..., None], x, 0), size, size) / ops.maximum(kept, 1e-6)
 
 
 def _in_windows(mask, windows):

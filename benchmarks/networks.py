@@ -9,7 +9,7 @@ import numpy as np
 from keras import layers as stock
 
 from benchmarks.cases import noise
-from benchmarks.results import KERAS, OURS, SKIPPING, CONTROL
+from benchmarks.results import CONTROL, KERAS, OURS, SKIPPING
 from keras_pooling import from_keras, layers, replace_layers
 
 _CLASSES = 10

@@ -29,7 +29,7 @@ def _probe(shape, pool, trained):
     inputs = keras.Input(batch_shape=shape)
     y = pool(Shift()(inputs) if trained else inputs)
     if y.ndim > 2:
-        y = getattr(stock, f"GlobalAveragePooling{y.ndim - 2}D")()(y)
+        y = keras.ops.mean(y, tuple(range(1, y.ndim - 1)))
     model = keras.Model(inputs, y)
     model.compile(keras.optimizers.SGD(1e-9), "mse")
     return model
@@ -85,9 +85,6 @@ class Padded(keras.Layer):
     def build(self, shape):
         lengths = np.linspace(shape[1] / 2, shape[1], shape[0])[:, None]
         self.kept = keras.Variable(np.arange(shape[1]) < lengths, dtype="bool", trainable=False)
-
-    def compute_mask(self, x, mask=None):
-        return None
 
     def call(self, x):
         return self.pool(x, mask=self.kept.value)

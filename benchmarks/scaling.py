@@ -61,6 +61,9 @@ def width(rounds):
     """Time against the window's width, at stride 1."""
     for shape, widths in (
         ((4, 128, 128, 64), (3, 5, 11, 31, 101)),
+        ((1, 1024, 1024, 1), (11, 101)),
+        ((1, 1024, 1024, 3), (11, 101)),
+        ((1, 512, 512, 16), (11, 101)),
         ((8, 10**5, 4), (11, 101, 1001)),
     ):
         x = cases.noise(shape, "float32")

@@ -163,9 +163,9 @@ class Input(NamedTuple):
         windows = Windows(
             self.first, axes, skip_nans, indexed=indexed, draw=draw, smallest=smallest
         )
-        primitive = Primitive.ARGMAX if indexed else Primitive.MAX
-        results = self.run(primitive, windows, (self.x,), runtime_tables)
-        return tuple(results) if indexed else results[0]
+        if indexed:
+            return tuple(self.run(Primitive.ARGMAX, windows, (self.x,), runtime_tables))
+        return self._reduced(Primitive.MAX, windows, runtime_tables)
 
     def average(
         self,
@@ -176,7 +176,13 @@ class Input(NamedTuple):
         divisor: int | None = None,
     ) -> Array:
         windows = Windows(self.first, axes, divisor=divisor, draw=draw)
-        return self.run(Primitive.SUM, windows, (self.x,), runtime_tables)[0]
+        return self._reduced(Primitive.SUM, windows, runtime_tables)
+
+    def _reduced(self, primitive: Primitive, windows: Windows, tables: Sequence[Array]) -> Array:
+        x, work = self.x, routing.Work(self.xp.dtype(self.x), primitive, windows)
+        for part in routing.passes(self.xp.context, work, self.channels):
+            x = self.run(primitive, part, (x,), tables)[0]
+        return x
 
 
 def _may_fit(context: Context, nbytes: int) -> bool:

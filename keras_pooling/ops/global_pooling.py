@@ -72,10 +72,7 @@ def extremum(
     def as_steps(x: Array, cells: Size, channels: Size) -> Array:
         return xp.reshape(x, (batch, cells, channels) if first == 1 else (batch, channels, cells))
 
-    cells, channels = math.prod(source.sizes), source.channels
-    kept = xp.broadcast(
-        kept, (batch, *source.sizes, 1) if first == 1 else (batch, 1, *source.sizes)
-    )
+    cells, channels, kept = math.prod(source.sizes), source.channels, _of_every_cell(source, kept)
     left = as_steps(xp.max(masks.steps_left(as_steps(kept, cells, 1), first), first), 1, 1)
     y = masks.finish_extrema(
         as_steps(source.x, cells, channels), left, first, smallest, as_steps(y, 1, channels)
@@ -100,13 +97,12 @@ def global_average_pool(
     keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
     xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
-    if kept is not None:
-        x = xp.where(kept, x, 0)
-    y = xp.mean(x, _dims(source))
-    if kept is not None:
-        share = _share(source, kept, xp.dtype(y))
-        y = y / xp.where(share > 0, share, 1)
-    return _shaped(source, xp.cast(y, dtype), keepdims)
+    if kept is None:
+        return _shaped(source, xp.cast(xp.mean(x, _dims(source)), dtype), keepdims)
+    total, count = xp.where(kept, x, 0), xp.cast(_of_every_cell(source, kept), xp.dtype(x))
+    for dim in reversed(_dims(source)):
+        total, count = xp.sum(total, dim), xp.sum(count, dim)
+    return _shaped(source, xp.cast(total / xp.maximum(count, 1.0), dtype), keepdims)
 
 
 @entry.op
@@ -179,6 +175,12 @@ def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
 
 def _dims(source: entry.Input) -> tuple[int, ...]:
     return tuple(range(source.first, source.first + source.rank))
+
+
+def _of_every_cell(source: entry.Input, kept: Array) -> Array:
+    """Spreads a mask of frames over their cells."""
+    sizes = (*source.sizes, 1) if source.first == 1 else (1, *source.sizes)
+    return source.xp.broadcast(kept, (source.shape[0], *sizes))
 
 
 def _share(source: entry.Input, kept: Array, dtype: str) -> Array:

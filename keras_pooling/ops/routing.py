@@ -17,24 +17,28 @@ import contextvars
 import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arrays import Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
-from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.geometry import stock_windows
+from keras_pooling.ops.geometry.sliding import Sliding
 
 NAMES = ("auto", "numpy", "numba", "cuda", "portable")
 _VARIABLE = "KERAS_POOLING_ENGINE"
 _BY_NAME = "it was asked for by name"
-_WIDEST_FUSED = 2
-"""`torch.compile` beats a call to a kernel on disjoint windows of up to this many cells an axis."""
+_WIDEST_FUSED_MAXIMUM, _WIDEST_FUSED_AVERAGE = 3, 2
+"""`torch.compile` beats a kernel on windows of up to this many cells an axis."""
 _WIDEST_UNFUSED = 16
 """XLA fuses no convolution whose input and output both have at most this many channels."""
 _WIDEST_BEHIND_CONVOLUTION = 8
+_WIDE, _WIDE_ON_FEW_CHANNELS, _FEW_CHANNELS = 48, 20, 8
+"""A window of this many strides is faster an axis at a time. The figures are measured."""
 
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
@@ -146,16 +150,16 @@ def _avoided_under_auto(context: Context, work: Work) -> str | None:
 def _fuses(context: Context, work: Work) -> bool:
     if work.windows is None or work.dtype not in dtypes.FLOATS:
         return False
-    plain_maximum = work.primitive is Primitive.MAX and not context.wants_gradient
-    return (
-        (plain_maximum or work.primitive is Primitive.SUM)
-        and stock_windows.are_disjoint(work.windows, _WIDEST_FUSED)
-        and stock_windows.named_padding(work.windows) == "valid"
-    )
+    padding = stock_windows.named_padding(work.windows)
+    if work.primitive is Primitive.MAX and not context.wants_gradient and padding:
+        rules: list[Any] = [axis.rule for axis in work.windows.axes]
+        return all(r.window_size <= min(r.stride + 1, _WIDEST_FUSED_MAXIMUM) for r in rules)
+    is_small = stock_windows.are_disjoint(work.windows, _WIDEST_FUSED_AVERAGE)
+    return work.primitive is Primitive.SUM and is_small and padding == "valid"
 
 
 def fuses_with_convolution(context: Context, work: Work) -> bool:
-    """Whether a kernel would split a fused pass on JAX. With other windows, the kernels still win."""
+    """Whether a kernel would split a fused pass on JAX. On other windows the kernels still win."""
     windows, here = work.windows, context.mode is Mode.COMPILED and context.device == "cpu"
     if not (here and windows and context.convolution_channels > _WIDEST_UNFUSED):
         return False
@@ -166,6 +170,36 @@ def fuses_with_convolution(context: Context, work: Work) -> bool:
         and stock_windows.are_disjoint(windows, _WIDEST_BEHIND_CONVOLUTION)
         and stock_windows.explicit(windows) is not None
     )
+
+
+def passes(context: Context, work: Work, channels: Size) -> list[Windows]:
+    """The work's windows, or one axis of them at a time, the last first, where that is faster.
+
+    The CPU kernels take all axes in one tile, which outgrows the cache if the windows are wide.
+    """
+    windows: Any = work.windows
+    if windows.rank == 1 or not any(_is_wide(axis, channels) for axis in windows.axes):
+        return [windows]
+    rounds_twice = work.primitive is Primitive.SUM and work.dtype in dtypes.HALVES
+    if rounds_twice or context.device != "cpu" or context.mode is Mode.EXPORTABLE:
+        return [windows]
+    return [
+        windows._replace(
+            first=windows.first + a,
+            axes=(axis,),
+            divisor=windows.divisor and (1 if a else windows.divisor),
+        )
+        for a, axis in reversed(list(enumerate(windows.axes)))
+    ]
+
+
+def _is_wide(axis: Axis, channels: Size) -> bool:
+    if not (isinstance(axis.rule, Sliding) and axis.static and type(channels) is int):
+        return False
+    size, strides = axis.rule.window_size, axis.rule.window_size // axis.rule.stride
+    if channels < _FEW_CHANNELS:
+        return strides >= _WIDE_ON_FEW_CHANNELS
+    return strides >= _WIDE and axis.input_size > 2 * size
 
 
 def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:

@@ -13,8 +13,8 @@ from keras_pooling.ops.geometry.tables import along
 SELECTING = ("max", "min", "first", "last")
 WEIGHTED = ("mean", "sum", "std")
 MODES = (*WEIGHTED, *SELECTING, "sum_over_sqrt_length", "position_weighted_mean")
-_ROUNDING = 2**-10
-"""A variance below this share of the mean's squared rounding error is itself rounding error."""
+_ROUNDING = 2**-34
+"""A variance below this share of the squared mean is rounding error."""
 
 
 def read_modes(mode: Any, allowed: Sequence[str] = MODES) -> tuple[str, ...]:
@@ -134,14 +134,15 @@ class _Steps:
 
     @property
     def std(self) -> Array:
-        """The corrected two-pass formula, which takes the mean's rounding error out again."""
-        xp = self.xp
-        centre = xp.constant(self.mean)[(slice(None),) * self.dim + (None,)]
-        deviations = self._values - centre
+        """Steps are measured from one near their mean, so that a large mean rounds nothing off."""
+        xp, weights, kept_axis = self.xp, self.given_weights, (slice(None),) * self.dim + (None,)
+        origin = xp.constant(xp.cast(self.first, self.dtype) if weights is None else self.mean)
+        shifted = self._zero_filled(xp.cast(self.source.x, self.dtype) - origin[kept_axis])
+        mean = self._mean_of(self._total(shifted if weights is None else shifted * weights))
+        deviations = shifted - mean[kept_axis]
         weighted = deviations if self._weights is None else deviations * self._weights
-        error = self._mean_of(self._total(weighted))
-        variance = self._mean_of(self._total(weighted * deviations)) - error * error
-        flat = variance <= _ROUNDING * error * error  # there the root's slope would be infinite
+        variance = self._mean_of(self._total(weighted * deviations))
+        flat = variance <= _ROUNDING * mean * mean  # there the root's slope would be infinite
         return xp.where(flat, 0, xp.module.sqrt(xp.where(flat, 1, variance)))
 
     @property

@@ -7,7 +7,7 @@ import pytest
 
 import keras_pooling
 from tests import conformance
-from tests.conformance import DTYPES, OPS, ROWS, check, random_cases
+from tests.conformance import DTYPES, OPS, ROWS, Case, check, data, random_cases
 from tests.frameworks import GRAPH, JAX, JIT, NUMPY, TENSORFLOW, TORCH, XLA
 
 
@@ -89,3 +89,14 @@ def test_the_check_notices_a_small_fault(op, fault):
     x = conformance.data(np.random.default_rng(0), case.x.shape, "float32", "distinct")
     with pytest.raises(AssertionError, match=f": {fault}: "):
         check(Faulty(op, x, case.options, others=case.others), TORCH)
+
+
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+@pytest.mark.parametrize(
+    ("op", "options"), [("max_pool", {}), ("average_pool", {"divisor_override": 3})]
+)
+def test_wide_windows_taken_an_axis_at_a_time(route, layout, op, options):
+    shape = (2, 22, 5, 3) if layout == "channels_last" else (2, 3, 22, 5)
+    windows = {"pool_size": (21, 3), "strides": 1, "padding": "same", "data_format": layout}
+    x = data(np.random.default_rng(0), shape, "float32", "special")
+    check(Case(op, x, {**windows, **options}), route)

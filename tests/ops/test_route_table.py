@@ -24,7 +24,7 @@ def at_a_symbolic_size(given):
     return given._replace(windows=given.windows.with_sizes([object(), object()]))
 
 
-MAX, SMALL_MAX = work(Primitive.MAX, 3, 2), work(Primitive.MAX, 2)
+MAX, SMALL_MAX = work(Primitive.MAX, 3, 1), work(Primitive.MAX, 2)
 NORM = work(Primitive.NORM, 2)
 IN_2D = Work(
     "float32", Primitive.MAX, Windows(1, sliding.axes(HOST, sliding.rules(2, 2, 2), (8, 8)))
@@ -50,7 +50,11 @@ DOCUMENTED = {
         "numba portable numba -",
     ),
     "The same, for windows that it fuses": (
-        [(COMPILE, SMALL_MAX), (COMPILE._replace(wants_gradient=True), work(Primitive.SUM, 2))],
+        [
+            (COMPILE, SMALL_MAX),
+            (COMPILE, work(Primitive.MAX, 3, 2)),
+            (COMPILE._replace(wants_gradient=True), work(Primitive.SUM, 2)),
+        ],
         "portable portable numba -",
     ),
     "torch under other tracing, or export": (

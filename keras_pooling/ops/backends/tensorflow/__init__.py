@@ -10,6 +10,7 @@ from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays, wi
 from keras_pooling.ops.core import primitives
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
@@ -18,7 +19,7 @@ from keras_pooling.ops.core.windows import Windows
 def adopt(x: Any) -> tf.Tensor:
     if isinstance(x, tf.RaggedTensor | tf.SparseTensor):
         raise refusal("inputs", "must be a dense tensor", x, TypeError)
-    x = tf.convert_to_tensor(x)
+    x = x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x)
     if x.shape.rank is None:
         raise refusal("inputs", "must have a known number of axes: use `tf.ensure_shape`", x)
     return x
@@ -52,5 +53,7 @@ def run(
         made = [derivatives.norms(windows, x)]
     else:
         made = derivatives.apply(route.engine, primitive, windows, x, others)
+    if xp.context.mode is Mode.EAGER:
+        return made
     shape, _ = primitives.results(primitive, windows, x.shape, x.dtype.name)
     return [with_shape(result, shape) for result in made]

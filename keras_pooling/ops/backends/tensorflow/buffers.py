@@ -14,8 +14,6 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 
-_WORTH_BORROWING = 2**16
-"""Below this many bytes, a copy is faster than DLPack."""
 _ALIGNMENT = 64
 
 _UNSAVEABLE = (
@@ -67,7 +65,7 @@ def _to_numpy(x: tf.Tensor) -> np.ndarray:
 
 def _from_numpy(x: np.ndarray) -> tf.Tensor:
     # TensorFlow aborts on borrowed memory that is not aligned like its own.
-    if x.nbytes < _WORTH_BORROWING or x.ctypes.data % _ALIGNMENT or not x.flags.c_contiguous:
+    if not x.size or x.ctypes.data % _ALIGNMENT or not x.flags.c_contiguous:
         return tf.constant(x)
     if x.dtype.kind not in "fiub":
         return tf.bitcast(_from_numpy(x.view(np.uint16)), tf.bfloat16)

@@ -26,7 +26,7 @@ from keras_pooling.ops.engines.numba.runtime import execution, planning
 _PIECE = 2**20
 """A view with gaps is copied and pooled in pieces of about this many bytes."""
 _MOST_PIECES = 16
-_ALIGNED = 2**14
+_ALIGNED = 2**8
 """A result of this many bytes starts on a cache line, so that a framework can borrow it."""
 _c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(records.Call)))
 _FAILURES: dict[int, Callable[[], Exception]] = {
