@@ -6,7 +6,7 @@ BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
 .PHONY: demo test test-quick test-slow test-bare test-oldest test-platforms test-exports
-.PHONY: test-applications lint docs bench test-gpu bench-gpu
+.PHONY: test-applications lint docs reference bench test-gpu bench-gpu
 
 $(BIN)/python:
 	@echo "Making .venv"
@@ -83,6 +83,9 @@ lint: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet
+
+reference: .venv/dev
+	$(BIN)/python docs/reference.py
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.models

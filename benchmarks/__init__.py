@@ -5,6 +5,8 @@
 - `python -m benchmarks.gpu`: the same cases beside torch's and JAX's, on a GPU.
 - `python -m benchmarks.compilers`: the ops beside the stock ones, under XLA and `torch.compile`.
 - `python -m benchmarks.layers`: single layers in training and prediction, beside Keras's own.
+- `python -m benchmarks.arrays`: `axes=` beside SciPy and scikit-image, and minima beside maxima.
+- `python -m benchmarks.roi`: ROI align beside ONNX Runtime and TensorFlow.
 - `python -m benchmarks.runtimes`: exported models and their twins in ONNX Runtime, beside Keras's.
 - `python -m benchmarks.scaling`: growth with size and width, call overhead, start-up and memory.
 - `python -m benchmarks.chart`: a picture of the CSVs that the others wrote.

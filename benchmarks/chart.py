@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -67,24 +66,20 @@ def draw(source, picture):
     _save(figure, picture)
 
 
-def _network_means(rows):
-    """The speedup of each network in each step, as a geometric mean over the batch sizes."""
-    found = {}
-    for row in sorted(rows, key=lambda row: row["pass"] != "training"):
-        network = row["case"].partition(", batch")[0]
-        found.setdefault(f"{network}, {row['pass']}", []).append(float(row["speedup"]))
-    return {label: statistics.geometric_mean(speedups) for label, speedups in found.items()}
+def _speedups(rows):
+    rows = sorted(rows, key=lambda row: row["pass"] != "training")
+    return {f"{row['case']}, {row['pass']}": float(row["speedup"]) for row in rows}
 
 
 def draw_models(sources, picture):
     """A panel for each backend's CSV from `benchmarks.models`."""
     tables = [_read(source) for source in sources]
-    means = [_network_means(rows) for rows in tables]
-    labels = list(dict.fromkeys(label for found in means for label in found))
-    marks = [1, *(speedup for found in means for speedup in found.values())]
+    speedups = [_speedups(rows) for rows in tables]
+    labels = list(dict.fromkeys(label for found in speedups for label in found))
+    marks = [1, *(speedup for found in speedups for speedup in found.values())]
     figure = Figure((3.5 + 2.2 * len(tables), 1.4 + 0.3 * len(labels)), layout="constrained")
     panels = figure.subplots(1, len(tables), sharey=True, squeeze=False)[0]
-    for axes, rows, found in zip(panels, tables, means):
+    for axes, rows, found in zip(panels, tables, speedups):
         axes.set_xscale("log", base=2)
         axes.set(title=rows[0]["backend"], xticks=[])
         axes.set_xlim(min(marks) / 1.05, max(marks) * 1.05 * (max(marks) / min(marks)) ** 0.4)
@@ -103,7 +98,7 @@ def draw_models(sources, picture):
     panels[0].set_yticks(range(len(labels)), labels)
     panels[0].set_ylim(len(labels) - 0.4, -0.6)
     figure.suptitle("A whole model's speed with our pooling layers, over Keras's. Red is slower.")
-    note = f"Geometric means over the batch sizes, on a log scale. {tables[0][0]['hardware']}"
+    note = f"On a log scale. {tables[0][0]['hardware']}"
     figure.supxlabel(note, fontsize=8)
     _save(figure, picture)
 

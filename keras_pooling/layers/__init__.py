@@ -1,4 +1,7 @@
-"""The pooling ops as Keras layers, which differentiate, save and export on every backend."""
+"""The pooling ops as Keras layers, which differentiate, save and export on every backend.
+
+`import keras_pooling` is all that `keras.saving.load_model` needs to load them.
+"""
 
 try:
     import keras  # noqa: F401

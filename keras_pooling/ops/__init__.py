@@ -3,6 +3,9 @@
 Every op takes an input with a batch axis, 1 to 3 spatial axes and a channel axis, and returns the
 same kind of array on the same device. A size is one int, or one int per spatial axis. With
 `axes`, the windowed ops pool any axes of an array of any rank instead.
+
+The ops need no Keras backend, and read Keras's config only for `data_format=None`. For a symbolic
+`keras.Input`, use the layers, or call the ops in a layer of your own.
 """
 
 from keras_pooling.ops.adaptive import adaptive_average_pool, adaptive_max_pool

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -39,6 +40,21 @@ def test_page(page, tmp_path, monkeypatch):
         subprocess.run([sys.executable, "-c", code], check=True)
     else:
         exec(compile(code, page, "exec"), {"__name__": "__main__"})
+
+
+def test_the_reference_is_what_the_docstrings_give():
+    writer = runpy.run_path(str(ROOT / "docs" / "reference.py"))
+    for name in writer["PAGES"]:
+        stored = (ROOT / "docs" / name).read_text("utf-8")
+        assert stored == writer["page"](name), "run `make reference`"
+
+
+def test_the_gallery_is_drawn_at_the_size_of_the_stored_one(tmp_path):
+    from matplotlib.image import imread
+
+    runpy.run_path(str(ROOT / "examples" / "gallery.py"))["main"](tmp_path / "gallery.png")
+    drawn, stored = (imread(folder / "gallery.png") for folder in (tmp_path, ROOT / "docs"))
+    assert drawn.shape == stored.shape and drawn.std() > 0.1
 
 
 @pytest.mark.parametrize("module", WITH_DOCTESTS)
