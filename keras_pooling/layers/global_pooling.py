@@ -7,7 +7,7 @@ import keras
 
 from keras_pooling import ops
 from keras_pooling.layers import masking, stock
-from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.layers.base import Shape, saveable, step
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
@@ -17,7 +17,7 @@ _TORCH_KEY = "exponent"
 """The name of GeM's `p` among the parameters of a torch module."""
 
 
-class GlobalPooling(SpatialPooling):
+class GlobalPooling(masking.WholePooling):
     _keywords: ClassVar[tuple[str, ...]] = ("keepdims",)
 
     def __init__(self, data_format: str | None, keepdims: bool, **kwargs: Any) -> None:
@@ -27,19 +27,11 @@ class GlobalPooling(SpatialPooling):
     def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         return [1] * self.rank if self.keepdims else []
 
-    def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
-        return None
-
     def _pool(self, x: Array, mask: Array | None) -> Array:
         return self._op(x, mask=mask, **self._arguments())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and _is_mask(args[1]):
-            return super().__call__(args[0], mask=args[1], **kwargs)
-        return super().__call__(*args, **kwargs)
-
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
-        if _is_mask(training) and mask is None:
+        if masking.is_mask(training) and mask is None:
             training, mask = None, training
         inputs, mask = self._padded(inputs, mask)
         with step(training):
@@ -57,11 +49,6 @@ class GlobalPooling(SpatialPooling):
         return kind(self.data_format, self.keepdims, dtype=dtype)
 
 
-def _is_mask(argument: Any) -> bool:
-    """Keras's global average takes the mask as its second argument, where ours has `training`."""
-    return len(getattr(argument, "shape", ())) > 0
-
-
 class GlobalExtremumPooling(GlobalPooling):
     _keywords = ("keepdims", "propagate_nans")
     _selects = True
@@ -75,7 +62,7 @@ class GlobalExtremumPooling(GlobalPooling):
         propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Takes each channel's maximum, or in min pooling its minimum, over the cells of a sample.
+        """Takes each channel's extremum, its maximum or its minimum, over the cells of a sample.
 
         Only the cells that a mask keeps count, and the result is 0 if it keeps none.
 

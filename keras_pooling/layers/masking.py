@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pooling.layers import stock
 from keras_pooling.layers.base import SpatialPooling, saveable, step
@@ -11,9 +12,18 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.masks import Pool
 
 
+def _rank(mask: Any) -> int:
+    return np.ndim(mask) if isinstance(mask, list) else len(getattr(mask, "shape", ()))
+
+
+def is_mask(argument: Any) -> bool:
+    """Keras's global average takes the mask as its second argument, where ours has `training`."""
+    return _rank(argument) > 0
+
+
 def covers_cells(mask: Array | None) -> bool:
     """Whether a mask is one of cells. `TimeDistributed` passes one of whole samples."""
-    return mask is not None and len(mask.shape) > 1
+    return _rank(mask) > 1
 
 
 def applies(layer: SpatialPooling, mask: Array | None) -> bool:
@@ -63,6 +73,18 @@ class DeferredMask(keras.Operation):
         return keras.KerasTensor((inputs.shape[0], self.length), "bool")
 
     def call(self, inputs: Array) -> None:
+        return None
+
+
+class WholePooling(SpatialPooling):
+    """A layer that pools all of a sample's cells, and so uses its mask up."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and is_mask(args[1]):
+            return super().__call__(args[0], mask=args[1], **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
         return None
 
 

@@ -92,7 +92,7 @@ class ExtremumPooling(RegularPooling):
         return_indices: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Takes the largest cell of each window or, in min pooling, the smallest.
+        """Takes the extremum of each window: its maximum or its minimum, as the name says.
 
         The arguments are those of Keras's max pooling, then the keywords of `ops.max_pool`.
 

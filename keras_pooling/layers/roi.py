@@ -57,14 +57,15 @@ class ROIAlign(SpatialPooling):
         """Pools each box to a fixed size, as `ops.roi_align` does. Call it on `[inputs, boxes]`.
 
         `boxes` is `(batch, count, 2 * rank)`: the starts along the spatial axes, and then the ends.
-        Mixed precision leaves the boxes as they are. A mask on the boxes, such as `Masking` gives,
-        makes the padding boxes give zeros, and is passed on.
+        In 2-D that is `y1, x1, y2, x2`. Pad them with NaN, which gives zeros. A masked box gives
+        zeros too, and the mask is passed on. Mixed precision leaves the boxes as they are, so give
+        any layer before this one that they pass through, such as `Masking`, `dtype="float32"`.
 
         Args:
             output_size: The number of bins, along all axes or along each.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             spatial_scale: Turns the boxes' units into cells, such as `1 / 16` for a stride of 16.
-            sampling_ratio: The points in a bin along each axis, or `None` to follow its size.
+            sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 follow its size.
             aligned: With `False`, boxes lie half a cell further on, and are at least a cell wide.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
@@ -97,6 +98,9 @@ class ROIAlign(SpatialPooling):
 
     def _shape(self, inputs: Any) -> Shape:
         listed = isinstance(inputs, list | tuple)
+        if listed and not all(hasattr(x, "shape") for x in inputs):
+            rule = "must be two tensors. Pad each sample's boxes to one count with NaN"
+            raise refusal("inputs", rule, inputs, TypeError)
         return self.compute_output_shape([x.shape for x in inputs] if listed else inputs.shape)
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

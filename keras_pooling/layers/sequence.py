@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_pooling import ops
 from keras_pooling.layers import masking, stock
-from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
+from keras_pooling.layers.base import Shape, saveable, step
 from keras_pooling.ops import masks, sequence
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
@@ -17,7 +17,7 @@ _NEVER_ATTENDED = -1e30
 """The logit of a masked step. With minus infinity, a wholly masked sample would give NaN."""
 
 
-class StepPooling(SpatialPooling):
+class StepPooling(masking.WholePooling):
     """A layer that gives `(batch, modes * channels)`."""
 
     rank = 1
@@ -37,9 +37,6 @@ class StepPooling(SpatialPooling):
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
         channels = self._checked(input_shape)[self._channel_axis]
         return input_shape[0], channels and channels * len(self._modes)
-
-    def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
-        return None
 
     def _steps_and_mask(self, inputs: Any, mask: Any) -> tuple[Array, Array | None]:
         x, mask = self._padded(inputs, mask)

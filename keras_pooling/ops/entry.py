@@ -235,7 +235,8 @@ def spatial(
         sizes = shape[first : first + len(shape) - 2]
     else:
         spatial_axes = f"{rank} spatial axis" if rank else "1 to 3 spatial axes"
-        raise _misshapen(f"have a batch axis, {spatial_axes} and a channel axis", x)
+        rule = f"have a batch axis, {spatial_axes} and a channel axis"
+        raise _misshapen(f"{rule} (windowed ops take any array with `axes`)", x)
     for size in sizes:
         if type(size) is int and size == 0:
             raise _misshapen("have at least one cell on each spatial axis", x)

@@ -167,8 +167,8 @@ def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
     shape = source.xp.shape(p)
     if len(shape) > 1 or all(entry.sizes_differ(shape, (n,)) for n in (1, source.channels)):
         raise ValueError(
-            f"`p` must be one value, or one for each of {source.channels} channels. "
-            f"Received: p.shape={tuple(p.shape)}"
+            f"`p` must be one value, or one for each of {source.channels} channels, which "
+            f"`data_format` places. Received: p.shape={tuple(p.shape)}"
         )
     return p
 

@@ -80,8 +80,8 @@ def max_pool(
         ceil_mode: Keeps a last, partial window, provided that it starts before the input ends.
         propagate_nans: With `False`, NaN is skipped instead of winning.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
-        axes: One to three axes to pool, in rising order, of an array of any rank. The array then
-            needs no batch or channel axis, and `data_format` does not apply.
+        axes: One to three axes to pool, in rising order, of an array of any rank. Negative ones
+            count from the end. The array needs no batch or channel axis, and takes no layout.
 
     Returns:
         The maxima in the input's type, or `(maxima, indices)`.

@@ -83,7 +83,7 @@ def _read_boxes(source: entry.Input, boxes: Any) -> Array:
     shape, batch = source.xp.shape(boxes), source.shape[0]
     if len(shape) != 3 or entry.sizes_differ(shape, (batch, None, 2 * source.rank)):
         raise ValueError(
-            f"`boxes` must be (batch, count, {2 * source.rank}) for an input of shape "
+            f"`boxes` must be (batch, count, {2 * source.rank}), with the batch size of the input, "
             f"{tuple(source.x.shape)}. Received: boxes.shape={tuple(boxes.shape)}"
         )
     return boxes

@@ -18,9 +18,9 @@ _ROUNDING = 2**-34
 
 
 def read_modes(mode: Any, allowed: Sequence[str] = MODES) -> tuple[str, ...]:
-    return tuple(
-        arguments.option("mode", name, allowed) for name in arguments.items(mode) or [mode]
-    )
+    names = arguments.items(mode) or [mode]
+    read = [arguments.option("mode", name, (*allowed, "average")) for name in names]
+    return tuple("mean" if name == "average" else name for name in read)
 
 
 @entry.op

@@ -85,3 +85,23 @@ def test_masked_boxes_give_zeros_and_their_mask_travels_on():
 def test_roi_layer_says_what_it_is_called_on(shapes):
     with pytest.raises(ValueError, match=r"\[inputs, boxes\]"):
         layers.ROIAlign2D(2)([keras.Input(shape) for shape in shapes])
+
+
+def test_roi_layer_says_how_to_pass_a_list_of_boxes():
+    with pytest.raises(TypeError, match="Pad each sample's boxes"):
+        layers.ROIAlign1D(2)([X[:2], [np.zeros((3, 2)), np.zeros((1, 2))]])
+
+
+@pytest.mark.parametrize(
+    "name", ["GlobalAveragePooling1D", "SequencePooling1D", "AttentionPooling1D"]
+)
+def test_a_mask_may_come_second_or_be_a_list(name):
+    layer = getattr(layers, name)()
+    wanted = host(layer(PADDED, mask=KEPT))
+    assert np.isfinite(wanted).all()
+    np.testing.assert_array_equal(host(layer(PADDED, KEPT)), wanted)
+    np.testing.assert_array_equal(host(layer(PADDED, mask=KEPT.astype(int).tolist())), wanted)
+
+
+def test_average_is_another_name_for_the_mean():
+    assert layers.SequencePooling1D(["Average", "max"]).mode == ("mean", "max")
