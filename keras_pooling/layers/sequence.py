@@ -173,7 +173,7 @@ class AttentionPooling1D(StepPooling):
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
         x, mask = self._steps_and_mask(inputs, mask)
-        x = self._channels_last(keras.ops.cast(x, self.compute_dtype))
+        x = self._channels_last(keras.ops.cast(x, self._dtype(x)))
         if mask is not None:  # NaN in a masked step must not reach the kernel's gradient
             x = masks.filled(x, masks.cells(x, mask, "channels_last"))
         hidden = keras.ops.tanh(keras.ops.matmul(x, self.kernel) + self.bias)

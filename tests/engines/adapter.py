@@ -1,7 +1,9 @@
 """Lets the conformance cases, gradients included, run on one engine with no framework."""
 
+import contextlib
 from unittest import mock
 
+from keras_pooling.ops import routing
 from keras_pooling.ops.backends import numpy as numpy_backend
 from keras_pooling.ops.core.primitives import Primitive
 from tests import conformance
@@ -19,9 +21,15 @@ class Engine(NumPy):
         super().__init__()
         self.name, self.run = name, run
 
+    @contextlib.contextmanager
     def scope(self, arrays):
+        """The engine gets even wide windows whole, as it does on a GPU or with indices."""
         self.spy = mock.Mock(side_effect=self.run)
-        return mock.patch.object(numpy_backend, "run", lambda xp, route, *rest: self.spy(*rest))
+        with (
+            mock.patch.object(numpy_backend, "run", lambda xp, route, *rest: self.spy(*rest)),
+            mock.patch.object(routing, "passes", lambda context, work, _: [work.windows]),
+        ):
+            yield
 
     def pull(self, function, x, dy):
         results = function(x)

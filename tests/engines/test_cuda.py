@@ -43,6 +43,9 @@ def variants():
             found |= variants_of(primitive, "float32", rank, channels, size, stride)
         found |= variants_of(primitive, "float32", 3, channels, 3, 2, side=2**11, indexed=True)
     found |= variants_of(Primitive.ARGMAX, "float16", 2, 16, 3, 2, skip_nans=True)
+    for dtype, skip_nans in ("float32", False), ("bfloat16", True), ("uint8", False):
+        flags = {"smallest": True, "skip_nans": skip_nans}
+        found |= variants_of(Primitive.ARGMAX, dtype, 2, 16, 3, 2, **flags)
     for side, dtype in (8, "int8"), (2**11, "float32"):
         windows = Windows(1, (Axis(Unpooling(), side, 4, None),) * 3, indexed=True)
         planner = planning.Planner(Primitive.SCATTER_ADD, windows, (1, 4, 4, 4, 16), ())
@@ -86,6 +89,7 @@ def test_emulated_kernels_match_the_reference_under_the_sanitizers():
         "transpose",
         "displacement",
         "max",
+        "min",
         "gather",
         "scatter_add",
         "sum_transpose",

@@ -8,16 +8,19 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers, ops
-from tests.keras.catalogue import CASES, every_layer, host, samples, tied
+from tests.keras.catalogue import ARGUMENTS, ATTENTION, CASES, host, samples, tied
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-SINGLE = [case for case in CASES if "Unpooling" not in case.name]
+SINGLE = [case for case in CASES if not case.name.startswith(("MaxUnpooling", "ROI"))]
 
 
 @each_case
 def test_a_new_layer_is_built(case):
     assert keras.layers.MaxPooling2D().count_params() == 0
-    assert case.layer().count_params() == (1 if "GeneralizedMean" in case.name else 0)
+    if "Attention" in case.name or ARGUMENTS[case.name].get("per_channel"):
+        assert not case.layer().built  # its weights depend on the channels
+    else:
+        assert case.layer().count_params() == (1 if "GeneralizedMean" in case.name else 0)
 
 
 def test_a_subclass_that_has_weights_is_built_later():
@@ -34,8 +37,11 @@ def test_a_subclass_that_has_weights_is_built_later():
 def test_time_distributed_with_a_mask_of_frames(case):
     x = samples("channels_last")[case.rank - 1]
     layer = type(case.layer()).from_config(
-        {key: value for key, value in case.layer().get_config().items() if key != "return_indices"}
+        {key: value for key, value in case.layer().get_config().items() if "return_" not in key}
     )
+    if "Attention" in case.name:
+        layer.build(x.shape)
+        layer.set_weights(ATTENTION)
     mask = keras.ops.convert_to_tensor([[True, False, True]])
     y = keras.layers.TimeDistributed(layer)(x[None], mask=mask)
     wanted = keras.tree.flatten(case.expected(x, "channels_last"))[0]
@@ -63,10 +69,18 @@ def through_json(model, _):
     ids=["h5", "json", "pickle", "deepcopy", "clone"],
 )
 def test_every_way_to_save_keeps_every_config(restore, tmp_path):
-    branches = every_layer("channels_last")
-    model = keras.Model(branches.inputs, branches.outputs)
+    # The catalogue makes its boxes with `keras.ops`, which an `.h5` file cannot hold.
+    inputs = [keras.Input(x.shape[1:]) for x in samples("channels_last")]
+    boxes = [keras.Input((None, 2 * rank)) for rank in (1, 2, 3)]
+    outputs = [
+        case.layer()([inputs[case.rank - 1], boxes[case.rank - 1]])
+        if "ROI" in case.name
+        else case.apply(inputs[case.rank - 1], "channels_last")
+        for case in CASES
+    ]
+    model = keras.Model(inputs + boxes, keras.tree.flatten(outputs))
     configs = [
-        {layer.name: layer.get_config() for layer in each.layers if "ooling" in layer.name}
+        {layer.name: layer.get_config() for layer in each.layers if hasattr(layer, "data_format")}
         for each in (model, restore(model, tmp_path))
     ]
     assert len(configs[0]) >= len(CASES) and configs[0] == configs[1]

@@ -79,7 +79,7 @@ class Tied(keras.Layer):
         return {**super().get_config(), "dense": keras.saving.serialize_keras_object(self.dense)}
 
     def call(self, x):
-        return x @ keras.ops.transpose(self.dense.kernel)
+        return keras.ops.matmul(x, keras.ops.transpose(self.dense.kernel))
 
 
 def tied_pair():

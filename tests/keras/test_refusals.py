@@ -32,7 +32,14 @@ INVALID = {
     "rounding": ["ceil", None],
     "follow_mask": FLAGS,
     "keepdims": FLAGS,
-    "mode": ["min", None],
+    "mode": ["median", None],
+    "pad_mode": ["zeros", None],
+    "units": [*SIZES, None],
+    "spatial_scale": [0, -1, math.nan, math.inf, "1", None],
+    "sampling_ratio": [-2, 1.5, True, "2", (2, 2)],
+    "aligned": FLAGS,
+    "per_channel": FLAGS,
+    "return_scores": FLAGS,
     "ceil_mode": FLAGS,
     "count_include_pad": FLAGS,
     "deterministic": FLAGS,
@@ -96,8 +103,8 @@ def test_edited_file_is_refused(entry, message, tmp_path):
         (layers.FractionalAveragePooling2D, dict(pooling_ratio=2, output_size=3), "exactly one of"),
         (layers.FractionalMaxPooling1D, dict(boundaries=[0, 2], per_sample=True), "`per_sample`"),
         (layers.MaxPooling2D, dict(padding="causal"), "`padding`"),
-        (layers.AdaptiveMaxPooling2D, dict(output_size=2, follow_mask=True), "1-D layers alone"),
-        (layers.SpatialPyramidPooling3D, dict(follow_mask=True), "1-D layers alone"),
+        (layers.AdaptiveMaxPooling2D, dict(output_size=2, follow_mask=True), "1-D pooling alone"),
+        (layers.SpatialPyramidPooling3D, dict(follow_mask=True), "1-D pooling alone"),
         (layers.AdaptiveMaxPooling1D, dict(output_size=[None], follow_mask=True), "fixed number"),
         (layers.SpatialPyramidPooling1D, dict(levels=[2**16], follow_mask=True), "up to 32768"),
         (layers.GeneralizedMeanPooling1D, dict(p=math.inf), "Received: p=inf"),
@@ -133,6 +140,9 @@ def test_inputs_of_a_wrong_rank_or_type_are_refused_while_building_and_calling(c
     def call(x):
         if "Unpooling" in case.name:
             x = [x, keras.ops.cast(keras.ops.real(x), "int32"), x][: 3 - len(ARGUMENTS[case.name])]
+        if "ROI" in case.name:
+            shape, symbolic = (2, 2 * case.rank), keras.backend.is_keras_tensor(x)
+            x = [x, keras.Input(shape) if symbolic else np.zeros((1, *shape), "float32")]
         return case.layer()(x)
 
     wrong = (13,) * (5 if "Channel" in case.name else case.rank)

@@ -39,7 +39,7 @@ def case_of(draw, op, sizes, options):
         "float32",
         draw(st.sampled_from(["ties", "negative", "distinct", "special"])),
     )
-    if op in ("max_pool", "fractional_max_pool", "adaptive_max_pool"):
+    if op in ("max_pool", "min_pool", "fractional_max_pool", "adaptive_max_pool"):
         options["return_indices"] = draw(st.booleans())
     return Case(op, x, options, dy=rng.integers(-8, 9, 101) / 4)
 
@@ -59,7 +59,7 @@ def regular_cases(draw, op):
         "dilation_rate": dilation,
         "ceil_mode": draw(st.booleans()),
     }
-    if op == "max_pool":
+    if op in ("max_pool", "min_pool"):
         options["propagate_nans"] = draw(st.booleans())
     elif op == "average_pool":
         options["count_include_pad"] = draw(st.booleans())

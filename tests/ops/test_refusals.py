@@ -40,7 +40,7 @@ BAD_SIZES = [
     (2, 0),
 ]
 BAD_SIZES += [(2, None), [[2, 2], [2, 2]], {2, 3}, np.array([1.5, 2]), np.True_]
-REGULAR = ["max_pool", "average_pool", "lp_pool"]
+REGULAR = ["max_pool", "min_pool", "average_pool", "lp_pool"]
 CHANNEL = ["channel_max_pool", "channel_average_pool"]
 FRACTIONAL = ["fractional_max_pool", "fractional_average_pool"]
 ADAPTIVE = ["adaptive_max_pool", "adaptive_average_pool"]
@@ -54,7 +54,7 @@ BAD = [
     (REGULAR, "padding", [(1, 1, 1, 1), ((1, 1, 1), (1, 1)), ("same", "same"), b"same"]),
     (REGULAR, "ceil_mode", BAD_FLAGS),
     (["max_pool", FRACTIONAL[0], ADAPTIVE[0], CHANNEL[0]], "propagate_nans", BAD_FLAGS),
-    (["max_pool", FRACTIONAL[0], ADAPTIVE[0]], "return_indices", BAD_FLAGS),
+    (["max_pool", "min_pool", FRACTIONAL[0], ADAPTIVE[0]], "return_indices", BAD_FLAGS),
     (["average_pool"], "count_include_pad", BAD_FLAGS),
     (["average_pool"], "divisor_override", BAD_SIZES),
     (["lp_pool"], "p", [0, -1, -math.inf, math.nan, None, True, "two", (2, 2), 2j]),

@@ -245,7 +245,7 @@ def test_the_log_knows_what_explain_cannot(logged):
     torch.compile(pool, backend="aot_eager", fullgraph=True)(torch.tensor(X))
     assert set(logged()) == {"portable"}
     assert [line.split(":")[0] for line in lines] == ["numba", "numba"]
-    assert "unless its program is exported" in lines[0] and "fuse" in lines[1]
+    assert "or is exported" in lines[0] and "fuse" in lines[1]
 
 
 def test_the_name_of_a_users_function_decides_nothing(kernel_calls):

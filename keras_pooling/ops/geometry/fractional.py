@@ -104,9 +104,9 @@ def _quotient(xp: Arrays, n: Size, ratio: float, parts: int = 1) -> Size:
     if type(n) is not int and not xp.dynamic_sizes:
         return _symbolic_quotient(xp, n, ratio, parts)
     # A float64 quotient rounds to the float32 one, even where a compiler multiplies by the
-    # reciprocal.
+    # reciprocal. Without the floor between the casts, tf2onnx would skip the rounding one.
     quotient = xp.cast(xp.asarray(n, "float32"), "float64") / xp.asarray(ratio / parts, "float64")
-    m = xp.minimum(xp.cast(xp.cast(quotient, "float32"), "int64"), n * parts)
+    m = xp.minimum(xp.cast(xp.module.floor(xp.cast(quotient, "float32")), "int64"), n * parts)
     return int(m) if xp is HOST else m
 
 

@@ -17,9 +17,11 @@ CASES = {
             for route in (routes.saved_model, routes.onnx)
             for form in routes.FORMS
         ),
-        (routes.litert, TWIN, WINDOWS_IN_3D),
+        (routes.litert, TWIN, f"{WINDOWS_IN_3D}|ROIAlign2D"),
         (routes.litert, FIXED, None),
-        (routes.int8, TWIN, f"{WINDOWS_IN_3D}|Lp|Generalized|Unpooling|PyramidPooling1D|ROI"),
+        (routes.int8, TWIN, f"{WINDOWS_IN_3D}|Lp|Generalized|Unpooling|Pyramid|ROI"),
+        # Its narrow range would also be that of the averages of the same input.
+        (routes.int8, TWIN, "^(?!SpatialPyramidPooling2D)"),
     ],
     "jax": [
         *(

@@ -24,7 +24,7 @@ class Program(NamedTuple):
     operands: Sequence[Any]
     results: Sequence[Any]
     """The shapes and types of both."""
-    convolution: producers.Convolution
+    convolution: producers.Convolution = producers.Convolution()
     """Its `before_relus` are passed to the primitive's body after the operands."""
 
 
