@@ -100,7 +100,7 @@ CONVERTERS = {
 def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
     source, reference, convert = CONVERTERS[name]
     first = 100 * ["jax", "tensorflow", "torch"].index(keras.backend.backend())
-    converted = 0
+    outcomes = []
     for seed in range(first, first + MODELS):
         generator = Generator(seed, source)
         model, share = generator.model(), seed % 3 == 0
@@ -111,10 +111,13 @@ def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
             named = re.match(r"Layer '(\w+)'.*(share_weights=True|without the mask)", str(error))
             assert named and named[1] in {layer.name for layer in layers_within(model)}, seed
             assert generator.masked or not share, seed
+            # A mask that reaches a maximum or a window rules a twin out.
+            outcomes += [] if name == "to_keras" and "without the mask" in str(error) else [False]
+            assert generator.masked or "without the mask" not in str(error), seed
             continue
         finally:
             assert state(model) == before, seed
-        converted += 1
+        outcomes.append(True)
         weights, trainable, names = state(made)
         assert (sorted(weights), trainable) == (sorted(before[0]), before[1]), seed
         assert names >= before[2], seed
@@ -125,5 +128,4 @@ def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
         same.set_weights(model.get_weights())
         found, wanted = (outputs(QUICKEST.compiled(each), PADDED) for each in (made, same))
         assert_same(found, wanted, 1e-5 if generator.policy == "float32" else 2e-2)
-    # A mask that reaches a maximum or a window rules a twin out, and three models in ten have one.
-    assert converted >= (0.6 if name == "to_keras" else 0.8) * MODELS
+    assert len(outcomes) > MODELS / 2 and np.mean(outcomes) >= 0.8
