@@ -205,5 +205,5 @@ class TwinBuilder(rebuilding.Rebuilder):
             return [0] * len(outputs)
         try:
             return mask_tracing.output_mask_ranks(layer, call, lambda x: self._of(x).mask_rank)
-        except RuntimeError:  # a layer that cannot be traced is taken to give a mask
+        except Exception:  # a layer that cannot be traced is taken to give a mask
             return [len(y.shape) - 1 for y in outputs]

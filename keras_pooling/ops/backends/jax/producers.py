@@ -51,7 +51,8 @@ def _steps(name: str, op: Any, symbols: Any) -> list[str]:
 
 def convolution_behind(value: Any, symbols: Any) -> Convolution:
     """A value with a second use has to be stored anyway, as in training, and ends the search."""
-    operand, before_relus, ends_in_relu = value, [], False
+    before_relus: list[Any] = []
+    operand, ends_in_relu = value, False
     while _FUSES and len(list(value.uses)) == (value is not operand):
         name, op = _producer(value)
         if name == "convolution":
