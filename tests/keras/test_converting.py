@@ -385,7 +385,7 @@ class Negated(keras.layers.MaxPooling2D):
 @pytest.mark.parametrize("include_global", [False, True])
 def test_pooling_that_stays_is_named_in_one_warning(include_global):
     x = keras.Input(X.shape[1:])
-    y = keras.ops.max_pool(Negated(1, name="own")(Block()(x)), 2)
+    y = keras.ops.max_pool(Negated(1, name="own")(Block()(x)), 2, 2)
     model = keras.Model(x, keras.layers.GlobalAveragePooling2D(name="mean")(y))
     with pytest.warns(UserWarning, match="has left") as caught:
         made = from_keras(model, include_global=include_global)
