@@ -29,9 +29,14 @@ BACKEND = os.environ.get("KERAS_BACKEND", "jax")
 NEWER_KERAS = [
     f"--deselect=tests/keras/{test}"
     for test in (
-        # An old Keras cannot read the `Embedding` and `Dense` that a newer one saved.
+        # An old Keras cannot read the `Embedding`, `Dense` and `Cast` that a newer one saved.
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
+        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.3.0/",
+        # It cannot load TF-IDF weights, and refuses a model with an input that nothing reads.
+        "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",
+        "test_converting.py::test_indices_find_their_way_into_a_nested_model",
+        "test_converting.py::test_unpooling_by_any_indices_at_a_fixed_batch_size",
         # On torch, it rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masking.py::test_rematerialised_layer_passes_its_mask_on",
         "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",

@@ -51,6 +51,8 @@ class Pooling(keras.layers.Layer):
     """Set if `from_keras` puts this class in the place of Keras's class of the same name."""
     _twin_takes_integers = False
     """Whether its twin takes integers, which Keras's windowed layers do not."""
+    _twin_reads: int | None = None
+    """How many of its inputs its twin takes, if the last ones give only their shapes."""
     _op: ClassVar[Any] = None
     return_indices = False
 

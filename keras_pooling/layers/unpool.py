@@ -21,6 +21,7 @@ from keras_pooling.ops.geometry.tables import transposed_on_host
 class MaxUnpooling(SpatialPooling):
     _keywords = ("output_size",)
     _selects = True
+    _twin_reads = 2
 
     def __init__(
         self, data_format: str | None = None, *, output_size: Sizes | None = None, **kwargs: Any

@@ -25,6 +25,8 @@ _SETTINGS = (
     keras.Regularizer,
     keras.optimizers.schedules.LearningRateSchedule,
 )
+_ENCODED = {"class_name", "value"}
+"""The keys that mark an encoded object in a config. Older Keras has the second for a lambda."""
 LAYER_SETTINGS = ("activity_regularizer", "autocast", "dtype_policy", "supports_masking")
 """What a user can set on any layer, and a config may lack."""
 _VARIABLE_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
@@ -68,7 +70,7 @@ def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda l
     config, live = source.get_config(), {}
     for key, entry in config.items():
         entries = entry if isinstance(entry, list | tuple) and entry else [entry]
-        if all(isinstance(each, dict) and "class_name" in each for each in entries):
+        if all(isinstance(each, dict) and each.keys() & _ENCODED for each in entries):
             entry = getattr(source, key, getattr(source, f"_{key}", None))
         held = list(leaves(entry))
         if held and all(isinstance(each, keras.Layer) for each in held):
@@ -169,7 +171,10 @@ class Copier:
         same_input = source.get_build_config() == made.get_build_config()
         if source.built == made.built:
             _check_variables(source, made, root, same_input)
-            _load_saved_state(source, made)
+            try:
+                _load_saved_state(source, made)
+            except Exception as error:  # the layer's own code may raise anything
+                raise not_copied(root, f"it cannot load what it saves ({error!r})") from error
             for variable, own in zip(source.variables, made.variables):
                 if self._pair(variable, own, root):
                     own.assign(_values(variable))

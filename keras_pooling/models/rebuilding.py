@@ -60,6 +60,10 @@ class Rebuilder:
         """The layer to call in its place. The symbolic `inputs` are None if they are unknown."""
         raise NotImplementedError
 
+    def taken(self, layer: Any, inputs: Any) -> Any:
+        """Those of a layer's inputs that its replacement is called on."""
+        return inputs
+
     def inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
         """The shape of a nested model's input. It follows the given one only where it has to."""
         return tuple(n if m and n and m != n else m for m, n in zip(own, given))
@@ -215,6 +219,10 @@ class Rebuilder:
             new = self.new(layer, x, kwargs.get("mask"))
             if type(new) is not type(layer) and not any(_is_given(kwargs.get("mask"))):
                 kwargs.pop("mask", None)  # older Keras records it even where there is none
+            if args:
+                args = self.taken(layer, x), *args[1:]
+            else:
+                kwargs[next(iter(kwargs))] = self.taken(layer, x)
             with _naming(layer, x):
                 outputs = new(*args, **kwargs)
             self.called(layer, new, args, kwargs, outputs)

@@ -35,7 +35,7 @@ def _twin(layer: Pooling, call: stock.Call) -> keras.Layer:
         outputs = _in_stock_ops(layer, call._replace(inputs=[x, *inputs[1:]]))
     y, *indices = keras.tree.flatten(outputs)
     outputs = (_cast(y, result), *indices) if indices else _cast(y, result)
-    return keras.Model(inputs if len(inputs) > 1 else inputs[0], outputs)
+    return keras.Model(inputs[: layer._twin_reads] if len(inputs) > 1 else inputs[0], outputs)
 
 
 def _working_type(layer: Pooling, given: str, result: str) -> str:
@@ -113,6 +113,11 @@ class TwinBuilder(rebuilding.Rebuilder):
                 f"Layer {layer.name!r} ({type(layer).__name__}) has no twin in stock Keras, "
                 f"because {error.args[0]}. {error.args[1]}."
             ) from None
+
+    def taken(self, layer: Any, inputs: Any) -> Any:
+        """Older Keras refuses a model with an input that nothing reads."""
+        count = layer._twin_reads if isinstance(layer, Pooling) and self._replacing else None
+        return list(inputs[:count]) if count else inputs
 
     def _twin_for_call(self, layer: Pooling, inputs: Any, mask: Any) -> keras.Layer:
         tensors = [x for x in keras.tree.flatten(inputs) if x is not None]

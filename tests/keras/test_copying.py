@@ -127,6 +127,11 @@ class NoKeywords(keras.Layer):
         return x * self.table.sum()
 
 
+class Unloadable(keras.layers.Identity):
+    def load_own_variables(self, store):
+        self.table = store["table"]
+
+
 def closing_over_a_layer():
     dense = keras.layers.Dense(2)
     dense.build((2,))
@@ -139,8 +144,9 @@ def closing_over_a_layer():
         lambda: [keras.layers.Dense(2, kernel_regularizer=NoConfig(), name="it")],
         lambda: [NoKeywords(np.ones(3, "float32"))],
         closing_over_a_layer,
+        lambda: [Unloadable(name="it")],
     ],
-    ids=["regularizer", "constructor", "closure"],
+    ids=["regularizer", "constructor", "closure", "loading"],
 )
 @pytest.mark.parametrize("convert", [from_keras, to_keras])
 def test_a_layer_that_cannot_be_copied_is_named_and_sharing_works(stack, convert):
