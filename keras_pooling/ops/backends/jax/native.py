@@ -72,25 +72,12 @@ class _Buffers(_Header):
     items: int
 
 
-class _Attributes(_Header):
-    count: int
-    types: int
-    names: int
-    items: int
-
-
-class _Scalar(Structure):
-    dtype: c_int32
-    value: int
-
-
 class _Frame(_Header):
     api: int
     context: int
     stage: c_int32
     arguments: _Buffers
     results: _Buffers
-    attributes: _Attributes
 
 
 def handle(version: tuple[int, int], address: Int) -> Int:
@@ -109,11 +96,10 @@ def handle(version: tuple[int, int], address: Int) -> Int:
         details.message, details.code = message, _INVALID_ARGUMENT
         error.set(code.call(Record(_Api, frame.api).create_error, details.address))
 
-    request = plan_directory.Request(
-        Ints(Record(_Scalar, Ints(frame.attributes.items)[0]).value)[0]
-    )
-    for number in code.loop(0, frame.arguments.count):
-        buffer = Record(_Buffer, Ints(frame.arguments.items)[number])
+    arguments = Ints(frame.arguments.items)
+    request = plan_directory.Request(Ints(Record(_Buffer, arguments[0]).data)[0])
+    for number in code.loop(0, frame.arguments.count - 1):
+        buffer = Record(_Buffer, arguments[number + 1])
         request.add_shape(buffer.rank, Ints(buffer.shape).__getitem__)
         request.inputs[number] = buffer.data
     for number in code.loop(0, frame.results.count):
@@ -138,4 +124,7 @@ def call(
     # Planning now spares the first run the compilation, and raises any error in the caller.
     planning.plan(kind, windows, tuple(x.shape for x in program.operands), tuple(types))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.results]
-    return functools.partial(jax.ffi.ffi_call(_TARGET, shapes), name=np.int64(name))
+    # The name is the first argument. Given it as an attribute, XLA in JAX 0.6.1 to 0.7.0 aborts
+    # if the input comes from a 1x1 convolution of one channel.
+    words = np.array([name], np.int64).view(np.int32)
+    return functools.partial(jax.ffi.ffi_call(_TARGET, shapes), words)
