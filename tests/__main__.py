@@ -26,7 +26,7 @@ ENGINES = ["tests/engines", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
 BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
-NEWER_KERAS = [
+NEED_NEWER_VERSIONS = [
     f"--deselect=tests/keras/{test}"
     for test in (
         # An old Keras cannot read the `Embedding`, `Dense` and `Cast` that a newer one saved.
@@ -37,6 +37,11 @@ NEWER_KERAS = [
         "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",
         "test_converting.py::test_indices_find_their_way_into_a_nested_model",
         "test_converting.py::test_unpooling_by_any_indices_at_a_fixed_batch_size",
+        # TensorFlow 2.18 cannot read what JAX 0.6 exports, and torch 2.7 exports no Keras layer.
+        "test_weights_files.py::test_whatever_restores_the_variables_restores_a_picked_seed",
+        "test_torch_modules.py::test_an_export_has_the_restored_seed_as_a_constant",
+        # JAX 0.6's own mean over two long axes is off by 1.2e-5.
+        "test_global_pooling.py::test_a_long_mean_does_not_drift[shape0]",
         # On torch, it rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masking.py::test_rematerialised_layer_passes_its_mask_on",
         "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
@@ -99,7 +104,7 @@ SUITES = {
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,
         ),
-        **on_each_backend("tests/keras", "--ignore=tests/keras/export", *NEWER_KERAS),
+        **on_each_backend("tests/keras", "--ignore=tests/keras/export", *NEED_NEWER_VERSIONS),
     },
 }
 

@@ -161,7 +161,7 @@ def test_a_layer_that_cannot_be_copied_is_named_and_sharing_works(stack, convert
 @each_mode
 def test_the_compile_settings_are_kept_with_a_fresh_optimizer(share, tmp_path):
     model, y = pooled(keras.layers.Dense(2)), np.ones((3, 6, 5, 2), "float32")
-    metrics = [keras.metrics.MeanAbsoluteError(), lambda a, b: keras.ops.abs(a - b) * 2]
+    metrics = [keras.metrics.MeanAbsoluteError(), lambda a, b: keras.ops.maximum(a, b) * 2]
     model.compile(keras.optimizers.SGD(0.25, 0.5), lambda a, b: (a - b) ** 4, metrics=metrics)
     model.train_on_batch(X, y)
     made = from_keras(model, share_weights=share)

@@ -138,7 +138,13 @@ class JaxArrays(NumPyLike):
             return jnp.where(weights[:, :, :1] > 0, y, 0)
 
         product = jax.custom_jvp(in_one_pass)
-        product.defjvp(lambda args, slopes: (product(*args), in_pieces(slopes[0], *args[1:])))
+
+        @product.defjvp
+        def derivative(args: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
+            # Older JAX transposes a loop only if its own `jvp` has found it to be linear.
+            _, slope = jax.jvp(lambda rows: in_pieces(rows, *args[1:]), args[:1], slopes[:1])
+            return product(*args), slope
+
         return product(rows, cells, weights)
 
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
