@@ -99,7 +99,7 @@ SUITES = {
     # What needs only the package's own requirements: no NVRTC, export runtime or notebook.
     "oldest": {
         # An old torch compiles adaptive pooling anew for each size.
-        "ops": ([*OPS, "-k=not one_torch_program_serves_many_sizes"], {}),
+        "ops": ([*OPS, "-k=not (one_torch_program_serves_many_sizes or onnx_runtime_agrees)"], {}),
         "engines, bounds checked": (
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,

@@ -122,7 +122,7 @@ class JaxArrays(NumPyLike):
             self.context.for_onnx
             or self.context.device != "cpu"
             or type(count) is not int
-            or not count
+            or 0 in (count, *rows.shape)
         ):
             return in_one_pass(rows, cells, weights)
 
