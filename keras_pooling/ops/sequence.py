@@ -95,7 +95,7 @@ class _Steps:
     def _over(self, x: Array, divisor: Array) -> Array:
         """`x / divisor`, or 0 where the divisor is 0."""
         xp, empty = self.xp, self.xp.equal(divisor, 0)
-        return x * xp.where(empty, 0, 1 / xp.where(empty, 1, divisor))
+        return x * xp.where(empty, 0.0, 1 / xp.where(empty, 1.0, divisor))
 
     @functools.cached_property
     def _values(self) -> Array:
@@ -143,7 +143,7 @@ class _Steps:
         weighted = deviations if self._weights is None else deviations * self._weights
         variance = self._mean_of(self._total(weighted * deviations))
         flat = variance <= _ROUNDING * mean * mean  # there the root's slope would be infinite
-        return xp.where(flat, 0, xp.module.sqrt(xp.where(flat, 1, variance)))
+        return xp.where(flat, 0.0, xp.module.sqrt(xp.where(flat, 1.0, variance)))
 
     @property
     def sum_over_sqrt_length(self) -> Array:

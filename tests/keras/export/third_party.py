@@ -32,11 +32,12 @@ def core_ml(folder, model, inputs):
     [
         (litert_from_torch, routes.FIXED, "Unpooling|^AveragePooling3D"),
         (litert_from_torch, routes.TWIN, "^(?!Global)"),
-        (core_ml, routes.FIXED, "Lp|Generalized|Unpooling|(Fractional|Adaptive)Average"),
+        (core_ml, routes.FIXED, "Lp|Generalized|Unpooling|ROI|(Fractional|Adaptive)Average"),
         (
             core_ml,
             routes.TWIN,
-            "^(?!Global).*Average|Lp|Generalized|Unpooling|Blur|AdaptiveMax.*3D",
+            "^(?!Global).*Average|Lp|Generalized|Unpooling|ROI|Blur|AdaptiveMax.*3D"
+            "|^MinPooling[12]|Sequence|Attention",
         ),
     ],
 )
