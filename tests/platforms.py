@@ -102,6 +102,9 @@ def runs(name, platform):
         others = [name for name in (*BACKENDS, "numpy", "portable") if name != backend]
         arguments = [*TESTS, "-k", f"not ({' or '.join(others)})"]
         settings = variables(folder, platform) | {"KERAS_BACKEND": backend}
+        if (name, backend) == ("arm", "jax"):
+            # Under QEMU, a plain `x.sum(1)` crashes in XLA's YNNPACK library.
+            settings["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
         sample = f"--sample={1 if platform.emulator else 4}"
         yield f"{name}, {backend}", runner.Run([*arguments, sample], settings, python)
 
