@@ -38,10 +38,9 @@ def digits():
     """Training images, test images, and the labels of each."""
     data = load_digits()
     images = (data.images[..., None] / 16).astype("float32")
+    labels = data.target.astype("int32")  # JAX warns of 64-bit labels
     # 1,408 training images make 44 whole batches, so the step is compiled for one shape.
-    return train_test_split(
-        images, data.target, train_size=1408, stratify=data.target, random_state=0
-    )
+    return train_test_split(images, labels, train_size=1408, stratify=labels, random_state=0)
 
 
 def network(first_pooling=ReportingPooling):
