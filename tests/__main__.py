@@ -37,6 +37,7 @@ NEED_NEWER_VERSIONS = [
         "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",
         "test_converting.py::test_indices_find_their_way_into_a_nested_model",
         "test_converting.py::test_unpooling_by_any_indices_at_a_fixed_batch_size",
+        "test_converting.py::test_unpooling_at_the_head_of_a_chain",
         # TensorFlow 2.18 cannot read what JAX 0.6 exports, and torch 2.7 exports no Keras layer.
         "test_weights_files.py::test_whatever_restores_the_variables_restores_a_picked_seed",
         "test_torch_modules.py::test_an_export_has_the_restored_seed_as_a_constant",

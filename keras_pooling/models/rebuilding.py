@@ -201,7 +201,7 @@ class Rebuilder:
         """The new layers for those that are applied in turn, and their symbolic result."""
         made = []
         for layer in layers:
-            made.append(new := self.new(layer, x, mask))
+            made.append(new := self._link(layer, x, mask))
             if x is not None:
                 # A call would leave the layer a node of a graph that is thrown away.
                 with _naming(layer, x):
@@ -212,6 +212,14 @@ class Rebuilder:
                 self.called(layer, new, (x,), {} if mask is None else {"mask": mask}, y)
                 x, mask = y, None
         return made, x
+
+    def _link(self, layer: Any, x: Any, mask: Any) -> keras.Layer:
+        """What stands for a layer in a chain, where it is given all of its inputs."""
+        new = self.new(layer, x, mask)
+        if x is None or len(keras.tree.flatten(self.taken(layer, x))) == len(keras.tree.flatten(x)):
+            return new
+        inputs = [keras.Input(batch_shape=each.shape, dtype=each.dtype) for each in x]
+        return keras.Model(inputs, new(self.taken(layer, inputs)), name=new.name)
 
     def _functional(self, model: keras.Model, inputs: Any) -> keras.Model:
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -183,6 +183,14 @@ def test_indices_find_their_way_into_a_nested_model():
         to_keras(decoder)
 
 
+@pytest.mark.parametrize("chain", [keras.Sequential, keras.layers.Pipeline])
+def test_unpooling_at_the_head_of_a_chain(chain):
+    x = keras.Input(X.shape[1:])
+    pooled = layers.MaxPooling2D(3, 2, return_indices=True)(x)
+    model = keras.Model(x, chain([layers.MaxUnpooling2D(), keras.layers.ReLU()])([*pooled, x]))
+    assert_same(outputs(to_keras(model), X), outputs(model, X))
+
+
 def test_unpooling_by_any_indices_at_a_fixed_batch_size():
     parts = [keras.Input(X.shape[1:], 3, dtype) for dtype in ("float32", "int32", "float32")]
     model = keras.Model(parts, layers.MaxUnpooling2D()(parts))
