@@ -17,7 +17,7 @@ from tests.keras.catalogue import QUICKEST, tied
 from tests.keras.test_converting import assert_same, outputs
 from tests.keras.test_copying import NoConfig, Scale, Tied
 
-WIDTH, MODELS = 3, 12
+WIDTH, MODELS = 3, 20
 PADDED = [tied((3, steps, WIDTH), steps) / 4 for steps in (16, 11)]
 PADDED[0][1, 9:], PADDED[1][2, :4] = 0, 0
 
@@ -128,4 +128,6 @@ def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
         same.set_weights(model.get_weights())
         found, wanted = (outputs(QUICKEST.compiled(each), PADDED) for each in (made, same))
         assert_same(found, wanted, 1e-5 if generator.policy == "float32" else 2e-2)
-    assert len(outcomes) > MODELS / 2 and np.mean(outcomes) >= 0.8
+    assert np.mean(outcomes) >= 0.8
+    # Three models in ten have a mask, so fewer of all the models have a twin.
+    assert sum(outcomes) >= (0.6 if name == "to_keras" else 0.8) * MODELS
