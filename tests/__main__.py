@@ -7,15 +7,17 @@ import sys
 from tests import runner
 
 
-def on_each_backend(*arguments):
-    return {
-        "keras on tensorflow": (
-            arguments,
-            {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": "1"},
-        ),
-        "keras on jax": (arguments, {"KERAS_BACKEND": "jax"}),
-        "keras on torch": (arguments, {"KERAS_BACKEND": "torch"}),
-    }
+def on_each_backend(*arguments, left_out=None):
+    """`left_out` lists tests of `tests/keras` under a backend's name, or under "all"."""
+    runs, left_out = {}, left_out or {}
+    for backend in ("tensorflow", "jax", "torch"):
+        tests = [*left_out.get("all", ()), *left_out.get(backend, ())]
+        variables = {"TF_ENABLE_ONEDNN_OPTS": "1"} if backend == "tensorflow" else {}
+        runs[f"keras on {backend}"] = (
+            [*arguments, *(f"--deselect=tests/keras/{test}" for test in tests)],
+            {"KERAS_BACKEND": backend, **variables},
+        )
+    return runs
 
 
 # A run is pytest's arguments and the environment's variables. Keras fixes its backend at import,
@@ -26,9 +28,9 @@ ENGINES = ["tests/engines", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
 BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
-NEED_NEWER_VERSIONS = [
-    f"--deselect=tests/keras/{test}"
-    for test in (
+RESTORED = "test_weights_files.py::test_whatever_restores_the_variables_restores_a_picked_seed"
+NEED_NEWER_VERSIONS = {
+    "all": [
         # An old Keras cannot read the `Embedding`, `Dense` and `Cast` that a newer one saved.
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
@@ -38,22 +40,27 @@ NEED_NEWER_VERSIONS = [
         "test_converting.py::test_indices_find_their_way_into_a_nested_model",
         "test_converting.py::test_unpooling_by_any_indices_at_a_fixed_batch_size",
         "test_converting.py::test_unpooling_at_the_head_of_a_chain",
-        # TensorFlow 2.18 cannot read what JAX 0.6 exports, and torch 2.7 exports no Keras layer.
-        "test_weights_files.py::test_whatever_restores_the_variables_restores_a_picked_seed",
-        "test_torch_modules.py::test_an_export_has_the_restored_seed_as_a_constant",
+    ],
+    "jax": [
+        RESTORED,  # TensorFlow 2.18 cannot read what JAX 0.6 exports
         # JAX 0.6's own mean over two long axes is off by 1.2e-5.
         "test_global_pooling.py::test_a_long_mean_does_not_drift[shape0]",
-        # On torch, it rematerialises without the mask, and refuses `steps_per_execution`.
+    ],
+    "torch": [
+        # torch 2.7 exports no Keras layer.
+        RESTORED,
+        "test_torch_modules.py::test_an_export_has_the_restored_seed_as_a_constant",
+        # An old Keras rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masking.py::test_rematerialised_layer_passes_its_mask_on",
         "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
-        # On torch, its own 3-D average with "same" padding gives other numbers than it does now.
+        # Its own 3-D average with "same" padding gives other numbers than it does now.
         *(
             "test_keras_parity.py::test_layer_from_a_keras_config_gives_the_result_of_keras"
             f"[windows1-channels_{end}-AveragePooling3D]"
             for end in ("first", "last")
         ),
-    )
-]
+    ],
+}
 SUITES = {
     "all": {
         "ops": (OPS, {}),
@@ -105,7 +112,9 @@ SUITES = {
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,
         ),
-        **on_each_backend("tests/keras", "--ignore=tests/keras/export", *NEED_NEWER_VERSIONS),
+        **on_each_backend(
+            "tests/keras", "--ignore=tests/keras/export", left_out=NEED_NEWER_VERSIONS
+        ),
     },
 }
 
