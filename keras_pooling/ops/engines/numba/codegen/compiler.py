@@ -18,6 +18,16 @@ from numba.extending import intrinsic
 from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines.numba.codegen import code
 
+_SOURCES = (
+    "engines/numba/**/*.py",
+    "engines/*.py",
+    "backends/*/native.py",
+    "core/dtypes.py",
+    "core/primitives.py",
+    "core/windows.py",
+    "geometry/sampler.py",
+)
+"""The files under `ops/` that write native code, or hold constants that go into it."""
 _compiled: dict[str, Any] = {}
 """The compiled functions. Their machine code lives as long as they do."""
 # A framework's thread may still be in a kernel while Python shuts down.
@@ -26,8 +36,8 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_compiled))
 
 @functools.cache
 def _source_digest() -> str:
-    """Hashes every source file under `ops/`, since backends and geometry write native code too."""
-    sources = sorted(Path(__file__).parents[3].rglob("*.py"))
+    folder = Path(__file__).parents[3]
+    sources = sorted(path for pattern in _SOURCES for path in folder.glob(pattern))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
