@@ -26,7 +26,8 @@ BATCH_SIZE = 50
 PASSES = 12
 LITTLE = 2500  # training images
 EPOCHS = {"MNIST, little": 60, "Fashion-MNIST, little": 60, "Fashion-MNIST, all": 5}
-ERRORS = ("training", "test, 1 pass", f"test, {PASSES} passes")
+ERRORS = ("training", "test, even regions", "test, 1 draw", f"test, {PASSES} passes")
+COLOURS = ("0.75", "#74c476", "#9ecae1", "#3182bd")
 
 fractional = functools.partial(FractionalMaxPooling2D, 2**0.5, overlapping=True, rounding="nearest")
 
@@ -111,7 +112,10 @@ def build(name):
 
 
 def run(name, seed, epochs, train, test):
-    """Trains one network. Errors are in percent; that of training is the last epoch's."""
+    """Trains one network. Errors are in percent.
+
+    That of training is the last epoch's, and that of one draw is the mean over `PASSES` draws.
+    """
     started = time.process_time()
     keras.utils.set_random_seed(seed)
     model = build(name)
@@ -121,12 +125,14 @@ def run(name, seed, epochs, train, test):
     history = model.fit(*train, batch_size=BATCH_SIZE, epochs=epochs, verbose=0).history
 
     options = {"batch_size": 100, "verbose": 0}
-    once = averaged = model.predict(test[0], **options)
+    even = drawn = averaged = model.predict(test[0], **options)
     if name != "2x2":  # whose passes are all the same
-        averaged = keras_pooling.predict_averaged(model, test[0], PASSES, seed=seed, **options)
+        predict = functools.partial(keras_pooling.predict_averaged, model, test[0], **options)
+        drawn = np.stack([predict(passes=1, seed=draw) for draw in range(PASSES)])
+        averaged = predict(passes=PASSES, seed=seed)
     errors = [
         1 - history["accuracy"][-1],
-        *(np.mean(y.argmax(-1) != test[1]) for y in (once, averaged)),
+        *(np.mean(y.argmax(-1) != test[1]) for y in (even, drawn, averaged)),
     ]
     return {
         "parameters": model.count_params(),
@@ -155,15 +161,16 @@ def table(runs):
 def plot(runs):
     """A panel for each set of data, with a bar for each mean and a dot for each seed."""
     figure = Figure(figsize=(10, 3.4), layout="constrained")
-    for panel, data in zip(figure.subplots(1, len(EPOCHS), squeeze=False)[0], EPOCHS):
-        for shift, error, colour in zip((-0.27, 0, 0.27), ERRORS, ("0.75", "#9ecae1", "#3182bd")):
+    titles = dict.fromkeys(run["data"] for run in runs)
+    for panel, data in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles):
+        for shift, error, colour in zip((-0.3, -0.1, 0.1, 0.3), ERRORS, COLOURS):
             values = np.array([over_seeds(runs, data, name, error) for name in NETWORKS])
             places = np.arange(len(NETWORKS)) + shift
-            panel.bar(places, values.mean(1), 0.27, color=colour, label=error)
+            panel.bar(places, values.mean(1), 0.2, color=colour, label=error)
             panel.plot(places, values, "k.", markersize=3)
         panel.set_xticks(range(len(NETWORKS)), [name.replace("-", "-\n") for name in NETWORKS])
         panel.set(title=data, ylabel="error, %")
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=len(ERRORS))
     return figure
 
 
@@ -171,6 +178,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's IDX files (default: download)")
     parser.add_argument("--epochs", type=int, help="default: 60 on little data, 5 on all")
+    parser.add_argument("--little", action="store_true", help="leave out all of Fashion-MNIST")
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default="out", help="default: %(default)s")
     args = parser.parse_args(argv)
@@ -187,6 +195,8 @@ def main(argv=None):
 
     runs = []
     for data, (train, test) in datasets(*fashion).items():
+        if args.little and len(train[0]) > LITTLE:
+            continue
         for name in NETWORKS:
             for seed in range(args.seeds):
                 result = run(name, seed, args.epochs or EPOCHS[data], train, test)

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from keras_pooling import from_keras, to_keras
-from keras_pooling.models.traversal import layers_within
+from keras_pooling.layers.traversal import layers_within
 
 FAMILIES = """
     ConvNeXtTiny DenseNet121 EfficientNetB0 EfficientNetV2B0 InceptionResNetV2 InceptionV3 MobileNet

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.base import saveable
-from keras_pooling.layers.seeding import inference_draw
+from keras_pooling.layers.seeding import Pass, current_pass, positions_in
 from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments, dtypes
 
@@ -56,15 +56,21 @@ class Averaged(keras.Model):
         generator = random.Random(self.seed)
         self.draws = tuple(int(generator.random() * seeds.LIMIT) for _ in range(self.passes))
 
-    def _pass(self, inputs: Any, draw: int) -> Any:
-        token = inference_draw.set(draw)
+    def each_pass(self) -> list[Pass]:
+        positions = positions_in(self.model)
+        return [Pass(draw, positions) for draw in self.draws]
+
+    def _run(self, inputs: Any, this_pass: Pass) -> Any:
+        token = current_pass.set(this_pass)
         try:
             return self.model(inputs, training=False)
         finally:
-            inference_draw.reset(token)
+            current_pass.reset(token)
 
     def call(self, inputs: Any) -> Any:
-        return mean([self._pass(inputs, draw) for draw in self.draws], _AVERAGES.__getitem__)
+        if not self.model.built:  # it may make its layers only now, and they need their positions
+            self.model(inputs, training=False)
+        return mean([self._run(inputs, each) for each in self.each_pass()], _AVERAGES.__getitem__)
 
     def compute_output_spec(self, inputs: Any) -> Any:
         outputs = self.model.compute_output_spec(inputs)

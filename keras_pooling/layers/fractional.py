@@ -8,9 +8,9 @@ import numpy as np
 
 from keras_pooling import ops
 from keras_pooling.layers import stock
-from keras_pooling.layers.base import Shape, saveable
+from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool
-from keras_pooling.layers.seeding import SeededPooling, inference_draw
+from keras_pooling.layers.seeding import SeededPooling, current_pass
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.host import HOST
@@ -40,13 +40,14 @@ class FractionalPooling(SeededPooling):
         pseudo_random: bool,
         overlapping: bool,
         seed: int | None,
+        inference: str | None,
         data_format: str | None,
         deterministic: bool,
         per_sample: bool,
         rounding: str,
         **kwargs: Any,
     ) -> None:
-        super().__init__(data_format, seed, **kwargs)
+        super().__init__(data_format, seed, inference, **kwargs)
         goal = fractional.target(self.rank, pooling_ratio, output_size, boundaries, rounding)
         self.pooling_ratio, self.output_size = goal.pooling_ratio, goal.output_size
         self.rounding = goal.rounding
@@ -61,10 +62,6 @@ class FractionalPooling(SeededPooling):
     @property
     def _draws(self) -> bool:  # type: ignore[override]
         return not self.boundaries
-
-    @property
-    def _varies(self) -> bool:
-        return not (self.deterministic or self.boundaries)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "deterministic": self.deterministic}
@@ -89,20 +86,19 @@ class FractionalPooling(SeededPooling):
     def _bound(self, training: Any) -> Pool:
         options = self._arguments()
         if training and self._varies:
-            options["seed"] = self._next_draw()
-        else:
-            draw = inference_draw.get() if self._varies else 0
-            options.update(seed=(self._inference_seed(), draw), per_sample=False)
-        return functools.partial(self._op, **options)
+            return functools.partial(self._op, seed=self._next_draw(), **options)
+        seed, options["per_sample"] = self._fixed_draw(current_pass.get()), False
+        return bound(self._op, seed=seed, training=seed is not None, **options)
 
     def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
         goal, sizes = self._target(), call.inputs[0].shape[self._spatial]
         if self.boundaries:
             regions = fractional.given(HOST, goal, sizes, self.overlapping)
+        elif call.seed is None:
+            regions = fractional.even(HOST, goal, sizes, self.overlapping)
         else:
-            seeds = np.array([self.seed, call.draw if self._varies else 0], np.int32)
             how = Draw(self.pseudo_random, self.overlapping, per_sample=False)
-            regions = fractional.drawn(HOST, goal, sizes, seeds, how, ())
+            regions = fractional.drawn(HOST, goal, sizes, np.array(call.seed, np.int32), how, ())
         windows = Windows(self._spatial.start, regions.axes, draw=regions.draw)
         return stock.KnownWindows.of(windows, regions.runtime_tables)
 
@@ -121,6 +117,7 @@ class FractionalMaxPooling(FractionalPooling):
         pseudo_random: bool = False,
         overlapping: bool = False,
         seed: int | None = None,
+        inference: str | None = None,
         data_format: str | None = None,
         deterministic: bool = False,
         per_sample: bool = False,
@@ -131,8 +128,8 @@ class FractionalMaxPooling(FractionalPooling):
     ) -> None:
         """Takes the maxima of regions that are drawn anew at each training step.
 
-        Inference uses draw 0 of the layer's seed, so predictions and exports repeat. Give exactly
-        one of `pooling_ratio`, `output_size` and `boundaries`.
+        Outside training the regions are fixed, and by default evenly spaced. Give exactly one of
+        `pooling_ratio`, `output_size` and `boundaries`.
 
         Args:
             pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
@@ -141,10 +138,12 @@ class FractionalMaxPooling(FractionalPooling):
                 length.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)`. With `None` the layer picks one, saves it, and takes
-                that of any weights file or checkpoint that it loads.
+            seed: An int in `[0, 2**31)` for the draws. With `None` they obey
+                `keras.utils.set_random_seed`.
+            inference: The regions outside training: `"even"`, or `"drawn"` for draw 0 of `seed`.
+                `None` means `"drawn"` if the layer has a `seed`, and otherwise `"even"`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            deterministic: Uses draw 0 in training too.
+            deterministic: Trains on the regions of inference.
             per_sample: In training, each sample of a batch gets regions of its own.
             rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
@@ -165,6 +164,7 @@ class FractionalMaxPooling(FractionalPooling):
             pseudo_random=pseudo_random,
             overlapping=overlapping,
             seed=seed,
+            inference=inference,
             data_format=data_format,
             deterministic=deterministic,
             per_sample=per_sample,
@@ -187,6 +187,7 @@ class FractionalAveragePooling(FractionalPooling):
         pseudo_random: bool = False,
         overlapping: bool = False,
         seed: int | None = None,
+        inference: str | None = None,
         data_format: str | None = None,
         deterministic: bool = False,
         per_sample: bool = False,
@@ -195,8 +196,8 @@ class FractionalAveragePooling(FractionalPooling):
     ) -> None:
         """Takes the means of regions that are drawn anew at each training step.
 
-        Inference uses draw 0 of the layer's seed, so predictions and exports repeat. Give exactly
-        one of `pooling_ratio`, `output_size` and `boundaries`.
+        Outside training the regions are fixed, and by default evenly spaced. Give exactly one of
+        `pooling_ratio`, `output_size` and `boundaries`.
 
         Args:
             pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
@@ -205,10 +206,12 @@ class FractionalAveragePooling(FractionalPooling):
                 length.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)`. With `None` the layer picks one, saves it, and takes
-                that of any weights file or checkpoint that it loads.
+            seed: An int in `[0, 2**31)` for the draws. With `None` they obey
+                `keras.utils.set_random_seed`.
+            inference: The regions outside training: `"even"`, or `"drawn"` for draw 0 of `seed`.
+                `None` means `"drawn"` if the layer has a `seed`, and otherwise `"even"`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            deterministic: Uses draw 0 in training too.
+            deterministic: Trains on the regions of inference.
             per_sample: In training, each sample of a batch gets regions of its own.
             rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
@@ -227,6 +230,7 @@ class FractionalAveragePooling(FractionalPooling):
             pseudo_random=pseudo_random,
             overlapping=overlapping,
             seed=seed,
+            inference=inference,
             data_format=data_format,
             deterministic=deterministic,
             per_sample=per_sample,

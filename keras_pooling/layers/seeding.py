@@ -1,56 +1,89 @@
-"""The seed of a layer that draws its regions: where it is kept, and which draw a call uses.
+"""Which regions a fractional layer uses: a new draw in training, and fixed ones outside it.
 
-A seed that was given is the layer's own attribute. One that the layer picked lives in its
-generator's variable alone, so whatever restores a model's variables restores its regions too.
+The generator's variable serves training alone. Predictions depend on no variable, only on `seed`
+and `inference`, so a traced program holds their regions as constants.
 """
 
-import contextlib
 import contextvars
+import gc
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_pooling.layers.masking import WindowPooling
-from keras_pooling.ops import backends, entry, seeds
+from keras_pooling.layers.traversal import depth_first
+from keras_pooling.ops import seeds
+from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.core.context import Mode
 
-inference_draw = contextvars.ContextVar("inference_draw", default=0)
-"""The draw that layers use outside training. Only an ensemble sets another."""
+_EVEN = -(2**31)
+"""What a weights file holds in place of a seed, for a layer that predicts with even regions."""
+_LOOPS = ("train", "test", "predict")
+
+
+class Pass(NamedTuple):
+    """One pass of an ensemble."""
+
+    draw: int
+    positions: Mapping[int, int]
+    """The position of each of the model's fractional layers among them all, by the layer's id."""
+
+
+current_pass: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass", default=None)
+
+
+def positions_in(model: keras.Layer) -> dict[int, int]:
+    """Saved ensembles depend on this order."""
+    fractional = [layer for layer in depth_first(model) if isinstance(layer, SeededPooling)]
+    return {id(layer): position for position, layer in enumerate(fractional)}
 
 
 class SeededPooling(WindowPooling):
     _draws = True
-    """False if the layer's regions do not depend on its seed."""
+    """False if the layer was given its edges."""
+    deterministic: bool
 
-    def __init__(self, data_format: str | None, seed: int | None, **kwargs: Any) -> None:
+    def __init__(
+        self, data_format: str | None, seed: int | None, inference: str | None, **kwargs: Any
+    ) -> None:
         super().__init__(data_format, **kwargs)
-        self._picked_seed = seed is None
-        self._seed = seeds.fresh() if seed is None else seeds.number(seed)
-        self.seed_generator = keras.random.SeedGenerator(self._seed)
+        self._seed = None if seed is None else seeds.number(seed)
+        self._seed_is_given = seed is not None
+        self.inference = inference
+        self.seed_generator = keras.random.SeedGenerator(self._training_seed())
 
     @property
-    def seed(self) -> int:
+    def seed(self) -> int | None:
         """Setting it makes training start again from the first draw."""
-        if self._picked_seed:
-            # The scope hides the values of a stateless call. While JAX's `fit` has emptied the
-            # variable, Keras raises a `TypeError`, and the last seed that was read still holds.
-            with keras.StatelessScope(initialize_variables=False), contextlib.suppress(TypeError):
-                state = self.seed_generator.state.value
-                if (stored := backends.of(state).arrays(state).stored(state)) is not None:
-                    self._seed = int(stored[0])
         return self._seed
 
     @seed.setter
-    def seed(self, seed: int) -> None:
-        self._restart(seeds.number(seed))
-        self._picked_seed = False
+    def seed(self, seed: int | None) -> None:
+        seed = None if seed is None else seeds.number(seed)
+        _check_drawn_has_a_seed(self.inference, seed)
+        self._restart(seed)
+        self._seed_is_given = seed is not None
 
-    def _restart(self, seed: int) -> None:
+    @property
+    def inference(self) -> str | None:
+        return self._inference
+
+    @inference.setter
+    def inference(self, inference: str | None) -> None:
+        if inference is not None:
+            inference = arguments.option("inference", inference, ("even", "drawn"))
+        _check_drawn_has_a_seed(inference, self.seed)
+        self._inference = inference
+
+    def _training_seed(self) -> int:
+        return seeds.fresh() if self.seed is None else self.seed
+
+    def _restart(self, seed: int | None) -> None:
         self._seed = seed
-        self.seed_generator.state.assign([seed, 0])
+        self.seed_generator.state.assign([self._training_seed(), 0])
 
     def _next_draw(self) -> Array:
         """As `SeedGenerator.next`, which would upload its increment to a GPU at each step."""
@@ -59,50 +92,79 @@ class SeededPooling(WindowPooling):
         state.assign(seed + keras.ops.cast(keras.ops.arange(2), state.dtype))
         return seed
 
-    def _inference_seed(self) -> Any:
-        """A program reads a picked seed from its variable. An export needs it as a constant."""
-        if not (self._picked_seed and self._draws):
-            return self._seed
-        state = self.seed_generator.state.value
-        if entry.in_dynamo():
-            return state[0]
-        backend = backends.of(state)
-        xp = backend.arrays(state)
-        if xp.context.mode is Mode.EXPORTABLE:
-            return self.seed
-        known = xp.host(backend.adopt(state), wait=xp.tracing())
-        return state[0] if known is None else int(known[0])
+    @property
+    def _varies(self) -> bool:
+        """Whether the regions change between training steps, and between an ensemble's passes."""
+        return self._draws and not self.deterministic
+
+    def _fixed_draw(self, in_pass: Pass | None) -> tuple[int, int] | None:
+        """The seed and the draw outside training, or None for even regions."""
+        if in_pass is not None and self._varies:
+            # A layer that the model calls but does not hold, as from a `Lambda`, comes last.
+            position = in_pass.positions.get(id(self), len(in_pass.positions))
+            return position if self.seed is None else self.seed, in_pass.draw
+        return None if self.seed is None or self.inference == "even" else (self.seed, 0)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "seed": self.seed}
+        return {**super().get_config(), "seed": self.seed, "inference": self.inference}
+
+    def _saved_seed(self) -> int:
+        draw = self._fixed_draw(None)
+        return _EVEN if draw is None else draw[0]
 
     def _load_seed(self, saved: Any) -> None:
-        seed = seeds.number(saved)
-        if seed != self.seed and self._picked_seed:
-            self._restart(seed)
-        elif seed != self.seed and self._draws:
+        seed = None if arguments.plain(saved) == _EVEN else seeds.number(saved)
+        if not self._draws or self._saved_seed() == (_EVEN if seed is None else seed):
+            return
+        if self._seed_is_given:
+            remedy = '`inference` to "even"' if seed is None else f"`seed` to {seed}"
+            if self.inference == "even":
+                remedy += ' and its `inference` to "drawn"'
             warnings.warn(
                 f"Layer {self.name!r} keeps the seed {self.seed} that it was given, so its regions "
-                f"are not those of the saved model. To have those, set its `seed` to {seed}.",
+                f"are not those of the saved model. To have those, set its {remedy}.",
                 stacklevel=1,
             )
+        elif self.inference is None:
+            self._restart(seed)
+            _trace_loops_again(self)
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        store["seed"] = np.array(self.seed, np.int32)
+        store["seed"] = np.array(self._saved_seed(), np.int32)
 
     def load_own_variables(self, store: Any) -> None:
         """The seed is no weight, so that files and lists of weights without it still fit."""
         entries = {name: store[name] for name in store.keys()}  # noqa: SIM118 (it is no dict)
-        self._load_seed(np.asarray(entries.pop("seed", self.seed)))
+        self._load_seed(np.asarray(entries.pop("seed", self._saved_seed())))
         super().load_own_variables(entries)
 
     # torch's counterparts of the last two. A state dict without the seed loads strictly too.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)
-        destination[prefix + "seed"] = keras.ops.convert_to_tensor(self.seed, "int32")
+        destination[prefix + "seed"] = keras.ops.convert_to_tensor(self._saved_seed(), "int32")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._load_seed(state_dict.pop(prefix + "seed", self.seed))
+        self._load_seed(state_dict.pop(prefix + "seed", self._saved_seed()))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _check_drawn_has_a_seed(inference: str | None, seed: int | None) -> None:
+    if inference == "drawn" and seed is None:
+        raise arguments.refusal("seed", 'is needed with `inference="drawn"`', seed)
+
+
+def _trace_loops_again(layer: SeededPooling) -> None:
+    """Makes every model that holds the layer forget the regions that its loops were traced with.
+
+    A layer does not know its models, so they are looked for among all objects. That takes a
+    fraction of a second, and happens only when a file changes a layer's regions.
+    """
+    state = layer.seed_generator.state
+    for model in gc.get_objects():
+        if issubclass(type(model), keras.Model):
+            traced = [loop for loop in _LOOPS if vars(model).get(f"{loop}_function")]
+            if traced and any(variable is state for variable in model.variables):
+                for loop in traced:
+                    getattr(model, f"make_{loop}_function")(force=True)

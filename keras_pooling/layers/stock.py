@@ -64,8 +64,8 @@ class Call(NamedTuple):
 
     inputs: Sequence[keras.KerasTensor]
     """Empty if the model has no `Input`."""
-    draw: int = 0
-    """The draw of fractional regions, which is another in each pass of an ensemble."""
+    seed: tuple[int, int] | None = None
+    """The seed and the draw of fractional regions, or None for even ones."""
     mask_rank: int = 0
     """The number of axes of the mask that the layer is given, or 0 if it is given none."""
     origin: KnownWindows | None = None

@@ -7,7 +7,7 @@ import keras
 
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.base import Pooling
-from keras_pooling.models.traversal import layers_within
+from keras_pooling.layers.traversal import layers_within
 from keras_pooling.ops import routing, seeds
 from keras_pooling.ops.core import arguments
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from keras_pooling import layers
+from keras_pooling.layers.traversal import is_graph, layers_within, library_class, overrides
 from keras_pooling.models import copying, rebuilding, twins
-from keras_pooling.models.traversal import is_graph, layers_within, library_class, overrides
 from keras_pooling.ops.core import arguments
 
 

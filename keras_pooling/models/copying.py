@@ -16,7 +16,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pooling.models.traversal import layers_within, leaves, sublayers
+from keras_pooling.layers.traversal import layers_within, leaves, sublayers
 
 _DATA = (type(None), numbers.Number, str, bytes, np.ndarray, np.generic)
 _SETTINGS = (

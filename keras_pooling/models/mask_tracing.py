@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.masking import with_mask
-from keras_pooling.models.traversal import layers_within, overrides
+from keras_pooling.layers.traversal import layers_within, overrides
 
 
 def makes_masks(layer: Any) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.averaged import Averaged
+from keras_pooling.layers.traversal import has_own_call, is_functional, is_graph, layers_within
 from keras_pooling.models import copying, settings
-from keras_pooling.models.traversal import has_own_call, is_functional, is_graph, layers_within
 from keras_pooling.ops.core import arguments
 
 _WRAPPERS = (keras.layers.TimeDistributed, keras.layers.Pipeline, Averaged)

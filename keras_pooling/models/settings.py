@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
+from keras_pooling.layers.traversal import layers_within, leaves, library_class, overrides
 from keras_pooling.models import copying
-from keras_pooling.models.traversal import layers_within, leaves, library_class, overrides
 
 
 def carry_over(source: keras.Model, made: keras.Model, kept: Callable[[Any], Any]) -> None:

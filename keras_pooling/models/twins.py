@@ -6,9 +6,9 @@ import keras
 
 from keras_pooling.layers import averaged, stock
 from keras_pooling.layers.base import Pooling
-from keras_pooling.layers.seeding import SeededPooling
+from keras_pooling.layers.seeding import Pass, SeededPooling
+from keras_pooling.layers.traversal import has_own_call, is_graph, layers_within, overrides
 from keras_pooling.models import copying, mask_tracing, rebuilding
-from keras_pooling.models.traversal import has_own_call, is_graph, layers_within, overrides
 from keras_pooling.ops.core import dtypes
 
 
@@ -88,7 +88,8 @@ class TwinBuilder(rebuilding.Rebuilder):
         self._twins: dict[tuple[Any, ...], keras.Layer] = {}
         self._origins: dict[int, stock.KnownWindows] = {}
         """The windows of each twin that returns indices, by its id."""
-        self._draw = 0
+        self._pass: Pass | None = None
+        """The pass of an ensemble that is being rebuilt."""
 
     def _of(self, x: Any) -> _Facts:
         return self._facts.get(id(x), _Facts())
@@ -126,11 +127,11 @@ class TwinBuilder(rebuilding.Rebuilder):
         ranks = [self._of(x).mask_rank for x in tensors]
         ranks += [len(each.shape) for each in keras.tree.flatten(mask) if each is not None]
         origin = next(filter(None, (self._of(x).origin for x in tensors)), None)
-        draw = self._draw if isinstance(layer, SeededPooling) else 0
-        call = stock.Call(tensors, draw, max(ranks, default=0), origin)
+        seed = layer._fixed_draw(self._pass) if isinstance(layer, SeededPooling) else None
+        call = stock.Call(tensors, seed, max(ranks, default=0), origin)
         made = _twin(layer, call)
         if isinstance(made, keras.Model):
-            form: Any = [(x.shape, x.dtype) for x in tensors], draw, call.mask_rank, id(origin)
+            form: Any = [(x.shape, x.dtype) for x in tensors], seed, call.mask_rank, id(origin)
         else:  # one Keras layer serves every call that gives it the same arguments
             form = type(made), {**made.get_config(), "name": None}
         key = id(layer), id(self.copier), repr(form)
@@ -152,16 +153,17 @@ class TwinBuilder(rebuilding.Rebuilder):
             self.passed_on(outer, inner)
             return inner
 
-        entered, passes, outer_draw = keras.tree.map_structure(enter, inputs), [], self._draw
-        for self._draw in layer.draws:
+        entered, passes, outer_pass = keras.tree.map_structure(enter, inputs), [], self._pass
+        for this_pass in layer.each_pass():
+            self._pass = this_pass
             # `call` lays a pass out in this graph: Keras cannot load a layer that two models share.
             passes.append(super().new(layer.model, entered).call(entered))
-        self._draw = outer_draw
+        self._pass = outer_pass
         outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
         return keras.Model(entered, outputs, name=self.name_for(layer))
 
     def new(self, layer: Any, inputs: Any, mask: Any = None) -> Any:
-        if not (self._draw and is_graph(layer) and _draws(layer)):
+        if not (self._pass and is_graph(layer) and _draws(layer)):
             return super().new(layer, inputs, mask)
         # Each pass has its own form of this nested model, and so its own copy of the layers in it.
         outer, self.copier = self.copier, copying.Copier(self.unchanged)
@@ -177,13 +179,13 @@ class TwinBuilder(rebuilding.Rebuilder):
         return tuple(m or n for m, n in zip(own, given)) if needed else tuple(own)
 
     def rebuilt_again(self, model: keras.Model) -> None:
-        if not self._draw:  # the passes of an ensemble have copies
+        if not self._pass:  # the passes of an ensemble have copies
             super().rebuilt_again(model)
 
     def variant(self, model: keras.Model, inputs: Any) -> Any:
         shapes = [getattr(x, "shape", None) for x in inputs]
         facts = [(self._of(x).mask_rank, id(self._of(x).origin)) for x in inputs]
-        return *shapes, *facts, self._draw if _draws(model) else 0
+        return *shapes, *facts, repr(self._pass) if _draws(model) else None
 
     def passed_on(self, outer: Any, inner: Any, mask: Any = None) -> None:
         rank = self._of(outer).mask_rank if mask is None else len(mask.shape)

@@ -50,7 +50,8 @@ def op(function: F) -> F:
             from keras_pooling.ops.backends.torch import dynamo
 
             if "seed" in kwargs:  # a graph can hold a generator's state, but no generator
-                kwargs["seed"] = seeds.advanced(kwargs["seed"])
+                is_read = kwargs.get("training", True)
+                kwargs["seed"] = seeds.advanced(kwargs["seed"]) if is_read else None
             return dynamo.call(name, *args, **kwargs)
         if (fx := sys.modules.get("torch.fx")) is not None:
             for value in (*args, *kwargs.values()):

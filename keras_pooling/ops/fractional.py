@@ -19,6 +19,7 @@ def _windows(
     pseudo_random: Any,
     overlapping: Any,
     seed: Any,
+    training: Any,
     per_sample: Any,
 ) -> fractional.Regions:
     goal = fractional.target(source.rank, *target)
@@ -30,12 +31,19 @@ def _windows(
     leading = source.arrangement.leading if source.arrangement else source.shape[:1]
     if draw.per_sample and not leading:
         raise refusal("per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample)
-    if goal.boundaries is not None and seed is None:
-        seed = 0
-    pair = seeds.pair(source.xp, seeds.advanced(seed))
+    if training := _is_training(training):
+        unused = goal.boundaries is not None and seed is None
+        pair = seeds.pair(source.xp, 0 if unused else seeds.advanced(seed))
     if goal.boundaries is not None:
         return fractional.given(source.xp, goal, source.sizes, overlapping)
+    if not training:
+        return fractional.even(source.xp, goal, source.sizes, overlapping)
     return fractional.drawn(source.xp, goal, source.sizes, pair, draw, leading)
+
+
+def _is_training(training: Any) -> bool:
+    """Keras passes None to a layer outside training."""
+    return training is not None and arguments.flag("training", training)
 
 
 @overload
@@ -48,6 +56,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
+    training: bool | None = True,
     data_format: str | None = "channels_last",
     return_indices: Literal[False] = False,
     per_sample: bool = False,
@@ -65,6 +74,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
+    training: bool | None = True,
     data_format: str | None = "channels_last",
     return_indices: Literal[True],
     per_sample: bool = False,
@@ -82,6 +92,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
+    training: bool | None = True,
     data_format: str | None = "channels_last",
     return_indices: bool,
     per_sample: bool = False,
@@ -99,6 +110,7 @@ def fractional_max_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
+    training: bool | None = True,
     data_format: str | None = "channels_last",
     return_indices: bool = False,
     per_sample: bool = False,
@@ -121,6 +133,7 @@ def fractional_max_pool(
         seed: An int in `[0, 2**31)`, a `(seed, draw)` pair or tensor, or a
             `keras.random.SeedGenerator`, which each call advances. An int means draw 0. `None`
             draws afresh, and is refused in a traced function.
+        training: With `False` or `None`, the regions are evenly spaced and no seed is read.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         per_sample: Each sample of the batch gets regions of its own.
@@ -139,7 +152,7 @@ def fractional_max_pool(
     """
     source = entry.spatial(inputs, data_format, "FractionalMaxPooling", axes)
     target = pooling_ratio, output_size, boundaries, rounding
-    regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
+    regions = _windows(source, target, pseudo_random, overlapping, seed, training, per_sample)
     options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
     return source.restored(source.maximum(*regions, **options))
 
@@ -154,6 +167,7 @@ def fractional_average_pool(
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
+    training: bool | None = True,
     data_format: str | None = "channels_last",
     per_sample: bool = False,
     rounding: str = "floor",
@@ -162,21 +176,27 @@ def fractional_average_pool(
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
     source = entry.spatial(inputs, data_format, "FractionalAveragePooling", axes)
     target = pooling_ratio, output_size, boundaries, rounding
-    regions = _windows(source, target, pseudo_random, overlapping, seed, per_sample)
+    regions = _windows(source, target, pseudo_random, overlapping, seed, training, per_sample)
     return source.restored(source.average(*regions))
 
 
 @entry.op
 def fractional_boundaries(
-    input_size: Sizes, output_size: Sizes, *, pseudo_random: bool = False, seed: Any = None
+    input_size: Sizes,
+    output_size: Sizes,
+    *,
+    pseudo_random: bool = False,
+    seed: Any = None,
+    training: bool | None = True,
 ) -> tuple[Array, ...]:
-    """The edges that the fractional ops use for a seed.
+    """The edges that the fractional ops use for a seed, or outside training.
 
     Args:
         input_size: The length of each spatial axis.
         output_size: The number of regions, for all axes or for each.
         pseudo_random: As in `fractional_max_pool`.
         seed: As in `fractional_max_pool`.
+        training: With `False` or `None`, gives the even edges and reads no seed.
 
     Returns:
         For each axis, `output_size + 1` int32 edges from 0 to its length. They are tensors if the
@@ -186,11 +206,14 @@ def fractional_boundaries(
         >>> from keras_pooling import ops
         >>> [edges.tolist() for edges in ops.fractional_boundaries((10,), (7,), seed=0)]
         [[0, 1, 2, 4, 6, 7, 9, 10]]
+        >>> [edges.tolist() for edges in ops.fractional_boundaries(10, 7, training=False)]
+        [[0, 1, 3, 4, 6, 7, 9, 10]]
     """
     rank = len(arguments.items(input_size) or (input_size,))
     if not 1 <= rank <= 3:
         raise refusal("input_size", "must have 1 to 3 entries", input_size)
-    seed = seeds.advanced(seed)
+    training = _is_training(training)
+    seed = seeds.advanced(seed) if training else None
     given = [
         *arguments.per_axis("input_size", input_size, rank),
         *arguments.per_axis("output_size", output_size, rank),
@@ -200,12 +223,14 @@ def fractional_boundaries(
         if hasattr(value, "dtype") and xp is HOST:
             backend, value = backends.adopt(value)
             xp = backend.arrays(value)
-    if seed is None:
+    if training and seed is None:
         xp = backends.tracer() or xp
     sizes = entry.dynamic_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
     wanted = entry.dynamic_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
     goal = fractional.Target(None, wanted, None)
     lengths = tuple(fractional.output_size(xp, goal, a, n) for a, n in enumerate(sizes))
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
+    if not training:
+        return tuple(xp.asarray(fractional.even_edges(xp, n, m)) for n, m in zip(sizes, lengths))
     edges = edges_of(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
     return tuple(map(xp.asarray, edges))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import from_keras, layers, ops, to_keras, use_engine
-from keras_pooling.models.traversal import layers_within
+from keras_pooling.layers.traversal import layers_within
 from tests.keras.catalogue import CASES, LAYOUTS, QUICKEST, every_layer, host, samples, tied
 from tests.keras.export import zoo
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import from_keras, layers, replace_layers, to_keras
-from keras_pooling.models.traversal import layers_within
+from keras_pooling.layers.traversal import layers_within
 from tests.keras.catalogue import QUICKEST, tied
 from tests.keras.test_converting import assert_same, outputs
 from tests.keras.test_copying import NoConfig, Scale, Tied

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import ensemble, from_keras, layers, ops, predict_averaged, to_keras
-from keras_pooling.models.traversal import layers_within
+from keras_pooling.layers.traversal import layers_within
 from tests.keras.catalogue import host, tied
 
 X = tied((6, 13, 2))

@@ -67,9 +67,6 @@ class Arrays(Protocol):
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
 
-    def stored(self, x: Array) -> np.ndarray | None:
-        """The value that a variable holds now, even during a trace; None if it has none."""
-
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         """Returns `size`, having checked a condition as early as the framework can."""
 

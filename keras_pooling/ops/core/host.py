@@ -50,9 +50,6 @@ class NumPyLike(Arrays):
             return x
         return x.get() if wait else None
 
-    def stored(self, x: Array) -> np.ndarray | None:
-        return self.host(x, wait=True)
-
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         if not holds:
             raise error()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Axis, Draw
+from keras_pooling.ops.core.windows import Axis, Draw, Table
 from keras_pooling.ops.geometry.tables import between, namespace, runtime_table
 
 
@@ -146,9 +147,7 @@ def drawn(
 
     `leading` has the sizes of the axes that make up the batch. The first counts the samples.
     """
-    sizes = tuple(map(xp.fixed, sizes))
-    known = all(type(n) is int for n in sizes)
-    axes = (_known_axes if known else _axes)(HOST if known else xp, goal, sizes, draw.overlapping)
+    axes = _axes_for(xp, goal, sizes, draw.overlapping)
     if draw.per_sample:
         batch = math.prod(leading[1:], start=leading[0])
         ip = namespace(xp, seeds) if type(batch) is int else xp
@@ -156,6 +155,38 @@ def drawn(
         seeds, numbers = ip.asarray(seeds), ip.cast(numbers, "int32")
         seeds = ip.stack([*(ip.broadcast(seeds[i], (batch,)) for i in range(2)), numbers], 1)
     return Regions(axes, (seeds,), draw)
+
+
+@dataclass(frozen=True)
+class Even:
+    """Edge `i` is the whole number nearest to `i * input_size / output_size`; a half rounds up."""
+
+    overlapping: bool
+
+    def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
+        edges = even_edges(xp, input_size, output_size)
+        return between(xp, edges, input_size, self.overlapping)
+
+
+def even_edges(xp: Arrays, n: Size, m: Size) -> Array:
+    """They are NumPy arrays if both sizes are known, so that their products have 64 bits."""
+    ip = HOST if type(n) is int and type(m) is int else xp
+    return ip.cast((ip.arange(m + 1) * (2 * n) + m) // (2 * m), "int32")
+
+
+def even(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:
+    """Evenly spaced windows, whose edges are about the mean of the drawn ones."""
+    axes = _axes_for(xp, goal, sizes, overlapping)
+    return Regions(tuple(axis._replace(rule=Even(overlapping)) for axis in axes), ())
+
+
+def _axes_for(
+    xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool
+) -> tuple[Axis, ...]:
+    sizes = tuple(map(xp.fixed, sizes))
+    if all(type(n) is int for n in sizes):
+        return _known_axes(HOST, goal, sizes, overlapping)
+    return _axes(xp, goal, sizes, overlapping)
 
 
 def _axes(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> tuple[Axis, ...]:

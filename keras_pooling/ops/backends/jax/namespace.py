@@ -35,9 +35,6 @@ class JaxArrays(NumPyLike):
             return None
         return np.asarray(x) if wait or all(d.platform == "cpu" for d in x.devices()) else None
 
-    def stored(self, x: Array) -> np.ndarray | None:
-        return None if isinstance(x, jax.core.Tracer) or x.is_deleted() else np.asarray(x)
-
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         # A JAX program cannot raise. Callers keep what they could not check within bounds.
         return size if isinstance(holds, jax.core.Tracer) else super().require(holds, size, error)

@@ -1,6 +1,5 @@
 """The namespace for TensorFlow, in ops that XLA, ONNX and LiteRT all have."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,13 +75,6 @@ class TensorFlowArrays(NumPyLike):
         if tf.is_symbolic_tensor(x) or not (wait or device_of(x).device_type == "CPU"):
             return None
         return np.asarray(memoryview(x)) if x.dtype.is_integer and x.shape.rank else x.numpy()
-
-    def stored(self, x: Array) -> np.ndarray | None:
-        # A variable that was made during the trace has no value until the trace ends.
-        with tf.init_scope(), contextlib.suppress(tf.errors.OpError):
-            if tf.executing_eagerly() and not tf.is_symbolic_tensor(x):
-                return x.numpy()
-        return None
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         if not tf.is_symbolic_tensor(holds):

@@ -1,6 +1,5 @@
 """The namespace for torch."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import context, sparse, unstable
+from keras_pooling.ops.backends.torch import context, sparse
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context
@@ -62,12 +61,6 @@ class TorchArrays(NumPyLike):
         if self.tracing() or self.context.transformed or x.is_meta or not (wait or x.is_cpu):
             return None
         return to_numpy(x.cpu())
-
-    def stored(self, x: Array) -> np.ndarray | None:
-        if x.is_meta:
-            return None
-        with unstable.outside_traces() if self.tracing() else contextlib.nullcontext():
-            return np.array(x.tolist())
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
         # A trace cannot raise. Callers keep what they could not check within bounds.

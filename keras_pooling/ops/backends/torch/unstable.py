@@ -1,7 +1,6 @@
 """Every part of torch that we need and that torch does not promise to keep."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -40,13 +39,6 @@ def is_batched_gradient(x: torch.Tensor) -> bool:
 def is_plain_tensor(x: torch.Tensor) -> bool:
     """Whether `x` is an ordinary tensor, or what a compiler traces one with, and no subclass."""
     return type(x).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
-
-
-@contextlib.contextmanager
-def outside_traces() -> Iterator[None]:
-    """Runs ops on real tensors while `torch.export` or `make_fx` is tracing."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
 
 
 def forward_mode() -> contextlib.AbstractContextManager[Any]:

@@ -39,6 +39,20 @@ def layers_within(layer: keras.Layer) -> list[keras.Layer]:
     return found[::-1]
 
 
+def depth_first(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and those that it holds at any depth, each where it is first reached."""
+    found: dict[int, keras.Layer] = {}
+
+    def visit(current: keras.Layer) -> None:
+        if id(current) not in found:
+            found[id(current)] = current
+            for held in current.layers if isinstance(current, keras.Model) else sublayers(current):
+                visit(held)
+
+    visit(layer)
+    return list(found.values())
+
+
 def is_functional(layer: Any) -> bool:
     return isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
 
