@@ -6,7 +6,7 @@ BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
 .PHONY: demo test test-quick test-slow test-bare test-oldest test-platforms test-exports
-.PHONY: test-applications lint docs reference bench test-gpu bench-gpu
+.PHONY: test-applications lint docs reference bench test-counts counts test-gpu bench-gpu
 
 $(BIN)/python:
 	@echo "Making .venv"
@@ -43,6 +43,14 @@ UV := $(BIN)/uv --quiet
 	$(UV) pip install --python .venv-exports --editable '.[torch]' coremltools litert-torch pytest
 	touch $@
 
+# XLA's compiler for GPUs. In .venv, JAX would look for a GPU in every process.
+.venv-xla-gpu/plugin: .venv/dev
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(UV) pip install --python $(BIN)/python --no-deps --upgrade --target .venv-xla-gpu \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	touch $@
+WITH_XLA_GPU := PYTHONPATH=$(CURDIR)/.venv-xla-gpu JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1
+
 .venv-newest-python:
 	micromamba create --quiet --yes --channel conda-forge --prefix ./$@ python=$(NEWEST_PYTHON)
 
@@ -54,6 +62,9 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(BIN)/python -m tests slow
+
+test-counts: .venv-xla-gpu/plugin
+	$(WITH_XLA_GPU) $(BIN)/python -m tests counts
 
 test-quick: .venv/dev
 	$(BIN)/python -m tests quick
@@ -91,9 +102,12 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks
 
+counts: .venv-xla-gpu/plugin
+	$(WITH_XLA_GPU) $(BIN)/python -m benchmarks.counts
+
 test-gpu: .venv/dev
 	$(BIN)/python -m tests.gpu
 
 bench-gpu: .venv/dev
 	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.models --gpu --backends jax torch --out out/gpu
+	$(BIN)/python -m benchmarks.models --gpu --settings default stock --backends jax torch --out out/gpu

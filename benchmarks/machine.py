@@ -45,15 +45,15 @@ def run_child(module, allocator, arguments, **variables):
     return subprocess.run([sys.executable, "-m", module, *arguments], env=env).returncode
 
 
-def run_on_backends(module, given):
+def run_on_backends(module, given, **variables):
     """Runs `module` again for each backend, since a process has only one. Says if any failed."""
     shown = {
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
         "JAX_PLATFORMS": "",
     }
-    devices = shown if getattr(given, "gpu", False) else {}
+    variables |= shown if getattr(given, "gpu", False) else {}
     codes = [
-        run_child(module, given.allocator, sys.argv[1:], KERAS_BACKEND=backend, **devices)
+        run_child(module, given.allocator, sys.argv[1:], KERAS_BACKEND=backend, **variables)
         for backend in given.backends
     ]
     return any(codes)

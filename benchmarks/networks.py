@@ -26,6 +26,19 @@ def _through(x, *chain):
     return x
 
 
+def vgg(x):
+    for filters in (32, 64):
+        x = _through(x, _conv(filters), _conv(filters), stock.MaxPooling2D(2))
+    return stock.Flatten()(x)
+
+
+def normalised(x):
+    for filters in (32, 64):
+        x = _through(x, _conv(filters, activation=None, use_bias=False), stock.BatchNormalization())
+        x = _through(x, stock.ReLU(), stock.MaxPooling2D(2))
+    return stock.GlobalAveragePooling2D()(x)
+
+
 def mnist(x):
     """Keras's "Simple MNIST convnet"."""
     for filters in (32, 64):
@@ -117,27 +130,24 @@ def _skipping_nans(layer):
     return None
 
 
-def runs(builder, shape, batch):
-    """For each step, a run for each contestant. Predictions agree before any has trained."""
-    inputs = keras.Input(shape)
-    theirs = keras.Model(inputs, stock.Dense(_CLASSES)(builder(inputs)))
-    models = {
-        OURS: from_keras(theirs),
-        SKIPPING: from_keras(replace_layers(theirs, _skipping_nans)),
-        CONTROL: replace_layers(theirs, lambda layer: None),
-        KERAS: theirs,
-    }
+def runs(builder, shape, batch, step, scope):
+    """A run of the step for each contestant, whose predictions agree. `scope` is the models'."""
+    with scope():
+        inputs = keras.Input(shape)
+        theirs = keras.Model(inputs, stock.Dense(_CLASSES)(builder(inputs)))
+        models = {OURS: from_keras(theirs)}
+        if step == "predict":
+            models[SKIPPING] = from_keras(replace_layers(theirs, _skipping_nans))
+        models |= {CONTROL: replace_layers(theirs, lambda layer: None), KERAS: theirs}
+        for model in models.values():
+            _compile(model)
     x, labels = _examples(batch, shape)
-    for model in models.values():
-        _compile(model)
     *others, expected = (model.predict_on_batch(x) for model in models.values())
     for found in others:
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * abs(expected).max())
-    trained = {name: model for name, model in models.items() if name != SKIPPING}
-    return {
-        "predict": {n: functools.partial(m.predict_on_batch, x) for n, m in models.items()},
-        "training": {n: functools.partial(m.train_on_batch, x, labels) for n, m in trained.items()},
-    }
+    if step == "predict":
+        return {name: functools.partial(m.predict_on_batch, x) for name, m in models.items()}
+    return {name: functools.partial(m.train_on_batch, x, labels) for name, m in models.items()}
 
 
 def first_fit(ours):

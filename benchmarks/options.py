@@ -4,15 +4,15 @@ import argparse
 from pathlib import Path
 
 
-def parser(module, description):
+def parser(module, description, rounds=True):
     made = argparse.ArgumentParser(f"python -m {module}", description=description)
     made.add_argument(
         "--only", nargs="+", metavar="SUBSTRING", help="cases whose names hold any of these"
     )
     made.add_argument("--out", type=Path, default=Path("out"), metavar="DIR", help="default: out")
-    made.add_argument(
-        "--rounds", type=int, default=3, help="rounds of turns for each case; default: %(default)s"
-    )
+    if rounds:
+        text = "rounds of turns for each case; default: %(default)s"
+        made.add_argument("--rounds", type=int, default=3, help=text)
     return made
 
 

@@ -48,11 +48,11 @@ class Result(NamedTuple):
         return {key: round(cell, 4) if type(cell) is float else cell for key, cell in row.items()}
 
 
-class Table:
-    """Prints each result as it comes, and keeps it."""
+class Rows:
+    """Prints each row as it comes, and keeps it."""
 
-    def __init__(self, peers, ours=(OURS,)):
-        self.peers, self.ours, self.rows = peers, ours, []
+    def __init__(self):
+        self.rows = []
 
     def _print(self, row):
         def cell(column):
@@ -65,20 +65,11 @@ class Table:
 
         print(" ".join(map(cell, row)), flush=True)
 
-    def add(self, result):
-        row = result.row(self.ours, self.peers)
+    def append(self, row):
         if not self.rows:
             self._print({column: column for column in row})
         self.rows.append(row)
         self._print(row)
-
-    def summarise(self, title, step, cases=None):
-        """Prints the geometric mean of each kind of speedup in one pass, over `cases` or all."""
-        rows = [r for r in self.rows if r["pass"] == step and (cases is None or r["case"] in cases)]
-        for column in self.rows[0]:
-            if column.startswith("speedup") and (found := [r[column] for r in rows if r[column]]):
-                mean = statistics.geometric_mean(found)
-                print(f"Geometric mean of {len(found)} {title}, {step}, {column}: {mean:.3f}")
 
     def write(self, path, conditions):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,3 +79,22 @@ class Table:
             writer.writerows(row | conditions for row in self.rows)
         print(f"{'; '.join(f'{name}: {value}' for name, value in conditions.items())}")
         print(f"Wrote {path}", flush=True)
+
+
+class Table(Rows):
+    """The rows of timings, with our speedups over the fastest peer."""
+
+    def __init__(self, peers, ours=(OURS,)):
+        super().__init__()
+        self.peers, self.ours = peers, ours
+
+    def add(self, result):
+        self.append(result.row(self.ours, self.peers))
+
+    def summarise(self, title, step, cases=None):
+        """Prints the geometric mean of each kind of speedup in one pass, over `cases` or all."""
+        rows = [r for r in self.rows if r["pass"] == step and (cases is None or r["case"] in cases)]
+        for column in self.rows[0]:
+            if column.startswith("speedup") and (found := [r[column] for r in rows if r[column]]):
+                mean = statistics.geometric_mean(found)
+                print(f"Geometric mean of {len(found)} {title}, {step}, {column}: {mean:.3f}")

@@ -72,8 +72,12 @@ SUITES = {
     # Each of these takes a minute or so, and has quicker relatives in the first suite.
     "slow": {
         "notebooks": ([NOTEBOOKS], {}),
-        "ops and project": (["tests/ops", "tests/project", "--slow", "-m=slow"], {}),
-        **on_each_backend("tests/keras", "--slow", "-m=slow"),
+        "ops and project": (["tests/ops", "tests/project", "-m=slow"], {}),
+        **on_each_backend("tests/keras", "-m=slow"),
+    },
+    "counts": {
+        f"XLA from {backend}": (["tests/keras", "-m=xla_gpu"], {"KERAS_BACKEND": backend})
+        for backend in ("tensorflow", "jax")
     },
     # A sample of the cases of every test but those that start processes or compile the most.
     "quick": {

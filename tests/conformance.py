@@ -8,11 +8,13 @@ import dataclasses
 import itertools
 import math
 import random
+import re
 
 import ml_dtypes
 import numpy as np
 
 from keras_pooling import ops
+from keras_pooling.ops import routing
 from tests import reference
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -309,6 +311,29 @@ def _check_refusal(case, adapter):
         raise AssertionError(f"{adapter}, {case}: not refused")
 
 
+def _undecided(case, values):
+    """The windows in which stock ops may give the gradient to any cell. The kernels may not."""
+    if routing.requested() not in ("portable", "auto") or not case.options.get("propagate_nans", 1):
+        return np.False_
+    values = values.astype(float)
+    return np.isnan(values) | (values == (inf if case.op == "min_pool" else -inf))
+
+
+def _check_that_one_cell_takes_it(case, adapter, windows):
+    """Up to 64 of the windows get a gradient of 1, so that any type holds their sums."""
+    dy = np.zeros(windows.size)
+    dy[np.random.default_rng(0).permutation(np.flatnonzero(windows))[:64]] = 1
+    dy = dy.reshape(windows.shape)
+    dx = adapter.vjp(case, dy.astype(case.x.dtype), case.x, *case.others)[1].astype(float)
+    options = {
+        k: v for k, v in case.options.items() if k not in ("propagate_nans", "return_indices")
+    }
+    mean = Case(re.sub("max|min", "average", case.op), np.zeros(dx.shape), options).expected()
+    inside = mean.gradient(dy) > 0
+    assert dx[inside].sum() == dy.sum() and not dx[~inside].any(), f"{adapter}, {case}: gradient"
+    assert (dx >= 0).all() and (dx % 1 == 0).all(), f"{adapter}, {case}: shared gradient"
+
+
 def check(case, adapter, gradient=True):
     """Checks values, indices, types and, where there is one, the gradient."""
     if case.refusal is not None:
@@ -336,11 +361,15 @@ def check(case, adapter, gradient=True):
     if not (gradient and floating and adapter.differentiable):
         return None
     dy = np.resize(1 if case.dy is None else case.dy, wanted.values.shape).astype(dtype)
+    undecided = _undecided(case, wanted.values) if selects else np.False_
+    if undecided.any():
+        _check_that_one_cell_takes_it(case, adapter, undecided)
+        dy = np.where(undecided, 0, dy).astype(dtype)
     results, dx = adapter.vjp(case, dy, case.x, *case.others)
     check_results(*results)
     assert dx.dtype == dtype, f"{label}: gradient of type {dx.dtype}"
     allowed = _allowance(case, dtype, _magnitudes(np.ma.getdata(wanted.gradient(_magnitudes(dy)))))
     agree(f"{label}: gradient", dx, wanted.gradient(dy), allowed)
-    if case.gradient is not None:
+    if case.gradient is not None and not undecided.any():
         agree(f"{label}: stated gradient", dx, np.reshape(case.gradient, dx.shape))
     return None

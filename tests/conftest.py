@@ -21,14 +21,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="run at most N cases of each test")
-    parser.addoption("--slow", action="store_true", help="also run the tests marked as slow")
 
 
 @pytest.hookimpl(trylast=True)  # after `-k` and `--deselect`
 def pytest_collection_modifyitems(config, items):
     """Picks by a hash of the names, so the sample is spread out and the same in every run."""
     most, seen = config.getoption("sample") or len(items), collections.Counter()
-    dropped = {item for item in items if item.get_closest_marker("slow") and not config.option.slow}
+    left_out = [name for name in ("slow", "xla_gpu") if name not in config.option.markexpr]
+    dropped = {item for item in items if any(map(item.get_closest_marker, left_out))}
     for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
         test = item.nodeid.partition("[")[0]
         seen[test] += 1

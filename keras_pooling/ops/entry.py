@@ -118,7 +118,7 @@ class Input(NamedTuple):
                 rule = "must be of the input's framework if it is traced or needs a gradient"
                 raise refusal(name, rule, value, TypeError)
             value = HOST.cast(known, dtype or HOST.dtype(known))
-        return self.xp.asarray(value, dtype)
+        return self.xp.imported(value, dtype)
 
     def run(
         self,

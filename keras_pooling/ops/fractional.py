@@ -230,7 +230,8 @@ def fractional_boundaries(
     goal = fractional.Target(None, wanted, None)
     lengths = tuple(fractional.output_size(xp, goal, a, n) for a, n in enumerate(sizes))
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
-    if not training:
-        return tuple(xp.asarray(fractional.even_edges(xp, n, m)) for n, m in zip(sizes, lengths))
-    edges = edges_of(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
-    return tuple(map(xp.asarray, edges))
+    if training:
+        edges = edges_of(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
+    else:
+        edges = tuple(fractional.even_edges(xp, n, m) for n, m in zip(sizes, lengths))
+    return tuple(xp.imported(row, "int32") for row in edges)

@@ -67,7 +67,7 @@ def extremum(
     x = source.x if kept is None else masks.filled_with_losers(source.x, kept, smallest)
     y = source._replace(x=x).maximum(axes, propagate_nans=propagate_nans, smallest=smallest)
     if kept is None:
-        return y[(slice(None),) * first + (0,) * source.rank]
+        return xp.reshape(y, (batch, source.channels))
 
     def as_steps(x: Array, cells: Size, channels: Size) -> Array:
         return xp.reshape(x, (batch, cells, channels) if first == 1 else (batch, channels, cells))
@@ -96,9 +96,9 @@ def global_average_pool(
     source = entry.spatial(inputs, data_format, "GlobalAveragePooling")
     keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
     xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
-    x = xp.cast(source.x, dtypes.widened(dtype))
     if kept is None:
-        return _shaped(source, xp.cast(xp.mean(x, _dims(source)), dtype), keepdims)
+        return _shaped(source, xp.mean(xp.cast(source.x, dtype), _dims(source)), keepdims)
+    x = xp.cast(source.x, dtypes.widened(dtype))
     total, count = xp.where(kept, x, 0), xp.cast(_of_every_cell(source, kept), xp.dtype(x))
     for dim in reversed(_dims(source)):
         total, count = xp.sum(total, dim), xp.sum(count, dim)

@@ -78,8 +78,8 @@ def steps_left(kept: Array, dim: int) -> Array:
     Its maximum over a window tells whether the window has a kept step, and which is the first.
     """
     _, xp, kept = entry.read(kept, "a layer")
-    steps = xp.shape(kept)[dim]
-    return xp.cast(kept, "int32") * along(xp, steps - xp.arange(steps), dim, 3, "int32")
+    steps, dtype = xp.shape(kept)[dim], xp.small_index_dtype()
+    return xp.cast(kept, dtype) * along(xp, steps - xp.arange(steps), dim, 3, dtype)
 
 
 @entry.op
@@ -89,17 +89,19 @@ def finish_extrema(
     """Corrects the extrema `y` of `x`, which were taken with a losing value in its masked steps.
 
     If a window's kept steps all have that value too, a masked step may have won, though the first
-    kept one is due the index and the gradient. `left` holds each window's maximum of `steps_left`.
+    kept one is due the index and the gradient. It also gets the gradient of a NaN, which a
+    framework's own op may give to any cell. `left` holds each window's maximum of `steps_left`.
     """
     _, xp, x = entry.read(x, "a layer")
     shape, loser = xp.shape(x), dtypes.loser(xp.dtype(x), smallest)
-    first_kept = xp.asarray(shape[dim], "int32") - xp.maximum(left, 1)
+    first_kept = xp.asarray(shape[dim], xp.dtype(left)) - xp.maximum(left, 1)
     if indices is not None:
         tied = xp.equal(y, xp.asarray(loser, xp.dtype(y)))
-        indices = xp.where(xp.both(tied, left > 0), first_kept, indices)
+        indices = xp.where(xp.both(tied, left > 0), xp.cast(first_kept, xp.dtype(indices)), indices)
     if xp.dtype(x) in dtypes.FLOATS:
         rows = xp.reshape(first_kept, (shape[0], xp.shape(left)[dim]))
-        y = xp.where(y >= loser if smallest else y <= loser, xp.take(x, rows, dim), y)
+        decided = y < loser if smallest else y > loser
+        y = xp.where(decided, y, xp.take(x, rows, dim) + xp.constant(y))
     y = filled(y, left > 0)
     return y if indices is None else (y, indices)
 

@@ -95,7 +95,7 @@ def _by_gathers(xp: Arrays, bins: roi.Bins, x: Array, boxes: Array) -> Array:
     taps = [roi.taps(xp, *extent, n, m, bins.sampling_ratio or 0) for extent, n, m in axes]
     cells, weights = taps[0]
     for n, (more_cells, more_weights) in zip(sizes[1:], taps[1:]):
-        cells = _outer(xp, operator.add, cells * xp.asarray(n, "int32"), more_cells)
+        cells = _outer(xp, operator.add, cells * xp.asarray(n, xp.dtype(cells)), more_cells)
         weights = _outer(xp, operator.mul, weights, more_weights)
     shape = batch, count * math.prod(bins.output_size), xp.shape(cells)[3]
     cells, weights = xp.reshape(cells, shape), xp.reshape(weights, shape)

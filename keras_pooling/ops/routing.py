@@ -26,7 +26,7 @@ from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.geometry import stock_windows
+from keras_pooling.ops.geometry import stock_windows, torch_windows
 from keras_pooling.ops.geometry.sliding import Sliding
 
 NAMES = ("auto", "numpy", "numba", "cuda", "portable")
@@ -134,6 +134,10 @@ def _avoided_under_auto(context: Context, work: Work) -> str | None:
         return "the compiler fuses torch's own op for such small windows"
     if fuses_with_convolution(context, work):
         return "XLA fuses stock ops with the convolution before them"
+    if context.framework == "JAX" and context.device == "cuda":
+        return "XLA fuses stock ops and picks their layout, which it cannot for a callback"
+    if context.framework == "torch" and context.device == "cuda" and _torch_has_op(context, work):
+        return "torch has an op of its own for these windows"
     if context.framework != "TensorFlow":
         return None
     if context.mode is Mode.EAGER and context.device == "cuda":
@@ -145,6 +149,12 @@ def _avoided_under_auto(context: Context, work: Work) -> str | None:
     if context.mode is Mode.EXPORTABLE and not context.training:
         return "a graph outside training and Keras's own loops may be exported"
     return "the graph may run on an accelerator" if context.sees_accelerator else None
+
+
+def _torch_has_op(context: Context, work: Work) -> bool:
+    if work.primitive is None or work.windows is None:
+        return False
+    return torch_windows.serves(context, work.primitive, work.windows, work.dtype)
 
 
 def _fuses(context: Context, work: Work) -> bool:
@@ -228,6 +238,8 @@ def explanation(context: Context, dtype: str) -> str:
             caveat = " (unless it follows a convolution, or is exported, sharded or run elsewhere)"
         elif context.framework == "torch" and requested() == "auto":
             caveat = " (unless its windows are small enough for the compiler to fuse)"
+    elif engine == "cuda" and context.framework == "torch" and requested() == "auto":
+        caveat = " (unless torch has an op for its windows)"
     return f"{engine}: for {context.description}{caveat}, because {reason}"
 
 

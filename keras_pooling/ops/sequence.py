@@ -83,7 +83,7 @@ class _Steps:
 
     def __init__(self, source: entry.Input, kept: Array | None, weights: Array | None) -> None:
         self.source, self.xp, self.dim, self.kept = source, source.xp, source.first, kept
-        self.dtype = dtypes.summed(self.xp.dtype(source.x))
+        self.dtype, self.index = dtypes.summed(self.xp.dtype(source.x)), self.xp.small_index_dtype()
         self.given_weights = None if weights is None else self._zero_filled(weights)
 
     def _zero_filled(self, x: Array) -> Array:
@@ -118,7 +118,7 @@ class _Steps:
     @functools.cached_property
     def _positions(self) -> Array:
         """1, 2, 3 and so on along the steps."""
-        return along(self.xp, self.xp.arange(self.source.sizes[0]) + 1, self.dim, 3, "int32")
+        return along(self.xp, self.xp.arange(self.source.sizes[0]) + 1, self.dim, 3, self.index)
 
     def _mean_of(self, total: Array) -> Array:
         return total / self._length if self._weights is None else self._over(total, self._length)
@@ -154,7 +154,7 @@ class _Steps:
         xp, ranks = self.xp, self._positions
         if self.kept is not None:
             rows = xp.cumsum(
-                xp.cast(self.kept[..., 0] if self.dim == 1 else self.kept[:, 0], "int32")
+                xp.cast(self.kept[..., 0] if self.dim == 1 else self.kept[:, 0], self.index)
             )
             ranks = rows[..., None] if self.dim == 1 else rows[:, None]
         total = self._total(self._values * xp.cast(ranks, self.dtype))
@@ -173,14 +173,14 @@ class _Steps:
         if self.kept is None:
             return self._step(0)
         left = self.xp.max(masks.steps_left(self.kept, self.dim), self.dim)
-        steps = self.xp.asarray(self.source.sizes[0], "int32")
+        steps = self.xp.asarray(self.source.sizes[0], self.index)
         return self._own_step(steps - self.xp.maximum(left, 1), left > 0)
 
     @property
     def last(self) -> Array:
         if self.kept is None:
             return self._step(-1)
-        position = self.xp.max(self.xp.cast(self.kept, "int32") * self._positions, self.dim)
+        position = self.xp.max(self.xp.cast(self.kept, self.index) * self._positions, self.dim)
         return self._own_step(self.xp.maximum(position, 1) - 1, position > 0)
 
     def _step(self, index: int) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from unittest import mock
 
@@ -15,6 +16,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.counts import tensorflow_graph
+from benchmarks.counts.eager_torch import as_on_a_gpu
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import torch_nn
 from keras_pooling.ops import adaptive
@@ -47,6 +50,10 @@ IRREGULAR = [
     Case("adaptive_max_pool", X, {"output_size": (2, 30)}),
     Case("adaptive_average_pool", X, {"output_size": (7, 2)}),
     Case("blur_pool", X, {"pool_size": 4}),
+]
+OVERLAPPING_IN_3D = [
+    Case(op, X.reshape(2, 4, 6, 22, 3), {"pool_size": 3, "strides": 1})
+    for op in ("max_pool", "average_pool")
 ]
 STRETCHED = list(stretches.cases())
 
@@ -235,14 +242,44 @@ def test_apple_gpus_get_no_3d_pooling_op_of_torch(op, device, uses_the_op, monke
     assert any("pool3d" in name for name in noted.names) == uses_the_op
 
 
-@each(REGULAR + IRREGULAR + STRETCHED)
-def test_no_gradient_scatters_on_torch(case):
-    on_a_device = mock.patch.object(torch_context, "_eager", as_on("cuda"))
-    with use_engine("portable"), on_a_device, Noting() as noted:
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+class Adding(TorchDispatchMode):
+    """Notes the most terms, other than 0, that any scatter has added to one cell."""
+
+    most = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        assert not re.match(r"index_put|reflection_pad\dd_backward", name)
+        if name in ("index_add", "scatter_add"):
+            x, dim, index, terms = args
+            counts = function(torch.zeros_like(x), dim, index, (terms != 0).to(x.dtype))
+            self.most = max(self.most, counts.max().item())
+        if re.match(r"(_?adaptive|\w+pool3d).*backward", name):  # these may add atomically
+            self.most = math.inf
+        return function(*args, **kwargs or {})
+
+
+@each(REGULAR + IRREGULAR + STRETCHED + OVERLAPPING_IN_3D)
+def test_torchs_deterministic_mode_gets_gradients_whose_order_cannot_matter(case, deterministic):
+    """A sum of two terms is the same in either order."""
+    with use_engine("portable"), as_on_a_gpu(), Adding() as added:
         y, dx = TORCH.call(with_gradient(TORCH, case), case.x)
     agree("gradient", dx, case.expected().gradient(y), 1e-4)
-    scatters = r"scatter|index_(add|put)|reflection_pad\dd_backward"
-    assert noted.names and not any(re.match(scatters, name) for name in noted.names)
+    assert added.most <= 2
+
+
+def test_the_count_of_terms_finds_a_scatter():
+    indices = torch.zeros(X.shape, dtype=torch.int32)
+    with use_engine("portable"), Adding() as added:
+        ops.max_unpool(torch.tensor(X), indices, 30)
+    assert added.most > 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -320,41 +357,25 @@ def test_the_tools_of_torch_give_a_function_that_pools_other_values(case, tool):
     agree("gradient", dx.numpy(), wanted.gradient(wanted.values), 1e-4)
 
 
-def in_host_memory(op):
-    """The op's large tensors that TensorFlow's GPU kernel for it keeps on the host."""
-    from tensorflow.python.framework import kernels
-
-    def fits(kernel):
-        allowed = ((c.name, c.allowed_values.list.type) for c in kernel.constraint)
-        return all(op.node_def.attr[name].type in types for name, types in allowed)
-
-    found = kernels.get_registered_kernels_for_op(op.type).kernel
-    found = [k for k in found if k.device_type in ("GPU", "DEFAULT") and fits(k)]
-    names = [arg.name for arg in (*op.op_def.input_arg, *op.op_def.output_arg)]
-    tensors = [*op.inputs, *op.outputs]
-    names = names if len(names) == len(tensors) else names[:1] * len(tensors)
-    large = {name for name, x in zip(names, tensors) if (x.shape.num_elements() or 0) > 1000}
-    return large & set(found[0].host_memory_arg) if found else large
-
-
 @each(REGULAR + IRREGULAR)
-def test_a_tensorflow_graph_for_a_gpu_keeps_large_tensors_on_it(case, monkeypatch):
+def test_a_tensorflow_graph_for_a_gpu_keeps_large_tensors_on_it(case):
     # The indices that a caller asks for are int32, which TensorFlow keeps on the host.
     options = {name: value for name, value in case.options.items() if name != "return_indices"}
-    pool = Case(case.op, X, options)
 
-    def on_host():
+    def on_host(pool):
         x = tf.TensorSpec((64, *X.shape[1:]))
         graph = GRAPH.compiled(with_gradient(GRAPH, pool)).get_concrete_function(x).graph
-        plumbing = ("Const", "Placeholder", "Identity", "IdentityN", "If", "StatelessIf")
+        plumbing = ("Const", "Placeholder", "Identity", "IdentityN")
         return {
             op.type
             for op in graph.get_operations()
-            if op.type not in plumbing and in_host_memory(op)
+            if op.type not in plumbing
+            for x, is_there in zip([*op.inputs, *op.outputs], tensorflow_graph.on_host(op))
+            if is_there and (x.shape.num_elements() or 0) > 1000
         }
 
-    if case is IRREGULAR[0]:  # the search finds int32 indices where they are used
-        assert "AddV2" in on_host()
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["GPU"] * (kind == "GPU"))
-    assert on_host() == set()
-    check(case, GRAPH)
+    if case is IRREGULAR[1]:  # the search finds int32 indices where they are used
+        assert "AddV2" in on_host(case)
+    with tensorflow_graph.as_on_a_gpu():
+        assert on_host(Case(case.op, X, options)) == set()
+        check(case, GRAPH)

@@ -10,7 +10,7 @@ from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.geometry import adaptive, sliding
+from keras_pooling.ops.geometry import adaptive, fractional, sliding
 from keras_pooling.ops.routing import Work, route
 
 
@@ -30,6 +30,9 @@ IN_2D = Work(
     "float32", Primitive.MAX, Windows(1, sliding.axes(HOST, sliding.rules(2, 2, 2), (8, 8)))
 )
 ADAPTIVE = Work("float32", Primitive.MAX, Windows(1, (adaptive.axis(HOST, 8, 3),)))
+GLOBAL = Work("float32", Primitive.MAX, Windows(1, (adaptive.axis(HOST, 10**6, 1),)))
+EVEN = fractional.even(HOST, fractional.target(1, 1.5, None, None), (8,), False)
+FRACTIONAL = Work("float32", Primitive.MAX, Windows(1, EVEN.axes))
 JAX, TF, TORCH = Context("JAX"), Context("TensorFlow"), Context("torch")
 TRACER = JAX._replace(mode=Mode.COMPILED, provisional=True)
 LOOP, GRAPH = TF._replace(mode=Mode.COMPILED), TF._replace(mode=Mode.EXPORTABLE)
@@ -40,7 +43,25 @@ COMPILE = TORCH._replace(mode=Mode.COMPILED, compiler="torch.compile")
 # when that device's kernels are asked for by name. "-" is a refusal, and "later" is JAX's deferral.
 DOCUMENTED = {
     "NumPy or CuPy array": ([(Context("NumPy"), MAX)], "numba cuda numba cuda"),
-    "torch tensor": ([(TORCH, MAX), (TORCH, SMALL_MAX)], "numba cuda numba cuda"),
+    "torch tensor, where torch has an op for the windows": (
+        [
+            *((TORCH, given) for given in (MAX, SMALL_MAX, IN_2D, ADAPTIVE, GLOBAL)),
+            (TORCH, work(Primitive.SUM, 3, 2, dtype="bfloat16")),
+            (TORCH._replace(deterministic=True, wants_gradient=True), IN_2D),
+        ],
+        "numba portable numba cuda",
+    ),
+    "Any other torch tensor": (
+        [
+            (TORCH, FRACTIONAL),
+            (TORCH, work(Primitive.ARGMAX, 2)),
+            (TORCH, work(Primitive.MAX, 2, dtype="int8")),
+            (TORCH, MAX._replace(windows=MAX.windows._replace(smallest=True))),
+            (TORCH, MAX._replace(windows=MAX.windows._replace(skip_nans=True))),
+            (TORCH._replace(deterministic=True, wants_gradient=True), ADAPTIVE),
+        ],
+        "numba cuda numba cuda",
+    ),
     "torch under `torch.compile`": (
         [
             (COMPILE, MAX),
@@ -63,11 +84,11 @@ DOCUMENTED = {
     ),
     "JAX array, eager or under `jit`": (
         [(JAX, MAX), (BEHIND, SMALL_MAX), (BEHIND._replace(convolution_channels=16), IN_2D)],
-        "numba cuda numba cuda",
+        "numba portable numba cuda",
     ),
     "The same, where XLA fuses it with a convolution": (
         [(BEHIND, IN_2D), (BEHIND, IN_2D._replace(primitive=Primitive.SUM))],
-        "portable cuda numba cuda",
+        "portable portable numba cuda",
     ),
     "JAX program that is sharded": (
         [(JAX._replace(distributed=True), MAX)],

@@ -99,6 +99,11 @@ def test_torch_gradcheck(case, engine):
     x = torch.tensor(X, requires_grad=True)
     options = {"check_batched_grad": True, "fast_mode": True}
     assert torch.autograd.gradcheck(pool, x, check_forward_ad=True, **options)
+    if engine == "portable" and case.op in ("max_pool", "adaptive_max_pool"):
+        # torch's own op takes batched gradients of the second order in one memory format alone.
+        assert torch.autograd.gradgradcheck(pool, x, check_fwd_over_rev=True, fast_mode=True)
+        case = Case(case.op, X, {**case.options, "data_format": "channels_first"})
+        x = torch.tensor(np.moveaxis(X, 3, 1).copy(), requires_grad=True)
     assert torch.autograd.gradgradcheck(pool, x, check_fwd_over_rev=True, **options)
 
 

@@ -42,6 +42,11 @@ class Arrays(Protocol):
     dynamic_sizes: bool
     """Whether an array's values can decide the size of another."""
 
+    @property
+    def prefers_own_maxima(self) -> bool:
+        """Whether `max` and `maximum` beat selects. Under XLA they do only on an accelerator."""
+        return False
+
     def shape(self, x: Array) -> tuple[Size, ...]: ...
 
     def dtype(self, x: Array) -> str: ...
@@ -91,6 +96,10 @@ class Arrays(Protocol):
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
         """Converts a NumPy array, a number or one of this namespace's arrays to this namespace."""
+
+    def imported(self, x: Array, dtype: str | None = None) -> Array:
+        """As `asarray`, for the caller's data, which is not worth keeping on a device."""
+        return self.asarray(x, dtype)
 
     def cast(self, x: Array, dtype: str) -> Array: ...
 
@@ -150,7 +159,8 @@ class Arrays(Protocol):
 
     def log(self, x: Array) -> Array: ...
 
-    def mean(self, x: Array, axes: Sequence[int]) -> Array: ...
+    def mean(self, x: Array, axes: Sequence[int]) -> Array:
+        """The mean of floats, in their type. It sums in at least 32 bits, and does not drift."""
 
     def sum(self, x: Array, axis: int) -> Array: ...
 
@@ -206,8 +216,11 @@ class Arrays(Protocol):
         return total
 
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
-        """`x + term()`, for a term that is 0 unless a flag is set, and may then be skipped."""
-        known = self.host(flags, wait=True)
+        """`x + term()`, for a term that is 0 unless a flag is set, and may then be skipped.
+
+        Only the CPU skips it, since a branch waits for a GPU.
+        """
+        known = self.host(flags)
         return x + term() if known is None or known.any() else x
 
     def fused(self, function: Callable[..., Array], options: Any, *arrays: Array) -> Array:

@@ -34,6 +34,8 @@ class Context(NamedTuple):
     training: bool = False
     """Whether a layer makes the call with `training=True`. Only TensorFlow records this."""
     wants_gradient: bool = False
+    deterministic: bool = False
+    """Whether torch has been told to refuse GPU ops whose results may differ from run to run."""
     transformed: bool = False
     """Whether a `torch.func` transform or torch's forward mode is differentiating or mapping."""
     holds_values: bool = True

@@ -122,7 +122,8 @@ class NumPyLike(Arrays):
         return self.module.log(x)
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
-        return x.mean(tuple(axes))
+        # NumPy adds pairwise only along the last axis.
+        return self.cast(x.mean(tuple(axes), dtype="float64"), self.dtype(x))
 
     def sum(self, x: Array, axis: int) -> Array:
         if self.dtype(x) == "float32":  # NumPy adds pairwise only along the last axis

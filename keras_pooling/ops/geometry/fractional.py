@@ -152,8 +152,9 @@ def drawn(
         batch = math.prod(leading[1:], start=leading[0])
         ip = namespace(xp, seeds) if type(batch) is int else xp
         numbers = ip.arange(batch) // math.prod(leading[1:]) if leading[1:] else ip.arange(batch)
-        seeds, numbers = ip.asarray(seeds), ip.cast(numbers, "int32")
+        seeds, numbers = (ip.asarray(part, ip.small_index_dtype()) for part in (seeds, numbers))
         seeds = ip.stack([*(ip.broadcast(seeds[i], (batch,)) for i in range(2)), numbers], 1)
+        seeds = ip.cast(seeds, "int32")
     return Regions(axes, (seeds,), draw)
 
 
@@ -171,7 +172,7 @@ class Even:
 def even_edges(xp: Arrays, n: Size, m: Size) -> Array:
     """They are NumPy arrays if both sizes are known, so that their products have 64 bits."""
     ip = HOST if type(n) is int and type(m) is int else xp
-    return ip.cast((ip.arange(m + 1) * (2 * n) + m) // (2 * m), "int32")
+    return (ip.arange(m + 1) * (2 * n) + m) // (2 * m)
 
 
 def even(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:

@@ -79,7 +79,7 @@ def taps(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: int) -> tupl
     cells = xp.where(weights > 0, cells, last)
     sharing = xp.cast(cells >= last, dtype)
     shared = xp.expand_dims(xp.sum(weights * sharing, 3) / xp.sum(sharing, 3), 3)
-    return xp.cast(cells, "int32"), xp.where(cells >= last, shared, weights)
+    return xp.cast(cells, xp.small_index_dtype()), xp.where(cells >= last, shared, weights)
 
 
 def matrix(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: Any) -> Array:

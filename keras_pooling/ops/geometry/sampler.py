@@ -46,9 +46,27 @@ def _stream(xp: Arrays, seed: Array, draw: Array, sample: Array | None = None) -
     return key if sample is None else _scramble(xp, _word(xp, sample) + FIRST_SAMPLE, key)
 
 
-def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: bool) -> Array:
-    """The `m + 1` edges of `m` windows over `n` cells, for each key."""
-    key = _scramble(xp, _word(xp, axis), key)
+def _random_words(
+    xp: Arrays, key: Array, output_sizes: tuple[Size, ...], pseudo_random: bool
+) -> list[Array]:
+    """For each axis, one word for its phase or one for each window's rank.
+
+    The axes are scrambled together, since on a GPU each op is a launch.
+    """
+    rank = len(output_sizes)
+    keys = _scramble(xp, xp.asarray(HOST.arange(rank), xp.word), key)
+    last = len(keys.shape) - 1
+    if pseudo_random:
+        words = _scramble(xp, keys, keys)
+        return [xp.slice(words, last, a, 1) for a in range(rank)]
+    known = all(type(m) is int for m in output_sizes)
+    numbers = HOST.arange(max(output_sizes)) if known else xp.arange(sum(output_sizes))
+    words = _scramble(xp, xp.asarray(numbers, xp.word), xp.expand_dims(keys, last + 1))
+    return [xp.slice(words[..., a, :], last, 0, m) for a, m in enumerate(output_sizes)]
+
+
+def _edges(xp: Arrays, words: Array, n: Size, m: Size, pseudo_random: bool) -> Array:
+    """The `m + 1` edges of `m` windows over `n` cells, for each row of `words`."""
     narrow, longer = n // m, n % m
     ip = HOST if type(m) is int and type(n) is int else xp
     i = ip.arange(m + 1)
@@ -60,17 +78,16 @@ def _edges(xp: Arrays, key: Array, axis: int, n: Size, m: Size, pseudo_random: b
         # With a = n / m, ceil(a * (i + u)) - 1 is (n * i + w) // m for w = ceil(n * u) - 1, and
         # u's range makes w uniform on the integers below `choices`.
         choices = ip.minimum(ip.asarray(2 * m - longer, ip.index), m + longer)
-        w = _scramble(xp, key, key) % word(choices)
+        w = words % word(choices)
         inner = word(narrow * i + longer * i // m) + (word(longer * i % m) + w) // word(m)
         drawn = xp.minimum(inner * word(ip.minimum(i, 1)), word(n))
     else:
-        # The windows with the lowest ranks are the wide ones. A permutation gives no equal ranks.
-        ranks = _scramble(xp, word(i[:-1]), key)
-        threshold = xp.kth_smallest(ranks, ip.reshape(ip.asarray(longer, ip.index), (1,)))
-        wide_so_far = xp.cumsum(xp.cast(ranks < threshold, "int32"))
-        before = xp.take(wide_so_far, ip.maximum(i - 1, 0), len(ranks.shape) - 1)
+        # The windows with the lowest words are the wide ones. A permutation gives no equal words.
+        threshold = xp.kth_smallest(words, ip.reshape(ip.asarray(longer, ip.index), (1,)))
+        wide_so_far = xp.cumsum(xp.cast(words < threshold, xp.small_index_dtype()))
+        before = xp.take(wide_so_far, ip.maximum(i - 1, 0), len(words.shape) - 1)
         drawn = word(narrow * i) + word(before) * word(ip.minimum(i, 1))
-    return xp.cast(drawn, "int32")
+    return xp.cast(drawn, xp.small_index_dtype())
 
 
 def draw(
@@ -84,8 +101,5 @@ def draw(
 
     Each part is a number or a column. Columns give one row of edges for each entry.
     """
-    key = _stream(xp, *seed)
-    return tuple(
-        _edges(xp, key, axis, n, m, pseudo_random)
-        for axis, (n, m) in enumerate(zip(sizes, output_sizes))
-    )
+    words = _random_words(xp, _stream(xp, *seed), output_sizes, pseudo_random)
+    return tuple(_edges(xp, *axis, pseudo_random) for axis in zip(words, sizes, output_sizes))

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.geometry.adaptive import Adaptive
 from keras_pooling.ops.geometry.blur import MirroredPairs
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.unpooling import Unpooling
 
 # Those ops visit every cell of a window, padding included, so larger windows are left to ours.
 _WIDEST_AT_AN_UNKNOWN_SIZE = 256
-_MOST_CELLS = 4096
+MOST_CELLS = 4096
 
 
 class StockAxis(NamedTuple):
@@ -23,31 +24,53 @@ class StockAxis(NamedTuple):
     after: int
 
 
-def _ordinary(windows: Windows) -> list[Sliding] | None:
-    """The rules, if all are undilated and small enough for an op that visits every cell."""
+def _ordinary(windows: Windows, dilated: bool = False) -> list[Sliding] | None:
+    """The rules, if all are small enough for an op that visits every cell."""
     found = []
     for axis in windows.axes:
         rule = axis.rule
-        if not isinstance(rule, Sliding) or rule.dilation > 1:
+        if not isinstance(rule, Sliding) or (rule.dilation > 1 and not dilated):
             return None
         widest = 2 * axis.input_size + 1 if axis.static else _WIDEST_AT_AN_UNKNOWN_SIZE
-        if max(rule.window_size, rule.stride) > widest:
+        if max(rule.dilated_size, rule.stride) > widest:
             return None
         found.append(rule)
-    return found if math.prod(rule.window_size for rule in found) <= _MOST_CELLS else None
+    return found if math.prod(rule.window_size for rule in found) <= MOST_CELLS else None
 
 
-def explicit(windows: Windows) -> list[StockAxis] | None:
-    """The windows with explicit padding, the ceil-mode overhang included."""
-    found = _ordinary(windows)
+def explicit(windows: Windows, dilated: bool = False) -> list[StockAxis] | None:
+    """The windows with explicit padding, the ceil-mode overhang included.
+
+    `dilated` says whether the op takes a dilation.
+    """
+    found = _ordinary(windows, dilated)
     if found is None or not all(axis.static for axis in windows.axes):
         return None
     made = []
     for rule, axis in zip(found, windows.axes):
         before, _ = rule.padding(HOST, axis.input_size, axis.output_size)
-        after = (axis.output_size - 1) * rule.stride + rule.window_size - before - axis.input_size
+        after = (axis.output_size - 1) * rule.stride + rule.dilated_size - before - axis.input_size
         made.append(StockAxis(rule.window_size, rule.stride, before, max(after, 0)))
     return made
+
+
+def without_padding(windows: Windows) -> Windows:
+    """The same windows over an input that has been given the padding of `explicit`."""
+    axes = (
+        axis._replace(
+            rule=Sliding(size, stride),
+            input_size=before + axis.input_size + after,
+            window_size=size,
+        )
+        for axis, (size, stride, before, after) in zip(windows.axes, explicit(windows) or ())
+    )
+    return windows._replace(axes=tuple(axes))
+
+
+def is_global(windows: Windows) -> bool:
+    """Whether they are the one window of a global pooling."""
+    sizes = [axis.output_size if isinstance(axis.rule, Adaptive) else None for axis in windows.axes]
+    return all(type(size) is int and size == 1 for size in sizes)
 
 
 def named_padding(windows: Windows) -> str | None:

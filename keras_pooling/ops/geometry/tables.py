@@ -25,12 +25,24 @@ def tables_of(xp: Arrays, windows: Windows, runtime_tables: Sequence[Array]) -> 
     ]
 
 
+def drawn_ahead(
+    xp: Arrays, windows: Windows, runtime_tables: Sequence[Array]
+) -> tuple[Windows, Sequence[Array]]:
+    """Puts tables for stock ops in the place of a seed, so that no backward pass draws again."""
+    if not windows.draw:
+        return windows, runtime_tables
+    tables = tables_of(xp, windows, runtime_tables)
+    drawn = [namespace(xp, start).stack([start, count], -2) for start, count, _ in tables]
+    return windows._replace(draw=None), drawn
+
+
 def edges_of(
     xp: Arrays, seeds: Array, sizes: tuple[Size, ...], output_sizes: tuple[Size, ...], pseudo: bool
 ) -> tuple[Array, ...]:
     """Each axis's drawn edges: NumPy arrays if nothing that they depend on is traced."""
     known = isinstance(seeds, np.ndarray) and all(type(n) is int for n in (*sizes, *output_sizes))
-    parts = range(seeds.shape[-1])
+    parts, ip = range(seeds.shape[-1]), namespace(xp, seeds)
+    seeds = ip.cast(seeds, ip.small_index_dtype())
     seed = tuple(seeds[i] if len(seeds.shape) == 1 else seeds[:, i : i + 1] for i in parts)
     return sampler.draw(HOST if known else xp, seed, sizes, output_sizes, pseudo)
 
@@ -38,8 +50,8 @@ def edges_of(
 def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
     """The table of the windows between edges. Each also holds `shared` cells of the next."""
     ip = namespace(xp, edges)
-    edges = ip.asarray(edges, "int32")
-    start, last = edges[..., :-1], ip.asarray(size - 1, "int32")
+    edges = ip.asarray(edges, ip.small_index_dtype())
+    start, last = edges[..., :-1], ip.asarray(size - 1, ip.small_index_dtype())
     count = ip.minimum(edges[..., 1:] + (shared - 1), last) - start + 1
     return Table(start, count, count)
 

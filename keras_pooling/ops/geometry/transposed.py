@@ -50,8 +50,9 @@ def transposed_table(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table,
         transposed_axis = Axis(rule, axis.output_size, axis.input_size, window_size, axis.period)
         start, count, _ = rule.table(xp, axis.output_size, axis.input_size)
     else:
-        cells = ip.cast(ip.arange(axis.input_size), "int32")
-        first, stop = (ip.cast(row, "int32") for row in (table.start, table.start + table.count))
+        dtype = ip.small_index_dtype()
+        cells = ip.cast(ip.arange(axis.input_size), dtype)
+        first, stop = (ip.cast(row, dtype) for row in (table.start, table.start + table.count))
         ended = ip.rank_in(stop, cells)
         start = ip.minimum(ended, ip.asarray(axis.output_size - 1, ip.dtype(ended)))
         transposed_axis, count = axis.transposed(), ip.rank_in(first, cells) - ended

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
-from keras_pooling.ops.core.context import Context
+from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.geometry.tables import along
 
@@ -25,6 +25,11 @@ def _available(dtype: str) -> np.dtype:
 
 class JaxArrays(NumPyLike):
     word = "uint32"
+
+    @property
+    def prefers_own_maxima(self) -> bool:
+        context = self.context  # an export may run on any device
+        return context.device != "cpu" and context.mode is Mode.COMPILED and not context.provisional
 
     def tracing(self) -> bool:
         # Under `grad` and `vmap` alone, an op on constants is evaluated; under `jit` it is staged.
@@ -64,6 +69,9 @@ class JaxArrays(NumPyLike):
 
     def constant(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
+
+    def mean(self, x: Array, axes: Sequence[int]) -> Array:
+        return self.cast(self.ordered(x).mean(tuple(axes)), self.dtype(x))
 
     def sum(self, x: Array, axis: int) -> Array:
         return x.sum(axis)
@@ -151,7 +159,7 @@ class JaxArrays(NumPyLike):
         return jax.lax.scan(lambda total, number: (total + term(number), None), zeros, numbers)[0]
 
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
-        if self.context.for_onnx:
+        if self.context.for_onnx or self.context.device != "cpu":
             return x + term()
         return jax.lax.cond(flags.any(), lambda: x + term(), lambda: x)
 

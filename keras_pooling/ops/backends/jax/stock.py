@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from keras_pooling.ops.backends.jax import maxima
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
@@ -33,21 +34,26 @@ def run(
         if primitive is Primitive.NORM_TANGENT:
             return [jax.jvp(norms, (x,), (linear,))[1]]
         return list(jax.vjp(norms, x)[1](linear))
+    if portable.finds_minima(primitive, windows):
+        return portable.minima(run, xp, primitive, windows, operands, runtime_tables)
+    x = operands[0]
+    selects = primitive in (Primitive.MAX, Primitive.ARGMAX) and xp.dtype(x) in dtypes.FLOATS
+    if (
+        selects
+        and xp.prefers_own_maxima
+        and (made := maxima.run(xp, primitive, windows, x, runtime_tables))
+    ):
+        return made
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
     if primitive is Primitive.SUM and stock_windows.explicit(windows):
-        return [_average(xp, operands[0], windows)]
+        return [_average(xp, x, windows)]
     return portable.run(xp, primitive, windows, operands, runtime_tables)
 
 
 def reduced(x: Array, windows: Windows, merge: Callable[..., Array]) -> Array:
     """`reduce_window` with `lax.add` or `lax.max`, for windows that it takes."""
-    others = [stock_windows.StockAxis(1, 1, 0, 0)] * x.ndim
-    sizes, strides, before, after = zip(
-        *windows.shape(others, stock_windows.explicit(windows) or ())
-    )
-    start = 0.0 if merge is jax.lax.add else -math.inf
-    return jax.lax.reduce_window(x, start, merge, sizes, strides, tuple(zip(before, after)))
+    return maxima.reduce_windows(x, 0.0 if merge is jax.lax.add else -math.inf, merge, windows)
 
 
 def _average(xp: Arrays, x: Array, windows: Windows) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import buffers, stock, unstable
+from keras_pooling.ops.backends.tensorflow import buffers, stock, tapes, unstable
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -27,7 +27,7 @@ def apply(
         winners.extend(found)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            dy = stock.shaped(dy, y.shape)
+            dy = tapes.shaped(dy, y.shape)
             if engine == "cuda":  # a gradient may arrive on the CPU
                 with tf.device(y.backing_device):
                     dy = tf.identity(dy)
@@ -49,7 +49,7 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
         return stock.run(stock.for_gradients(), Primitive.NORM, windows, [x], ())[0]
 
     def gradient_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        return stock.pulled_back(formula, [x], dy)[0]
+        return tapes.pulled_back(formula, [x], dy)[0]
 
     @tf.custom_gradient
     def pool(x: tf.Tensor) -> Any:
@@ -58,14 +58,14 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
         @tf.custom_gradient
         def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> Any:
             def second_derivative(direction: tf.Tensor) -> Any:
-                return stock.pulled_back(gradient_by_formula, [x, dy], direction)
+                return tapes.pulled_back(gradient_by_formula, [x, dy], direction)
 
             return buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (y, x))[
                 0
             ], second_derivative
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            dy = stock.shaped(dy, y.shape)
+            dy = tapes.shaped(dy, y.shape)
             return kernel_gradient(outer, dy)
 
         return y, gradient

@@ -49,6 +49,10 @@ class TensorFlowArrays(NumPyLike):
         return self.context.compiler == "XLA"
 
     @property
+    def prefers_own_maxima(self) -> bool:
+        return self.context.sees_accelerator or not self.under_xla
+
+    @property
     def _may_be_converted(self) -> bool:
         """Whether the graph may reach the converter of LiteRT or ONNX."""
         context = self.context
@@ -141,6 +145,8 @@ class TensorFlowArrays(NumPyLike):
         return tf.math.log(x)
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
+        if x.dtype.name in dtypes.HALVES:
+            return self._mean_of_halves(x, axes)
         if math.prod(x.shape[axis] or 1 for axis in axes) <= LONGEST_FLOAT32_SUM:
             return tf.reduce_mean(x, axes)
         for done, axis in enumerate(axes):
@@ -151,6 +157,22 @@ class TensorFlowArrays(NumPyLike):
                 else self.mean(x, [axis - done])
             )
         return x
+
+    def _mean_of_halves(self, x: Array, axes: Sequence[int]) -> Array:
+        """TensorFlow's own gradient would spread the mean's in float32, and only then narrow it."""
+
+        @tf.custom_gradient
+        def mean(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+            def gradient(dy: Array) -> Array:
+                shape = self.shape(x)
+                cells = self.asarray(math.prod(shape[axis] for axis in axes), "float32")
+                share = tf.cast(tf.cast(tf.convert_to_tensor(dy), tf.float32) / cells, x.dtype)
+                kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
+                return self.broadcast(self.reshape(share, kept), shape)
+
+            return tf.cast(self.mean(tf.cast(x, tf.float32), axes), x.dtype), gradient
+
+        return mean(x)
 
     def sum(self, x: Array, axis: int) -> Array:
         length = x.shape[axis] or 0
@@ -179,7 +201,7 @@ class TensorFlowArrays(NumPyLike):
         return high + super().kth_smallest(tf.minimum(tf.maximum(x - high, 0), 2**16), k)
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
-        cells = self.asarray(cells, "int32")
+        cells = self.asarray(cells, self.small_index_dtype())
         return tf.gather(x, cells, axis=axis, batch_dims=cells.shape.rank - 1)
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
@@ -206,7 +228,8 @@ class TensorFlowArrays(NumPyLike):
     def rank_in(self, ordered: Array, values: Array) -> Array:
         *rows, _ = self.shape(ordered)
         shape = (*rows, *self.shape(values))
-        return with_shape(tf.searchsorted(ordered, self.broadcast(values, shape), "right"), shape)
+        ranks = tf.searchsorted(ordered, self.broadcast(values, shape), "right", ordered.dtype)
+        return with_shape(ranks, shape)
 
     def _flat(self, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(cells)
@@ -249,5 +272,7 @@ class TensorFlowArrays(NumPyLike):
         return total
 
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
+        if self.context.sees_accelerator:
+            return x + tf.stop_gradient(term())
         skipped = tf.cond(tf.reduce_any(flags), term, lambda: tf.zeros_like(x))
         return x + with_shape(tf.stop_gradient(skipped), x.shape)

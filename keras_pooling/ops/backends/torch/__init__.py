@@ -1,5 +1,6 @@
 """torch. The kernels work on a tensor's own memory, under one `autograd.Function`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.geometry import tables
 
 
 def adopt(x: Any) -> torch.Tensor:
@@ -31,20 +33,31 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    call, x = derivatives.Call(xp, route.engine, primitive, windows), operands[0]
-    if route.engine == "portable" and not _attaches_gradient(call, x):
-        return stock.run(xp, primitive, windows, operands, runtime_tables)
+    x = operands[0]
+    if route.engine == "portable":
+        if xp.context.mode is Mode.EAGER:
+            windows, runtime_tables = tables.drawn_ahead(xp, windows, runtime_tables)
+            if pool := stock.on_own_op(xp, primitive, windows, x, runtime_tables):
+                return [pool(x)] if runtime_tables else call_cache.recorded(lambda x: [pool(x)], x)
+        if not _attaches_gradient(xp, primitive, windows, x, runtime_tables):
+            return stock.run(xp, primitive, windows, operands, runtime_tables)
+    call = derivatives.Call(xp, route.engine, primitive, windows)
     if primitive is Primitive.NORM:
         return [derivatives.norms(call, x)]
-    made = derivatives.apply(call, *operands, *runtime_tables)
-    if len(operands) == 1 and not runtime_tables:
-        call_cache.record(call, x, made)
-    return made
+    if len(operands) > 1 or runtime_tables:
+        return derivatives.apply(call, *operands, *runtime_tables)
+    return call_cache.recorded(functools.partial(derivatives.apply, call), x)
 
 
-def _attaches_gradient(call: derivatives.Call, x: torch.Tensor) -> bool:
+def _attaches_gradient(
+    xp: TorchArrays,
+    primitive: Primitive,
+    windows: Windows,
+    x: torch.Tensor,
+    runtime_tables: Sequence[Array],
+) -> bool:
     """Whether stock ops get our gradient, because torch's own would scatter."""
-    context = call.xp.context
-    allowed = not context.obstacle and context.mode is not Mode.EXPORTABLE
-    plain = call.primitive.is_norm or portable.has_plain_gradient(call.xp, call.windows)
-    return x.requires_grad and allowed and not plain
+    if not x.requires_grad or xp.context.obstacle or xp.context.mode is Mode.EXPORTABLE:
+        return False
+    plain = primitive.is_norm or portable.has_plain_gradient(xp, windows)
+    return not (plain or stock.on_own_op(xp, primitive, windows, x, runtime_tables))

@@ -1,4 +1,4 @@
-"""Remembers which kernel calls a layer's op came down to, and repeats them for a like input.
+"""Remembers which calls of kernels or of torch's ops a layer's op came down to, and repeats them.
 
 In a small eager model, reading the arguments and routing cost more than the pooling, because each
 convolution in between pushes Python's code out of the processor's caches.
@@ -13,29 +13,34 @@ from typing import Any, NamedTuple
 import torch
 
 from keras_pooling.ops import routing
-from keras_pooling.ops.backends.torch import context, derivatives
+from keras_pooling.ops.backends.torch import context
 from keras_pooling.ops.core.context import Mode
 
 _MOST_KNOWN = 1024
 
+Call = Callable[[torch.Tensor], Sequence[torch.Tensor]]
+
 
 class Step(NamedTuple):
-    """A run of a kernel on one tensor."""
+    """A run of a primitive on one tensor."""
 
-    call: derivatives.Call
+    call: Call
     x: torch.Tensor
     made: Sequence[torch.Tensor]
 
 
 _steps: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
 """The steps that have run so far, during the first call of a kind."""
-_known: dict[tuple[Any, ...], list[derivatives.Call]] = {}
+_known: dict[tuple[Any, ...], list[Call]] = {}
 """The calls that an op comes down to; none if it does more than those."""
 
 
-def record(call: derivatives.Call, x: torch.Tensor, made: Sequence[torch.Tensor]) -> None:
-    if (steps := _steps.get()) is not None and call.engine != "portable":
+def recorded(call: Call, x: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Returns `call(x)`. The call must hold no tensor, and serve any that is like `x`."""
+    made = call(x)
+    if (steps := _steps.get()) is not None:
         steps.append(Step(call, x, made))
+    return made
 
 
 def bound(op: Callable[..., Any], **arguments: Any) -> Callable[[Any], Any]:
@@ -59,9 +64,9 @@ def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any) -> Any:
     if not calls:
         return op(x, **arguments)
     for call in calls:
-        made = derivatives.apply(call, x)
+        made = call(x)
         x = made[0]
-    return tuple(made) if call.windows.indexed else x
+    return tuple(made) if len(made) > 1 else x
 
 
 def _learn(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> Any:

@@ -37,13 +37,14 @@ def of_call(x: torch.Tensor | None) -> Context:
     transformed = bool(obstacle) or is_transformed(x)
     holds_values = not x.is_meta and (bool(obstacle) or not unstable.is_batched_gradient(x))
     compiler = _compiler()
+    facts = x.device, x.requires_grad, torch.are_deterministic_algorithms_enabled(), transformed
     if not (compiler or (not obstacle and unstable.recording())):
         if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             obstacle = obstacle or "it has no memory of its own"
-        return _eager(x.device, x.requires_grad, transformed, holds_values, obstacle)
+        return _eager(*facts, holds_values, obstacle)
     stays = compiler == "torch.compile" and _under_dynamo.get() and unstable.is_plain_tensor(x)
     stays = stays and not transformed
-    return _eager(x.device, x.requires_grad, transformed, holds_values, obstacle)._replace(
+    return _eager(*facts, holds_values, obstacle)._replace(
         mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
         compiler=compiler,
         for_onnx=not stays and torch.onnx.is_in_onnx_export(),
@@ -62,6 +63,7 @@ def _compiler() -> Any:
 def _eager(
     device: torch.device,
     wants_gradient: bool,
+    deterministic: bool,
     transformed: bool,
     holds_values: bool,
     obstacle: str | None,
@@ -71,6 +73,7 @@ def _eager(
         "ROCm" if device.type == "cuda" and torch.version.hip else device.type,
         gpus=(device.index,) if device.type == "cuda" else (),
         wants_gradient=wants_gradient,
+        deterministic=deterministic,
         transformed=transformed,
         holds_values=holds_values,
         obstacle=obstacle,

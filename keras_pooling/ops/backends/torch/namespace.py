@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import context, sparse
+from keras_pooling.ops.backends.torch import constants, context, sparse
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context
@@ -48,7 +48,7 @@ class TorchArrays(NumPyLike):
         return name_of(x.dtype)
 
     def random_seed(self) -> Array:
-        return torch.randint(2**31, (2,), device=self.device if self.tracing() else "cpu")
+        return torch.randint(2**31, (2,), device=self.device)
 
     def records(self, x: Array) -> bool:
         return x.requires_grad and torch.is_grad_enabled()
@@ -58,7 +58,8 @@ class TorchArrays(NumPyLike):
         return not self.jit_tracing and (static or self.context.compiler != "torch.export")
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
-        if self.tracing() or self.context.transformed or x.is_meta or not (wait or x.is_cpu):
+        on_host = self.context.device == "cpu"
+        if self.tracing() or self.context.transformed or x.is_meta or not (wait or on_host):
             return None
         return to_numpy(x.cpu())
 
@@ -77,6 +78,12 @@ class TorchArrays(NumPyLike):
         return value if isinstance(value, torch.SymInt) else None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
+        keeps = self.context.device != "cpu" and not (self.tracing() or self.context.transformed)
+        if keeps and not isinstance(x, torch.Tensor):
+            return constants.on_device(np.asarray(x), dtype, self.device)
+        return self.imported(x, dtype)
+
+    def imported(self, x: Any, dtype: str | None = None) -> Array:
         if isinstance(x, torch.SymInt):
             x = torch.full((), x, dtype=torch.int64, device=self.device)
         elif not isinstance(x, torch.Tensor):
@@ -140,6 +147,11 @@ class TorchArrays(NumPyLike):
 
     def multiply_add(self, x: Array, factor: Array, term: Array) -> Array:
         return torch.addcmul(term, x, factor)
+
+    def mean(self, x: Array, axes: Sequence[int]) -> Array:
+        if self.context.device == "cuda" and not self.tracing():  # its kernel sums in float32
+            return x.mean(tuple(axes))
+        return self.cast(self.ordered(x).mean(tuple(axes)), self.dtype(x))
 
     def sum(self, x: Array, axis: int) -> Array:
         return x.sum(axis)
@@ -206,7 +218,7 @@ class TorchArrays(NumPyLike):
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         plain = not (self.tracing() or self.context.transformed) and self.context.holds_values
         if plain and rows.numel() and cells.numel():
-            return sparse.weighted_rows(rows, cells, weights)
+            return sparse.weighted_rows(rows, cells, weights, self.context.device == "cpu")
         return super().weighted_rows(rows, cells, weights)
 
 

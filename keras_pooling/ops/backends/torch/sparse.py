@@ -34,10 +34,19 @@ class Product(torch.autograd.Function):
         return dx, None, None, None, None
 
 
-def weighted_rows(rows: torch.Tensor, cells: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def weighted_rows(
+    rows: torch.Tensor, cells: torch.Tensor, weights: torch.Tensor, on_host: bool
+) -> torch.Tensor:
+    """Results with no weight are left out on the host. Counting them would wait for a GPU."""
     (batch, count, taps), (_, size, channels) = cells.shape, rows.shape
     sources = cells + torch.arange(batch, device=cells.device)[:, None, None] * size
-    (targets,) = weights[:, :, 0].flatten().nonzero(as_tuple=True)
-    sources, weights = (a.flatten(0, 1).index_select(0, targets) for a in (sources, weights))
+    weighted = weights[:, :, :1] > 0
+    sources, weights = sources.flatten(0, 1), weights.flatten(0, 1)
+    if on_host:
+        (targets,) = weighted.flatten().nonzero(as_tuple=True)
+        sources, weights = sources.index_select(0, targets), weights.index_select(0, targets)
+    else:
+        targets = torch.arange(batch * count, device=cells.device)
     matrix = sources.flatten(), targets.repeat_interleave(taps), weights.flatten()
-    return Product.apply(rows.flatten(0, 1), *matrix, batch * count).view(batch, count, channels)
+    y = Product.apply(rows.flatten(0, 1), *matrix, batch * count).view(batch, count, channels)
+    return y if on_host else torch.where(weighted, y, 0)

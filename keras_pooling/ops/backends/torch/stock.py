@@ -1,6 +1,8 @@
-"""The `portable` engine on torch, with torch's own pooling ops where they are right."""
+"""The `portable` engine on torch: torch's own pooling ops, with their own gradients."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,12 +10,18 @@ from torch.nn import functional
 
 from keras_pooling.ops.backends.torch.namespace import TorchArrays, pinned
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry import grids, stock_windows
+from keras_pooling.ops.engines.portable import gathers
+from keras_pooling.ops.engines.portable.slices import UNROLLED
+from keras_pooling.ops.geometry import grids, stock_windows, torch_windows
+from keras_pooling.ops.geometry.tables import tables_of
+from keras_pooling.ops.geometry.torch_windows import TorchOp
+
+Pool = Callable[[torch.Tensor], torch.Tensor]
 
 
 def run(
@@ -23,71 +31,94 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[torch.Tensor]:
-    if portable.finds_minima(primitive, windows):
-        return portable.minima(run, xp, primitive, windows, operands, runtime_tables)
-    x, y = operands[0], None
-    dtype = xp.dtype(x)
+    x = operands[0]
     if xp.jit_tracing and not stock_windows.fits_any_size(windows):
         x = pinned(x)
-        operands = (x, *operands[1:])
+    if pool := on_own_op(xp, primitive, windows, x, runtime_tables):
+        return [pool(x)]
     if primitive in (Primitive.MAX, Primitive.SUM):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
-    if primitive is Primitive.SUM:
-        dtype = dtypes.averaged(dtype)
-        y = _average(xp, xp.cast(x, dtypes.widened(dtype)), windows)
-    elif primitive is Primitive.MAX and dtype in dtypes.FLOATS:
-        y = _maximum(xp, xp.ordered(x), windows)
-    if y is None:
-        return portable.run(xp, primitive, windows, operands, runtime_tables)
-    return [xp.cast(y, dtype)]
+    return portable.run(xp, primitive, windows, (x, *operands[1:]), runtime_tables)
 
 
-def _maximum(xp: Arrays, x: Array, windows: Windows) -> Array | None:
-    if not windows.skip_nans:
-        # torch's op sends the gradient to the last NaN of a window, and an export of it loses NaN.
-        serves = xp.context.mode is Mode.COMPILED and not x.requires_grad
-        return _pool(xp, "max", x, windows) if serves else None
-    if not xp.context.for_onnx:  # there, NaN is left to the runtime's `MaxPool`
-        x = torch.where(x.isnan(), -np.inf, x)
-    return _pool(xp, "max", x, windows)
-
-
-def _average(xp: Arrays, x: Array, windows: Windows) -> Array | None:
-    if windows.divisor is not None or stock_windows.counts_padding(windows):
+def on_own_op(
+    xp: TorchArrays,
+    primitive: Primitive,
+    windows: Windows,
+    x: torch.Tensor,
+    runtime_tables: Sequence[Array],
+) -> Pool | None:
+    """The pooling of tensors like `x` through an op of torch's, or None if it has none."""
+    dtype = xp.dtype(x)
+    floating = primitive is Primitive.SUM or (primitive is Primitive.MAX and dtype in dtypes.FLOATS)
+    if not floating or 0 in xp.shape(x)[1:]:
         return None
-    return _pool(xp, "avg", x, windows, count_include_pad=False)
-
-
-def _pool(xp: Arrays, kind: str, x: Array, windows: Windows, **options: bool) -> Array | None:
-    axes = stock_windows.explicit(windows)
-    if axes is None or x.ndim != windows.rank + 2 or 0 in xp.shape(x)[1:]:
-        return None
-    if windows.rank == 3 and xp.context.device == "mps":  # older versions have no such op there
-        return None
-    overhangs = any(s.window_size > n for s, n in zip(axes, windows.input_sizes))
-    if overhangs and (kind, windows.rank) == ("avg", 3):  # refused even where padding covers it
-        return None
-    # torch pads both ends alike. Whole strides of extra padding give extra windows in front,
-    # and `ceil_mode` one more behind; the surplus is cut off.
-    for ceil_mode in (False, True):
-        extra = [
-            max(0, -((s.before - s.after + ceil_mode * (s.stride - 1)) // s.stride)) for s in axes
-        ]
-        pads = [s.before + count * s.stride for s, count in zip(axes, extra)]
-        if all(pad <= s.window_size // 2 for pad, s in zip(pads, axes)):
-            break
+    if not (primitive is Primitive.MAX and stock_windows.is_global(windows)):
+        windows, runtime_tables = grids.regularised(windows, runtime_tables)
+    op, eager = torch_windows.find(xp.context, primitive, windows), xp.context.mode is Mode.EAGER
+    if op and (x.ndim == windows.rank + 2 or (eager and x.numel())):
+        pool = functools.partial(_pool, xp, op, windows)
+        adds_atomically = op.adds_atomically
+    elif primitive is Primitive.MAX and eager and x.numel() and all(map(_is_cut, windows.axes)):
+        pool = functools.partial(_maxima_between_edges, xp, windows, runtime_tables)
+        adds_atomically = any(axis.shared for axis in windows.axes)
     else:
         return None
-    pool = getattr(functional, f"{kind}_pool{windows.rank}d")
-    y = pool(
-        x.permute(0, x.ndim - 1, *range(1, x.ndim - 1)) if windows.first == 1 else x,
-        [s.window_size for s in axes],
-        [s.stride for s in axes],
-        pads,
-        ceil_mode=ceil_mode,
-        **options,
-    )
-    for dim, (count, length) in enumerate(zip(extra, windows.output_sizes), 2):
+    result = dtypes.averaged(dtype)
+    # CUDA's kernels sum 16-bit floats in float32, except where they add atomically.
+    rounds = xp.context.device not in ("cuda", "ROCm") or (adds_atomically and x.requires_grad)
+    work = dtypes.widened(result) if rounds else result
+
+    def pool_in_its_type(x: torch.Tensor) -> torch.Tensor:
+        x = x if dtype == work else xp.cast(x, work)
+        x = -x if windows.smallest else x
+        if windows.skip_nans and not xp.context.for_onnx:  # there, NaN is left to the runtime
+            x = torch.where(x.isnan(), -np.inf, x)
+        y = -pool(x) if windows.smallest else pool(x)
+        return y if xp.dtype(y) == result else xp.cast(y, result)
+
+    return pool_in_its_type
+
+
+def _pool(xp: TorchArrays, op: TorchOp, windows: Windows, x: torch.Tensor) -> torch.Tensor:
+    first, stop = windows.first, windows.stop
+    if op.name == torch_windows.GLOBAL_MAXIMUM:  # `amax` would share the gradient out among ties
+        y = x.flatten(first, stop - 1).max(first).values
+        return y[(slice(None),) * first + (None,) * windows.rank]
+    if x.ndim != windows.rank + 2:
+        shape = math.prod(x.shape[:first]), *x.shape[first:stop], math.prod(x.shape[stop:])
+        y = _pool(xp, op, windows._replace(first=1), x.reshape(shape))
+        return y.reshape(windows.shape(x.shape, windows.output_sizes))
+    if first == 1:
+        x = x.permute(0, stop, *range(1, stop))
+    y = getattr(functional, op.name)(x, **op.options)
+    for dim, (count, length) in enumerate(zip(op.surplus, windows.output_sizes), 2):
         if xp.shape(y)[dim] != length:
             y = y.narrow(dim, count, length)
-    return y.permute(0, *range(2, y.ndim), 1) if windows.first == 1 else y
+    return y.permute(0, *range(2, y.ndim), 1) if first == 1 else y
+
+
+def _is_cut(axis: Axis) -> bool:
+    """Whether the axis is cut at edges into narrow windows, so that a cell lies in at most two."""
+    return axis.shared is not None and (axis.window_size or math.inf) <= UNROLLED
+
+
+def _maxima_between_edges(
+    xp: TorchArrays, windows: Windows, runtime_tables: Sequence[Array], x: torch.Tensor
+) -> torch.Tensor:
+    """Gathers the windows of one axis side by side, and pools them as regular ones.
+
+    The gradient of that gather adds at most two terms to a cell, so their order cannot matter.
+    """
+    tables = tables_of(xp, windows, runtime_tables)
+    for a in reversed(range(windows.rank)):
+        dim = windows.first + a
+        cells = gathers.side_by_side(xp, x, dim, windows.axes[a], tables[a])
+        before, (count, size), after = (
+            cells.shape[:dim],
+            cells.shape[dim : dim + 2],
+            x.shape[dim + 1 :],
+        )
+        rows = cells.reshape(math.prod(before), 1, count * size, math.prod(after))
+        x = functional.max_pool2d(rows, (size, 1)).reshape(*before, count, *after)
+    return x

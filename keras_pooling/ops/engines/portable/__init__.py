@@ -11,12 +11,13 @@ from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.windows import Axis, Table, Windows
-from keras_pooling.ops.engines.portable import repeats, slices
-from keras_pooling.ops.engines.portable.gathers import reduce, unfold, unfolds
+from keras_pooling.ops.core.windows import Table, Windows
+from keras_pooling.ops.engines.portable import repeats, slices, whole
+from keras_pooling.ops.engines.portable.gathers import reduce, side_by_side, unfold, unfolds
 from keras_pooling.ops.engines.portable.norms import norms
 from keras_pooling.ops.engines.portable.slices import UNROLLED, State
 from keras_pooling.ops.engines.portable.winners import corners, gather, recode, scatter_add
+from keras_pooling.ops.geometry.stock_windows import is_global
 from keras_pooling.ops.geometry.tables import along, divided, tables_of
 from keras_pooling.ops.geometry.transposed import transposed_table
 from keras_pooling.ops.geometry.unpooling import is_unpooling
@@ -45,6 +46,8 @@ def run(
     x = xp.cast(x, dtypes.widened(dtype))
     if primitive is Primitive.SUM_TRANSPOSE:
         return (xp.cast(sum_transpose(xp, x, windows, tables), dtype),)
+    if primitive is Primitive.SCATTER_ADD and is_global(windows) and xp.prefers_own_maxima:
+        return (xp.cast(whole.scatter_add(xp, x, operands[1], windows), dtype),)
     route = gather if primitive is Primitive.GATHER else scatter_add
     return (xp.cast(route(xp, x, windows, tables, operands[1]), dtype),)
 
@@ -114,7 +117,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             state = slices.reduce(xp, state, dim, sliced, (dtypes.loser(xp.dtype(x)), 0), join)
         elif unfolds(axis):
             state = _first_maximum(
-                xp, [unfold(xp, s, dim, axis, table)[0] for s in state], dim + 1, floating
+                xp, [side_by_side(xp, s, dim, axis, table) for s in state], dim + 1, floating
             )
         else:
             state = reduce(xp, state, dim, axis, table, merge)
@@ -130,21 +133,9 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     return state[0], xp.cast(found, windows.winner_dtype)
 
 
-def finite_maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:
-    """Takes maxima in far fewer ops, for input without NaN. Ties get the wrong gradient."""
-    for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
-
-        def merge(earlier: State, later: State, real: Array | None, axis: Axis = axis) -> State:
-            larger = xp.maximum(earlier[0], later[0])
-            # A short window repeats its last cell, which does no harm.
-            repeats = real is None or (axis.window_size or 0) <= UNROLLED
-            return (larger if repeats else xp.where(real, larger, earlier[0]),)
-
-        if unfolds(axis):
-            x = xp.max(unfold(xp, x, dim, axis, table)[0], dim + 1)
-        else:
-            (x,) = reduce(xp, (x,), dim, axis, table, merge)
-    return x
+def with_nans(xp: Arrays, own_maxima: Callable[[Array], Array], x: Array) -> Array:
+    """Puts back the NaN that XLA's maxima may drop. It fuses both poolings into one pass."""
+    return xp.where(own_maxima(xp.cast(xp.isnan(x), xp.dtype(x))) > 0, np.nan, own_maxima(x))
 
 
 def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool) -> State:

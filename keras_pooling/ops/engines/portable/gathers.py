@@ -18,11 +18,11 @@ _MOST_COPIES = 4
 """Windows that hold each cell more often than this are not laid out side by side."""
 
 
-def unfolds(axis: Axis) -> bool:
+def unfolds(axis: Axis, narrow: int = UNROLLED) -> bool:
     """Whether to lay wide windows out side by side, which is cheap unless they overlap much."""
     if axis.window_size is None:
         return True
-    if axis.window_size <= UNROLLED:
+    if axis.window_size <= narrow:
         return False
     if axis.static:
         return axis.output_size * axis.window_size <= _MOST_COPIES * axis.input_size
@@ -32,10 +32,16 @@ def unfolds(axis: Axis) -> bool:
 
 
 def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Array, Array]:
-    """Splits `dim` into windows and their cells. Also returns which cells are real.
+    """Returns `side_by_side`, and which of its cells are real."""
+    cells, ip = side_by_side(xp, x, dim, axis, table), namespace(xp, table.start)
+    (*samples, length), window_size = ip.shape(table.start), xp.shape(cells)[dim + 1]
+    real = ip.arange(window_size) < ip.cast(table.count, ip.index)[..., None]
+    before, after = [1] * (dim - len(samples)), [1] * (len(x.shape) - dim - 1)
+    return cells, xp.asarray(ip.reshape(real, (*samples, *before, length, window_size, *after)))
 
-    A short window repeats its last cell.
-    """
+
+def side_by_side(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array:
+    """Splits `dim` into windows and their cells. A short window repeats its last cell."""
     ip = namespace(xp, table.start)
     window_size: Size = axis.window_size
     # At a dynamic size, a large bound may far exceed the axis.
@@ -54,13 +60,8 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Ar
         start + ip.minimum(count - 1, taps) * axis.dilation, (*samples, length * window_size)
     )
     shape = xp.shape(x)
-    taken = xp.take(x, cells, dim)
-    after = len(shape) - dim - 1
-    real = ip.reshape(
-        taps < count, (*samples, *[1] * (dim - len(samples)), length, window_size, *[1] * after)
-    )
-    return xp.reshape(taken, (*shape[:dim], length, window_size, *shape[dim + 1 :])), xp.asarray(
-        real
+    return xp.reshape(
+        xp.take(x, cells, dim), (*shape[:dim], length, window_size, *shape[dim + 1 :])
     )
 
 

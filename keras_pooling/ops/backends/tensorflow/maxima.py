@@ -1,0 +1,160 @@
+"""Maxima of floats in TensorFlow's own ops, and their gradients.
+
+`MaxPool` drops NaN, and gives the lowest float for `-inf`. On the CPU, one sum tells whether the
+input has either, and a branch then takes selects instead. On a GPU a branch would wait for the
+device, so the op's result is corrected by arithmetic. XLA's maxima drop only NaN.
+"""
+
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
+import numpy as np
+import tensorflow as tf
+
+from keras_pooling.ops.backends.tensorflow import pooling_ops, tapes
+from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import portable
+from keras_pooling.ops.engines.portable import by_axis, whole
+from keras_pooling.ops.geometry import grids, stock_windows
+from keras_pooling.ops.geometry.tables import tables_of
+
+_MOST_COPIES = 16
+"""Maxima are not taken on a grid that would copy each cell more often than this."""
+
+
+def is_reduction(xp: TensorFlowArrays, windows: Windows) -> bool:
+    """Skipping NaN is left to the pooling op, which a quantiser takes, while a select is not."""
+    return xp.prefers_own_maxima and stock_windows.is_global(windows) and not windows.skip_nans
+
+
+def values(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
+) -> tf.Tensor:
+    def by_selects(x: tf.Tensor) -> tf.Tensor:
+        return portable.maxima(xp, x, windows, tables_of(xp, windows, runtime_tables), False)[0]
+
+    def kept(own_maxima: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        if xp.under_xla and not windows.skip_nans:
+            return portable.with_nans(xp, own_maxima, x)
+        return own_maxima(_comparable(xp, x, windows))
+
+    if 0 in x.shape:
+        return by_selects(x)
+    if is_reduction(xp, windows):
+        return kept(lambda x: whole.maxima(xp, x, windows))
+    if _has_op(xp, x, windows):
+        if xp.under_xla:
+            return kept(lambda x: _by_op(xp, x, windows))
+        if windows.skip_nans:
+            return _by_op(xp, x, windows)
+        if xp.context.sees_accelerator:
+            return _by_op(xp, x, windows, corrected=True)
+        y = _by_op(xp, x, windows)
+        # tf2onnx forgets the shape of what a branch captures.
+        return tf.cond(_is_finite(x), lambda: y, lambda: by_selects(tf.ensure_shape(x, x.shape)))
+    if windows.skip_nans and (tables := _tables_for_a_quantiser(xp, x, windows, runtime_tables)):
+        return _on_grids(xp, x, windows, tables)
+    if (xp.under_xla and portable.has_plain_gradient(xp, windows)) or not by_axis.has_maxima(
+        windows
+    ):
+        return by_selects(x)
+    tables = tables_of(xp, windows, runtime_tables)
+    return kept(lambda x: by_axis.maxima(xp, x, windows, tables))
+
+
+def gradient(
+    xp: TensorFlowArrays,
+    x: tf.Tensor,
+    dy: tf.Tensor,
+    windows: Windows,
+    runtime_tables: Sequence[Array],
+    by_selects: Callable[[], tf.Tensor],
+) -> tf.Tensor:
+    """It repeats ops of `values`, which a graph's optimiser then merges with those."""
+    if 0 in x.shape:
+        return by_selects()
+    if is_reduction(xp, windows):
+        found = whole.winners(xp, x, whole.maxima(xp, x, windows), windows)
+        return whole.scatter_add(xp, dy, found, windows)
+    if xp.under_xla:  # its own gradient moves twice the bytes
+        return by_selects()
+    if not _has_op(xp, x, windows):
+        x, tables = _comparable(xp, x, windows), tables_of(xp, windows, runtime_tables)
+        dx = by_axis.gradient(xp, x, xp.ordered(dy), windows, tables)
+        return by_selects() if dx is None else tf.cast(dx, dy.dtype)
+    on_accelerator = xp.context.sees_accelerator
+    x = _comparable(xp, x, windows) if on_accelerator else x
+    (dx,) = tapes.pulled_back(lambda x: _by_op(xp, x, windows), [x], dy)
+    # oneDNN gives the gradient of a window with nothing above the lowest float to its padding.
+    return dx if on_accelerator else tf.cond(_is_finite(x), lambda: dx, by_selects)
+
+
+def _comparable(xp: TensorFlowArrays, x: tf.Tensor, windows: Windows) -> tf.Tensor:
+    return xp.where(xp.isnan(x), -np.inf, x) if windows.skip_nans else x
+
+
+def _is_finite(x: tf.Tensor) -> tf.Tensor:
+    """Whether all cells are finite, and none is likely to be the lowest float."""
+    return tf.abs(tf.reduce_sum(x)) < float(ml_dtypes.finfo(x.dtype.as_numpy_dtype).max) / 2
+
+
+def _has_op(xp: TensorFlowArrays, x: tf.Tensor, windows: Windows) -> bool:
+    """One cell of any other padding is a copy of its neighbour, which changes no winner."""
+    if pooling_ops.take(x, windows):
+        return True
+    axes = stock_windows.explicit(windows)
+    if not (axes and xp.prefers_slices()) or any(max(a.before, a.after) > 1 for a in axes):
+        return False
+    return pooling_ops.take(x, stock_windows.without_padding(windows))
+
+
+def _by_op(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, corrected: bool = False
+) -> tf.Tensor:
+    if not pooling_ops.take(x, windows):
+        amounts = [(axis.before, axis.after) for axis in stock_windows.explicit(windows) or ()]
+        x = tf.pad(x, windows.shape([(0, 0)] * x.shape.rank, amounts), "SYMMETRIC")
+        windows = stock_windows.without_padding(windows)
+
+    def pooling(x: tf.Tensor, windows: Windows) -> tf.Tensor:
+        y = pooling_ops.pool(xp, tf.nn.max_pool, x, windows)
+        return y * _correction(xp, x, windows) if corrected else y
+
+    return pooling_ops.channels_last(pooling, x, windows)
+
+
+def _correction(xp: TensorFlowArrays, x: tf.Tensor, windows: Windows) -> tf.Tensor:
+    """NaN for a window with a NaN, 2 for one of infinities alone, and otherwise 1.
+
+    Twice the lowest float is `-inf`.
+    """
+    largest = float(ml_dtypes.finfo(x.dtype.as_numpy_dtype).max)
+    marks = tf.abs(largest / x)  # at least 1 for a finite cell, and 0 for an infinity
+    return 2 - tf.sign(pooling_ops.pool(xp, tf.nn.avg_pool, marks, windows))
+
+
+def _tables_for_a_quantiser(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
+) -> list[Array] | None:
+    if xp.prefers_slices() or x.dtype != tf.float32:
+        return None
+    tables = grids.known_tables(windows, runtime_tables)
+    modest = tables and all(
+        (a.window_size or a.input_size) * a.output_size <= _MOST_COPIES * a.input_size
+        for a in windows.axes
+    )
+    return tables if modest else None
+
+
+def _on_grids(
+    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, tables: Sequence[Array]
+) -> tf.Tensor:
+    """Takes maxima by a gather and a pooling op for each axis. Both can be quantised."""
+    for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
+        grid = grids.for_maxima(axis, table)
+        if not np.array_equal(grid.cells, np.arange(axis.input_size)):
+            x = xp.take(x, grid.cells, dim)
+        x = pooling_ops.maxima_on_grid(xp, x, dim, grid)
+    return x

@@ -1,0 +1,80 @@
+"""TensorFlow's own pooling ops: which windows they take, and how they are called."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.geometry import grids, stock_windows
+
+_NEVER_OVERHANGS = 4
+"""The widest window for which `may_overhang` is always false."""
+
+
+def take(x: Array, windows: Windows) -> bool:
+    """Whether they take this input and these windows."""
+    fits = (
+        dtypes.widened(x.dtype.name) == "float32"
+        and x.shape.rank == windows.rank + 2
+        and 0 not in x.shape
+    )
+    padding = stock_windows.named_padding(windows)
+    if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
+        axes: Any = windows.axes
+        fits = fits and all(a.static or a.rule.stride <= a.rule.window_size for a in axes)
+    return fits and padding is not None
+
+
+def channels_last(pooling: Callable[[Array, Windows], Array], x: Array, windows: Windows) -> Array:
+    """Runs `pooling` in the one layout that the CPU's kernels have."""
+    if windows.first == 1:
+        return pooling(x, windows)
+    rank = windows.rank
+    y = pooling(tf.transpose(x, [0, *range(2, rank + 2), 1]), windows._replace(first=1))
+    return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)])
+
+
+def pool(xp: TensorFlowArrays, op: Callable[..., Array], x: Array, windows: Windows) -> Array:
+    """`op` is `tf.nn.max_pool` or `tf.nn.avg_pool`."""
+    if windows.first == 2:
+        return channels_last(lambda x, windows: pool(xp, op, x, windows), x, windows)
+    padding = str(stock_windows.named_padding(windows)).upper()
+    rules: list[Any] = [axis.rule for axis in windows.axes]
+    sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
+    if windows.rank < 3 or xp.under_xla or xp.context.for_onnx:
+        return op(x, sizes, strides, padding)
+    # LiteRT has no 3-D pooling, and the CPU's 3-D gradient is wrong for ties. So planes are pooled
+    # first, and then the depth.
+    batch, depth, *plane, channels = xp.shape(x)
+    _, *pooled = windows.output_sizes
+    y = op(xp.reshape(x, (batch * depth, *plane, channels)), sizes[1:], strides[1:], padding)
+    y = xp.reshape(y, (batch, depth, pooled[0] * pooled[1], channels))
+    y = op(y, [sizes[0], 1], [strides[0], 1], padding)
+    return xp.reshape(y, (batch, *windows.output_sizes, channels))
+
+
+def maxima_on_grid(xp: TensorFlowArrays, x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
+    if x.shape.rank == 4 and dim in (1, 2):  # the op's own layout
+        size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.window_size, grid.stride))
+        return tf.nn.max_pool2d(x, size, stride, "VALID")
+    shape = xp.shape(x)
+    rows = xp.reshape(x, (math.prod(shape[:dim]), 1, shape[dim], math.prod(shape[dim + 1 :])))
+    y = maxima_on_grid(xp, rows, 2, grid)
+    return xp.reshape(y, (*shape[:dim], y.shape[2], *shape[dim + 1 :]))
+
+
+def may_overhang(windows: Windows) -> bool:
+    """Whether a "same" window may be longer than an axis and still leave out its last cell.
+
+    Without oneDNN, the gradient of TensorFlow's average counts that cell in.
+    """
+    axes: Any = windows.axes
+    return stock_windows.named_padding(windows) == "same" and any(
+        axis.rule.window_size > max(axis.input_size if axis.static else 0, _NEVER_OVERHANGS)
+        for axis in axes
+    )

@@ -1,0 +1,124 @@
+"""Finds torch's own pooling op for some windows. Routing asks too, so this needs no torch."""
+
+import math
+from typing import Any, NamedTuple
+
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.geometry import stock_windows
+from keras_pooling.ops.geometry.adaptive import Adaptive
+from keras_pooling.ops.geometry.sliding import Sliding
+
+GLOBAL_MAXIMUM = "max"
+_EXACT_IN_FLOAT32 = 2**24
+"""Some of torch's adaptive kernels place their windows in float32."""
+
+
+class TorchOp(NamedTuple):
+    name: str
+    """`GLOBAL_MAXIMUM`, or a function of `torch.nn.functional`."""
+    options: dict[str, Any]
+    surplus: tuple[int, ...] = ()
+    """How many unwanted windows it gives at the start of each axis."""
+    adds_atomically: bool = False
+    """Whether its gradient on a GPU may add several terms to a cell in any order."""
+
+
+def find(context: Context, primitive: Primitive, windows: Windows) -> TorchOp | None:
+    """The op for a maximum or an average of floats. It neither skips NaN nor finds minima."""
+    if primitive not in (Primitive.MAX, Primitive.SUM):
+        return None
+    if primitive is Primitive.MAX and stock_windows.is_global(windows):
+        return TorchOp(GLOBAL_MAXIMUM, {})
+    if windows.rank == 3 and context.device == "mps":  # older versions have no such op there
+        return None
+    kind = "max" if primitive is Primitive.MAX else "avg"
+    op = _regular(context, kind, windows) or _adaptive(context, kind, windows)
+    may_be_refused = windows.rank == 3 or (op and op.name.startswith("adaptive"))
+    return None if may_be_refused and context.deterministic and context.wants_gradient else op
+
+
+def serves(context: Context, primitive: Primitive, windows: Windows, dtype: str) -> bool:
+    """Whether one op of torch's does all of the work."""
+    plain = dtype in dtypes.FLOATS and not (windows.skip_nans or windows.smallest)
+    return plain and find(context, primitive, windows) is not None
+
+
+def _regular(context: Context, kind: str, windows: Windows) -> TorchOp | None:
+    converted = context.mode is Mode.EXPORTABLE  # the converters lack some of the options
+    axes = stock_windows.explicit(windows, dilated=kind == "max" and not converted)
+    if axes is None or (placed := _placed(axes)) is None:
+        return None
+    rules: list[Any] = [axis.rule for axis in windows.axes]
+    pads, ceil_mode, surplus = placed
+    options = {
+        "kernel_size": [axis.window_size for axis in axes],
+        "stride": [axis.stride for axis in axes],
+        "padding": pads,
+        "ceil_mode": ceil_mode,
+    }
+    if any(rule.dilation > 1 for rule in rules):
+        if not _has_no_other_window(windows, pads, ceil_mode):  # it might hold no cell
+            return None
+        options["dilation"] = [rule.dilation for rule in rules]
+    if kind == "avg":
+        overhangs = any(axis.window_size > n for axis, n in zip(axes, windows.input_sizes))
+        divisors = _divisors(windows, pads, converted)
+        if divisors is None or (overhangs and windows.rank == 3):  # torch refuses the second
+            return None
+        options |= divisors
+    overlaps = any(rule.dilated_size > rule.stride for rule in rules)
+    return TorchOp(f"{kind}_pool{windows.rank}d", options, surplus, overlaps and windows.rank == 3)
+
+
+def _placed(axes: list[stock_windows.StockAxis]) -> tuple[list[int], bool, tuple[int, ...]] | None:
+    """torch's padding and `ceil_mode`, and the surplus windows that they give in front.
+
+    torch pads both ends alike, by at most half a window. Whole strides of further padding give more
+    windows at both ends, and `ceil_mode` gives one more behind.
+    """
+    for ceil_mode in (False, True):
+        surplus = tuple(
+            max(0, -((a.before - a.after + ceil_mode * (a.stride - 1)) // a.stride)) for a in axes
+        )
+        pads = [axis.before + count * axis.stride for axis, count in zip(axes, surplus)]
+        if all(pad <= axis.window_size // 2 for pad, axis in zip(pads, axes)):
+            return pads, ceil_mode, surplus
+    return None
+
+
+def _has_no_other_window(windows: Windows, pads: list[int], ceil_mode: bool) -> bool:
+    axes: Any = windows.axes
+    return all(
+        axis.rule._replace(pads=(pad, pad), ceil_mode=ceil_mode).output_size(axis.input_size)
+        == axis.output_size
+        for axis, pad in zip(axes, pads)
+    )
+
+
+def _divisors(windows: Windows, pads: list[int], converted: bool) -> dict[str, Any] | None:
+    """The options that give an average its divisors."""
+    if windows.divisor is not None:
+        return None if converted or windows.rank == 1 else {"divisor_override": windows.divisor}
+    if not stock_windows.counts_padding(windows):
+        return {"count_include_pad": False}
+    axes: Any = windows.axes
+    same_padding = all(axis.rule.pads == (pad, pad) for axis, pad in zip(axes, pads))
+    return {"count_include_pad": True} if same_padding and not converted else None
+
+
+def _adaptive(context: Context, kind: str, windows: Windows) -> TorchOp | None:
+    def fits(axis: Axis) -> bool:
+        is_adaptive = axis.rule in (Adaptive(), Sliding(1, 1))
+        return is_adaptive and axis.input_size * axis.output_size < _EXACT_IN_FLOAT32
+
+    if context.mode is Mode.EXPORTABLE or not (windows.static and all(map(fits, windows.axes))):
+        return None
+    cells = math.prod(axis.window_size or 0 for axis in windows.axes)
+    if windows.divisor is not None or cells > stock_windows.MOST_CELLS:
+        return None
+    overlaps = any(axis.input_size % axis.output_size for axis in windows.axes)
+    options = {"output_size": windows.output_sizes}
+    return TorchOp(f"adaptive_{kind}_pool{windows.rank}d", options, adds_atomically=overlaps)
