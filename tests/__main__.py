@@ -28,13 +28,14 @@ ENGINES = ["tests/engines", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
 BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
-RESTORED = "test_weights_files.py::test_whatever_restores_the_variables_restores_a_picked_seed"
 NEED_NEWER_VERSIONS = {
     "all": [
         # An old Keras cannot read the `Embedding`, `Dense` and `Cast` that a newer one saved.
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.3.0/",
+        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.4.0/",
+        "test_fixtures.py::test_a_rebuilt_model_with_weights_predicts_what_it_did[0.1.0]",
         # It cannot load TF-IDF weights, and refuses a model with an input that nothing reads.
         "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",
         "test_converting.py::test_indices_find_their_way_into_a_nested_model",
@@ -42,13 +43,11 @@ NEED_NEWER_VERSIONS = {
         "test_converting.py::test_unpooling_at_the_head_of_a_chain",
     ],
     "jax": [
-        RESTORED,  # TensorFlow 2.18 cannot read what JAX 0.6 exports
         # JAX 0.6's own mean over two long axes is off by 1.2e-5.
         "test_global_pooling.py::test_a_long_mean_does_not_drift[shape0]",
     ],
     "torch": [
         # torch 2.7 exports no Keras layer.
-        RESTORED,
         "test_torch_modules.py::test_an_export_has_the_restored_seed_as_a_constant",
         # An old Keras rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masking.py::test_rematerialised_layer_passes_its_mask_on",

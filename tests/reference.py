@@ -114,6 +114,7 @@ def _fractional_windows(
     seed=None,
     per_sample=False,
     rounding="floor",
+    training=True,
 ):
     """The windows of each sample, or one set for them all."""
     if pooling_ratio is not None:
@@ -122,6 +123,10 @@ def _fractional_windows(
         output_size = [math.floor(q + {"floor": 0, "nearest": 0.5}[rounding]) for q in quotients]
     if boundaries is not None:
         draws = [boundaries]
+    elif not training:
+        pairs = zip(sizes, _each(output_size, len(sizes)))
+        half = Fraction(1, 2)
+        draws = [[[math.floor(Fraction(i * n, m) + half) for i in range(m + 1)] for n, m in pairs]]
     elif per_sample and batch:
         lengths = _each(output_size, len(sizes))
         pair = tuple(seed) if isinstance(seed, tuple | list) else (seed, 0)

@@ -173,7 +173,7 @@ def fuses_with_convolution(context: Context, work: Work) -> bool:
     windows, here = work.windows, context.mode is Mode.COMPILED and context.device == "cpu"
     if not (here and windows and context.convolution_channels > _WIDEST_UNFUSED):
         return False
-    if context.distributed or not context.holds_values:
+    if not context.holds_values:
         return False
     return (
         work.primitive in (Primitive.MAX, Primitive.SUM)

@@ -43,6 +43,35 @@ def test_it_is_the_mean_over_fixed_draws_in_training_too():
     assert_close(averaged(X, training=True), expected)
 
 
+def test_an_unseeded_layer_draws_by_its_position_depth_first_and_counted_once():
+    shared, seeded, last = (layers.FractionalMaxPooling1D(1.1, seed=s) for s in (None, 7, None))
+    steady = layers.FractionalMaxPooling1D(1.1, deterministic=True)
+    x = keras.Input((40, 2))
+    inner = keras.Sequential([keras.Input((None, 2)), shared, seeded], name="z")
+    model, data = keras.Model(x, last(shared(steady(inner(x))))), tied((3, 40, 2))
+
+    def one_pass(y, draw):
+        for seed in 0, 7, None, 0, 3:
+            y = ops.fractional_max_pool(y, 1.1, seed=(seed, draw), training=seed is not None)
+        return y
+
+    expected = np.mean([one_pass(data, draw) for draw in DRAWS], 0)
+    assert_close(ensemble(model, 3).predict(data, verbose=0), expected)
+    assert_close(to_keras(ensemble(model, 3))(data), expected)
+
+
+def test_layers_that_a_model_makes_at_its_first_call_have_their_positions():
+    class Late(keras.Model):
+        def build(self, shape):
+            self.pools = [layers.FractionalMaxPooling1D(1.2) for _ in range(2)]
+
+        def call(self, x):
+            return self.pools[1](self.pools[0](x))
+
+    first = ops.fractional_max_pool(X, 1.2, seed=(0, DRAWS[0]))
+    assert_close(ensemble(Late(), 1)(X), ops.fractional_max_pool(first, 1.2, seed=(1, DRAWS[0])))
+
+
 def test_it_shares_the_weights_and_evaluates():
     model = network()
     averaged = ensemble(model, 3, seed=1)
@@ -68,7 +97,7 @@ def test_saving_and_converting_keep_the_predictions_and_one_copy_of_the_weights(
         assert made.count_params() == loaded.count_params() == model.count_params()
 
 
-def test_its_weights_file_carries_the_seeds(tmp_path):
+def test_its_weights_file_restores_it(tmp_path):
     saved, rebuilt = ensemble(network(), 2), ensemble(network(seed=1), 2)
     saved.save_weights(tmp_path / "model.weights.h5")
     rebuilt.load_weights(tmp_path / "model.weights.h5")

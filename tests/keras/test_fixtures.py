@@ -8,11 +8,12 @@ import keras
 import numpy as np
 import pytest
 
-from keras_pooling import __version__, layers
-from tests.keras.fixtures.make import picked_seeds
+from keras_pooling import __version__, ensemble, layers
+from tests.keras.fixtures.make import masked, picked_seeds
 
 FILES = sorted(Path(__file__).parent.glob("fixtures/*/*.keras"))
 WEIGHTS = sorted(Path(__file__).parent.glob("fixtures/*/picked_seeds.weights.h5"))
+MASKED = [path for path in FILES if path.stem == "masked"]
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -27,10 +28,31 @@ def test_saved_model_predicts_what_it_did(path):
 
 
 @pytest.mark.parametrize("path", WEIGHTS, ids=lambda path: path.parent.name)
-def test_weights_file_gives_a_rebuilt_model_its_regions(path):
-    (model, _), kept = picked_seeds(), np.load(path.with_name("picked_seeds.npz"))
+@pytest.mark.parametrize("name", ["picked_seeds.weights.h5", "picked_seeds.keras"])
+def test_a_file_gives_a_rebuilt_model_its_regions_after_a_first_prediction(path, name):
+    model, (x,) = picked_seeds()
+    averaged = ensemble(model, 3, seed=1)
+    for each in model, averaged:
+        each.predict_on_batch(x)
+    model.load_weights(path.with_name(name))
+    for each, kept in (model, "picked_seeds.npz"), (averaged, "ensemble.npz"):
+        kept = np.load(path.with_name(kept))
+        found = each.predict_on_batch(kept["input 0"])
+        np.testing.assert_allclose(found, kept["output 0"], 1e-6 * (each is averaged))
+
+
+@pytest.mark.parametrize("path", MASKED, ids=lambda path: path.parent.name)
+def test_a_rebuilt_model_with_weights_predicts_what_it_did(path):
+    """A file of 0.1.0 has its seeds in the config alone, so the layers are given them."""
+    (model, (x,)), kept = masked(), np.load(path.with_suffix(".npz"))
+    if path.parent.name == "0.1.0":
+        for layer, saved in zip(model.layers[1:3], keras.saving.load_model(path).layers[1:3]):
+            layer.seed = saved.seed
+    model.predict_on_batch(x)
     model.load_weights(path)
-    np.testing.assert_array_equal(model.predict_on_batch(kept["input 0"]), kept["output 0"])
+    np.testing.assert_allclose(
+        model.predict_on_batch(kept["input 0"]), kept["output 0"], 1e-6, 1e-6
+    )
 
 
 def test_the_files_hold_every_layer():

@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import pytest
 
-from keras_pooling import layers, ops
+from keras_pooling import layers, ops, to_keras
 from tests.keras.catalogue import host, tied
 
 STEPS = 4
 # All samples are alike, so rows of a result differ only where their regions do.
 X = np.repeat(tied((1, 23, 2)), 3, 0)
+EVEN_EDGES = [0, 2, 3, 5, 6, 8, 9, 11, 12, 14, 15, 17, 18, 20, 21, 23]
 
 
 def drawn(seed, draw, **options):
@@ -65,22 +66,77 @@ def test_eager_calls_draw_only_in_training(seed):
         np.testing.assert_allclose(host(layer(X, training=training)), drawn(seed, draw), atol=1e-6)
 
 
-def test_picked_seed_obeys_set_random_seed_and_differs_between_layers():
-    def picked(seed):
+def even(**options):
+    return ops.fractional_average_pool(X, boundaries=[EVEN_EDGES], **options)
+
+
+def test_unseeded_draws_obey_set_random_seed_and_differ_between_layers():
+    def first_draws(seed):
         keras.utils.set_random_seed(seed)
-        return [layers.FractionalMaxPooling2D(1.5).seed for _ in range(3)]
+        made = [layers.FractionalAveragePooling1D(1.5) for _ in range(3)]
+        return [host(layer(X, training=True)).tobytes() for layer in made]
 
-    assert picked(1) == picked(1)
-    assert len({*picked(1), *picked(2)}) == 6
+    assert first_draws(1) == first_draws(1)
+    assert len({*first_draws(1), *first_draws(2)}) == 6
 
 
-def test_picked_seed_is_saved(tmp_path):
-    model = keras.Sequential([keras.Input(X.shape[1:]), layers.FractionalAveragePooling1D(1.5)])
+@pytest.mark.parametrize(
+    ("options", "seed"),
+    [
+        ({}, None),
+        ({"per_sample": True, "pseudo_random": True}, None),
+        ({"inference": "even"}, None),
+        ({"seed": 3, "inference": " Even"}, None),
+        ({"seed": 3}, 3),
+        ({"seed": 0, "inference": "drawn"}, 0),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("length", [X.shape[1], None])
+def test_the_regions_of_inference_outlast_training_saving_and_converting(
+    options, seed, length, tmp_path
+):
+    layer = layers.FractionalAveragePooling1D(1.5, overlapping=True, **options)
+    model = keras.Sequential([keras.Input((length, 2)), layer])
+    wanted = even(overlapping=True) if seed is None else drawn(seed, 0, overlapping=True)
     model(X, training=True)
     model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    seed = model.layers[0].get_config()["seed"]
-    np.testing.assert_allclose(host(loaded(X)), drawn(seed, 0), atol=1e-6)
+    made = [model, keras.saving.load_model(tmp_path / "model.keras")]
+    assert [m.layers[0].get_config()["seed"] for m in made] == [options.get("seed")] * 2
+    for each in made + [to_keras(model)] * bool(length):
+        np.testing.assert_allclose(each.predict_on_batch(X), wanted, atol=1e-6)
+    layer.deterministic = True
+    np.testing.assert_allclose(host(layer(X, training=True)), wanted, atol=1e-6)
+
+
+def test_seed_and_inference_can_be_set():
+    layer = layers.FractionalAveragePooling1D(1.5)
+    for name, value, wanted in [
+        ("seed", 4, drawn(4, 0)),
+        ("inference", "even", even()),
+        ("inference", None, drawn(4, 0)),
+        ("seed", None, even()),
+    ]:
+        setattr(layer, name, value)
+        np.testing.assert_allclose(host(layer(X)), wanted, atol=1e-6)
+
+
+def test_drawn_inference_needs_a_seed():
+    with pytest.raises(ValueError, match=r"`seed` is needed.*Received: seed=None"):
+        layers.FractionalMaxPooling1D(1.5, inference="drawn")
+    with pytest.raises(ValueError, match="Received: inference='mean'"):
+        layers.FractionalMaxPooling1D(1.5, inference="mean")
+    layer = layers.FractionalMaxPooling1D(1.5, seed=1, inference="drawn")
+    with pytest.raises(ValueError, match="`seed` is needed"):
+        layer.seed = None
+    assert layer.seed == 1
+
+
+def test_op_outside_training_leaves_a_seed_generator_alone():
+    generator, x = keras.random.SeedGenerator(5), keras.ops.convert_to_tensor(X)
+    y = ops.fractional_average_pool(x, 1.5, seed=generator, training=False)
+    np.testing.assert_allclose(host(y), even(), atol=1e-6)
+    assert host(generator.state).tolist() == [5, 0]
 
 
 def test_op_advances_a_seed_generator():

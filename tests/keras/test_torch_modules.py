@@ -35,10 +35,12 @@ def test_the_exponent_is_a_parameter_and_trains():
     assert len(list(module.parameters())) == 3 and module.head.p.numpy() < 2.9
 
 
-def test_a_state_dict_restores_the_picked_seed_and_the_exponent():
-    saved, rebuilt = Plain().eval(), Plain().eval()
+@pytest.mark.parametrize("seed", [None, 9])
+def test_a_state_dict_restores_the_regions_and_the_exponent(seed):
+    saved, rebuilt = Plain(seed=seed).eval(), Plain().eval()
+    rebuilt.load_state_dict(Plain(seed=4).state_dict())
     saved.head.p.assign(5)
-    assert saved.pool.seed != rebuilt.pool.seed
+    assert rebuilt.pool.seed == 4
     keys = ["linear.weight", "linear.bias", "pool.seed", "head.exponent"]
     assert list(saved.state_dict()) == list(rebuilt.state_dict()) == keys
     rebuilt.load_state_dict(saved.state_dict())
@@ -68,7 +70,7 @@ def test_passing_the_modules_flag_draws_in_training_alone():
 
 
 def test_an_export_has_the_restored_seed_as_a_constant():
-    saved, rebuilt = Plain().eval(), Plain().eval()
+    saved, rebuilt = Plain(seed=9).eval(), Plain().eval()
     rebuilt.load_state_dict(saved.state_dict())
     given = Plain(seed=saved.pool.seed).eval()
     program, with_a_given_seed = (torch.export.export(each, (X,)) for each in (rebuilt, given))

@@ -19,47 +19,73 @@ def network(**options):
     return model
 
 
-def regions(model):
-    return ops.fractional_boundaries(23, 15, seed=model.layers[0].seed)[0].tolist()
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     keras.utils.set_random_seed(0)
 
 
+def results(model):
+    return [
+        host(model(X)),
+        model.predict(X, verbose=0),
+        model.evaluate(X, Y, verbose=0),
+        predict_averaged(model, X, 2, verbose=0),
+        model.fit(X, Y, verbose=0).history["loss"] if model.layers[0].deterministic else 0,
+    ]
+
+
+def assert_same_results(model, wanted):
+    for actual, expected in zip(results(model), wanted):
+        np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["model.weights.h5", "model.keras", "model.weights.json"])
-def test_rebuilt_model_predicts_as_the_saved_one(name, tmp_path):
-    saved, rebuilt = network(), network()
-    assert regions(saved) != regions(rebuilt)
+def test_an_unseeded_layer_takes_the_seed_of_a_file(name, tmp_path):
+    saved, rebuilt = network(seed=9), network()
     if name.endswith("keras"):
         saved.save(tmp_path / name)
     else:
         saved.save_weights(tmp_path / name, max_shard_size=1e-7 if "json" in name else None)
     rebuilt.load_weights(tmp_path / name)
-    assert rebuilt.layers[0].get_config()["seed"] == saved.layers[0].seed
+    assert rebuilt.layers[0].get_config()["seed"] == 9
     np.testing.assert_array_equal(host(rebuilt(X)), host(saved(X)))
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_loops_that_are_already_traced_follow_a_checkpoint(deterministic, tmp_path):
-    def results(model):
-        return [
-            model.predict(X, verbose=0),
-            model.evaluate(X, Y, verbose=0),
-            predict_averaged(model, X, 2, verbose=0),
-            model.fit(X, Y, verbose=0).history["loss"] if deterministic else 0,
-        ]
+def test_loops_that_are_already_traced_follow_each_file(deterministic, tmp_path):
+    rebuilt = network(deterministic=deterministic)
+    outer = keras.Sequential([keras.Input(X.shape[1:]), rebuilt])
+    for seed in 9, 4, None:
+        saved, path = network(seed=seed, deterministic=deterministic), tmp_path / "best.weights.h5"
+        checkpoint = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
+        saved.fit(X, Y, callbacks=[checkpoint], verbose=0)
+        results(rebuilt), outer.predict(X, verbose=0)
+        rebuilt.load_weights(path)
+        assert rebuilt.layers[0].seed == seed
+        assert_same_results(rebuilt, results(saved))
+        np.testing.assert_allclose(outer.predict(X, verbose=0), host(saved(X)), atol=1e-5)
 
-    saved, rebuilt = network(deterministic=deterministic), network(deterministic=deterministic)
-    path = tmp_path / "best.weights.h5"
-    checkpoint = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
-    saved.fit(X, Y, epochs=2, callbacks=[checkpoint], verbose=0)
-    results(rebuilt)
-    rebuilt.load_weights(path)
-    for actual, expected in zip(results(rebuilt), results(saved)):
-        np.testing.assert_allclose(actual, expected, rtol=1e-6)
-    np.testing.assert_allclose(rebuilt.predict(X, verbose=0), host(saved(X)), atol=1e-5)
+
+def test_a_file_can_be_loaded_during_fit(tmp_path):
+    model, path = network(), tmp_path / "model.weights.h5"
+    (saved := network(seed=9)).save_weights(path)
+    loader = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.load_weights(path))
+    model.fit(X, Y, epochs=2, validation_data=(X, Y), callbacks=[loader], verbose=0)
+    assert_same_results(model, results(saved))
+
+
+@pytest.mark.filterwarnings("error:Layer .* keeps the seed")
+def test_even_inference_takes_no_seed_and_saves_none(tmp_path):
+    path, model = tmp_path / "model.weights.h5", network(inference="even")
+    network(seed=9).save_weights(path)
+    model.load_weights(path)
+    assert model.layers[0].seed is None
+    (saved := network(seed=9, inference="even")).save_weights(path)
+    for rebuilt in network(), network(seed=5, inference="even"):
+        rebuilt.load_weights(path)
+        np.testing.assert_array_equal(host(rebuilt(X)), host(saved(X)))
+    with pytest.warns(UserWarning, match='set its `inference` to "even"'):
+        network(seed=9).load_weights(path)
 
 
 def test_a_seed_that_was_given_set_or_in_a_config_is_kept_with_a_warning(tmp_path):
@@ -86,9 +112,10 @@ def test_files_and_lists_without_a_seed_load_as_before(tmp_path):
     )
     stock.save_weights(tmp_path / "stock.weights.h5")
     model = keras.Sequential([keras.Input(X.shape[1:]), *network().layers])
-    seed = model.layers[0].seed
+    network(seed=9).save_weights(tmp_path / "seeded.weights.h5")
+    model.load_weights(tmp_path / "seeded.weights.h5")
     model.load_weights(tmp_path / "stock.weights.h5")
-    assert model.layers[0].seed == seed
+    assert model.layers[0].seed == 9
     for ours, theirs in zip(model.get_weights(), stock.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
@@ -107,11 +134,32 @@ def test_a_subclass_keeps_its_own_weights_beside_the_seed(tmp_path):
         def build(self, input_shape):
             self.scale = self.add_weight((), "random_normal")
 
-    saved, rebuilt = (keras.Sequential([keras.Input((23, 2)), Scaled(1.5)]) for _ in range(2))
+    saved, rebuilt = (
+        keras.Sequential([keras.Input((23, 2)), Scaled(1.5, seed=seed)]) for seed in (9, None)
+    )
     saved.save_weights(tmp_path / "model.weights.h5")
     rebuilt.load_weights(tmp_path / "model.weights.h5")
-    assert rebuilt.layers[0].seed == saved.layers[0].seed
+    assert rebuilt.layers[0].seed == 9
     assert rebuilt.get_weights() == saved.get_weights()
+
+
+def by_a_list(saved, rebuilt, folder):
+    rebuilt.set_weights(saved.get_weights())
+
+
+def by_a_file(name):
+    def restore(saved, rebuilt, folder):
+        if ".weights." in name:
+            saved.save_weights(folder / name, max_shard_size=1e-7 if "json" in name else None)
+        else:
+            saved.save(folder / name)
+        rebuilt.load_weights(folder / name)
+
+    return pytest.param(restore, id=name)
+
+
+def by_a_state_tree(saved, rebuilt, folder):
+    rebuilt.set_state_tree(saved.get_state_tree())
 
 
 def by_assignment(saved, rebuilt, folder):
@@ -123,12 +171,10 @@ def by_the_backends_checkpoint(saved, rebuilt, folder):
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
-        first, second = (
-            tf.train.Checkpoint(v=[v.value for v in m.variables]) for m in (saved, rebuilt)
-        )
-        second.read(first.write(str(folder / "checkpoint"))).assert_consumed()
+        path = tf.train.Checkpoint(model=saved).write(str(folder / "checkpoint"))
+        tf.train.Checkpoint(model=rebuilt).read(path).expect_partial()
     elif keras.backend.backend() == "torch":
-        rebuilt.load_state_dict(dict(zip(rebuilt.state_dict(), saved.state_dict().values())))
+        rebuilt.load_state_dict(saved.state_dict())
     else:
         values = [
             [v.value for v in kind]
@@ -138,42 +184,42 @@ def by_the_backends_checkpoint(saved, rebuilt, folder):
         by_assignment(saved, rebuilt, folder)
 
 
-def exported(model, folder):
-    if keras.backend.backend() == "torch":
-        import torch
-
-        return host(torch.export.export(model, (torch.tensor(X),)).module()(torch.tensor(X)))
-    import tensorflow as tf
-
-    model.export(folder / "model", verbose=False)
-    loaded = tf.saved_model.load(folder / "model")
-    return loaded.serve(X)
+def named_alike():
+    """A state tree and a state dict go by names."""
+    keras.backend.clear_session(free_memory=False)
+    return network()
 
 
-@pytest.mark.parametrize("restore", [by_assignment, by_the_backends_checkpoint])
-def test_whatever_restores_the_variables_restores_a_picked_seed(restore, tmp_path):
-    saved, rebuilt = network(), network()
-    wanted = host(saved(X))
-    rebuilt.predict(X, verbose=0)
+FILES = ["model.weights.h5", "model.weights.json", "model.keras", "model.h5"]
+
+
+@pytest.mark.parametrize(
+    "restore",
+    [by_a_list, *map(by_a_file, FILES), by_a_state_tree, by_assignment, by_the_backends_checkpoint],
+)
+def test_the_weights_alone_decide_what_a_default_model_predicts(restore, tmp_path):
+    saved, rebuilt = named_alike(), named_alike()
+    saved.fit(X, Y, verbose=0)
+    wanted = results(saved)
+    assert not np.allclose(results(rebuilt)[0], wanted[0])
     restore(saved, rebuilt, tmp_path)
-    for y in rebuilt.predict(X, verbose=0), host(rebuilt(X)), exported(rebuilt, tmp_path):
-        np.testing.assert_allclose(y, wanted, atol=1e-5)
-    assert rebuilt.layers[0].get_config()["seed"] == saved.layers[0].seed
+    assert_same_results(rebuilt, wanted)
 
 
-def test_a_given_seed_outlasts_restored_variables(tmp_path):
-    model = network(seed=5)
-    by_assignment(network(), model, tmp_path)
-    wanted = host(model.layers[1](ops.fractional_max_pool(X, 1.5, seed=5)))
+@pytest.mark.parametrize("seed", [None, 5])
+def test_a_generators_state_changes_the_draws_of_training_and_no_prediction(seed):
+    class Model(keras.Sequential):
+        def my_step(self, *args):
+            return super().predict_step(*args)
+
+        predict_step = my_step
+
+    pool = layers.FractionalMaxPooling1D(1.5, seed=seed)
+    model = Model([keras.Input(X.shape[1:]), pool])
+    before = model.predict(X, verbose=0)
+    pool.seed_generator.state.assign([7, 3])
+    assert pool.seed == seed
     for y in model.predict(X, verbose=0), host(model(X)):
-        np.testing.assert_allclose(y, wanted, atol=1e-5)
-
-
-def test_a_callback_can_read_a_picked_seed_during_fit():
-    model, seen = network(), []
-    layer = model.layers[0]
-    reader = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: seen.append(layer.seed)
-    )
-    model.fit(X, Y, callbacks=[reader], verbose=0)
-    assert seen == [layer.seed]
+        np.testing.assert_array_equal(y, before)
+    wanted = ops.fractional_max_pool(X, 1.5, seed=(7, 3))
+    np.testing.assert_array_equal(host(model(X, training=True)), wanted)

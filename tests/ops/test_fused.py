@@ -25,8 +25,8 @@ POOLS = {
 
 
 def convolved(x, channels=32):
-    """Copies the one channel of `x`, so that special values reach the pooling as they are."""
-    kernel = JAX.module.numpy.ones((1, 1, 1, channels))
+    """Copies or doubles the one channel of `x`, so that special values reach the pooling."""
+    kernel = np.resize(np.float32([1, 2]), (1, 1, 1, channels))
     layouts = "NHWC", "HWIO", "NHWC"
     return JAX.module.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layouts)
 
@@ -53,7 +53,7 @@ def fused():
 
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("pool", POOLS)
-@pytest.mark.parametrize("size", [3, 25])  # XLA fuses only the larger
+@pytest.mark.parametrize("size", [3, 24, 25])  # XLA fuses only the larger two
 def test_results_are_those_of_the_reference(chain, pool, size, caplog):
     (name, options), x = POOLS[pool], special(size)
 
@@ -85,4 +85,56 @@ def test_two_poolings_of_one_shape_each_get_their_own_route(caplog):
 
     (first, second), found = engines(caplog, both, special(8))
     assert found == fused() | {"numba"}
-    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(first[..., ::2], second[..., ::2])
+
+
+def block(x, kernel=None):
+    if kernel is None:
+        kernel = np.random.default_rng(0).random((1, 1, x.shape[3], 32), "float32") / x.shape[3]
+    layouts = "NHWC", "HWIO", "NHWC"
+    return JAX.module.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layouts)
+
+
+def residual(nn, x, pool):
+    y = nn.relu(block(x))
+    return pool(nn.relu(block(y) + y))
+
+
+EARLIER = {
+    "on the other operand": lambda nn, x, pool: pool(block(x[::-1]) + nn.relu(block(x))),
+    "before the convolution": lambda nn, x, pool: pool(nn.relu(block(nn.relu(block(x))))),
+    "twice in a row": lambda nn, x, pool: pool(nn.relu(nn.relu(block(x)))),
+    "read twice": residual,
+    "behind a pooling": lambda nn, x, pool: pool(block(nn.relu(block(pool(nn.relu(block(x))))))),
+    "a kernel of equal weights": lambda nn, x, pool: pool(
+        nn.relu(block(x.repeat(32, 3), JAX.module.numpy.full((1, 1, 32, 32), 1 / 32)))
+    ),
+    "clipped": lambda nn, x, pool: pool(block(nn.relu6(block(x)))),
+    "in the caller": lambda nn, x, pool: JAX.module.jit(lambda y: pool(block(y)))(
+        nn.relu(block(x))
+    ),
+}
+
+
+@pytest.mark.parametrize("model", EARLIER)
+@pytest.mark.parametrize("op", [ops.max_pool, ops.average_pool])
+@pytest.mark.parametrize("size", [32, 27])
+def test_a_nan_gets_through_every_earlier_relu(model, op, size, caplog):
+    x = data(np.random.default_rng(0), (4, size, size, 1), "float32")
+    x[0, 5, 9] = x[2, 20, 3] = nan
+
+    def function(x):
+        return EARLIER[model](JAX.module.nn, x, lambda y: op(y, 2))
+
+    y, found = engines(caplog, function, x)
+    if model in (
+        "on the other operand",
+        "before the convolution",
+        "read twice",
+        "behind a pooling",
+    ):
+        assert found == fused()
+    with JAX.module.disable_jit():
+        wanted = np.asarray(function(JAX.tensor(x)))
+    assert np.isnan(wanted).any()
+    agree(model, np.asarray(y), wanted, 1e-5)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from keras_pooling.ops import engines, routing
-from keras_pooling.ops.backends.jax import context, fused, stock, unstable
+from keras_pooling.ops.backends.jax import context, fused, producers, stock, unstable
 from keras_pooling.ops.backends.jax.namespace import JaxArrays
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
@@ -34,7 +34,8 @@ def lowered(
     xp = JaxArrays(jax.numpy, context.of_program(program))
     engine = routing.decide(xp.context, work, requested).engine
     if engine == "portable" and routing.fuses_with_convolution(xp.context, work):
-        return functools.partial(fused.run, xp, kind, windows, program.convolution.ends_in_relu)
+        producers.keep_nans(program.convolution.earlier_relus)
+        return functools.partial(fused.run, xp, kind, windows)
     body = _body(xp, engine, program, kind, windows)
     return lambda *args: body(*args[: len(program.operands)])
 

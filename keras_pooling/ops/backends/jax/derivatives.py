@@ -18,6 +18,7 @@ from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
@@ -36,7 +37,9 @@ def apply_portable(
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     """Traces stock ops alone, for tools that read a jaxpr. A derivative may hold our primitive."""
-    if portable.has_plain_gradient(xp, windows) or kind.is_norm:
+    is_exported = xp.context.mode is Mode.EXPORTABLE
+    is_rule_faster = kind is Primitive.MAX and not is_exported  # than the slices' own gradient
+    if (portable.has_plain_gradient(xp, windows) and not is_rule_faster) or kind.is_norm:
         return stock.run(xp, kind, windows, operands, runtime_tables)
 
     # `custom_jvp` traces its arguments, which would put the sampler of known regions in the graph.

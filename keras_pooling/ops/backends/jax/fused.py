@@ -14,33 +14,42 @@ from keras_pooling.ops.backends.jax import stock
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.geometry import stock_windows
 
 
 def run(
-    xp: Arrays,
-    primitive: Primitive,
-    windows: Windows,
-    ends_in_relu: bool,
-    x: Array,
-    *before_relus: Array,
+    xp: Arrays, primitive: Primitive, windows: Windows, x: Array, before_relu: Array | None = None
 ) -> Sequence[Array]:
-    """`before_relus` holds the values that `x` is made from, before a ReLU could lose their NaN."""
-    if primitive is Primitive.MAX and windows.skip_nans:
-        if ends_in_relu and len(before_relus) == 1 and _relu_clears_nans(x.shape, windows):
-            return [_maxima_of_relu(before_relus[0], windows)]
-        for witness in before_relus or (x,):
-            x = xp.where(xp.either(xp.isnan(witness), xp.isnan(x)), -np.inf, x)
-        return [stock.reduced(x, windows, jax.lax.max)]
-    witnesses = before_relus
+    """If a ReLU gives `x`, `before_relu` is its input, which still has its NaN."""
+    source = x if before_relu is None else before_relu
     if primitive is Primitive.SUM:
         (y,) = stock.run(xp, primitive, windows, [x], ())
-    elif ends_in_relu:  # the ReLU costs less after the pooling
-        y = xp.maximum(stock.reduced(before_relus[0], windows, jax.lax.max), 0)
-    else:
-        y, witnesses = stock.reduced(x, windows, jax.lax.max), (x, *before_relus)
-    for witness in witnesses:
-        y = y - 0.0 / (1 + stock.reduced(witness * witness, windows, jax.lax.add))
-    return [y]
+        if before_relu is None:
+            return [y]
+        return [y - 0.0 / (1 + stock.reduced(source * source, windows, jax.lax.add))]
+    if windows.skip_nans:
+        tried = before_relu is not None and not xp.context.distributed  # a shard has another shape
+        if tried and _relu_clears_nans(x.shape, windows):
+            return [_maxima_of_relu(before_relu, windows)]
+        return [stock.reduced(xp.where(xp.isnan(source), -np.inf, x), windows, jax.lax.max)]
+    y, squares = _maxima_and_squares(source, windows)
+    y = y if before_relu is None else xp.maximum(y, 0)  # the ReLU costs less after the pooling
+    return [y - 0.0 / (1 + squares)]
+
+
+def _maxima_and_squares(x: Array, windows: Windows) -> tuple[Array, Array]:
+    """Windows that tile the input are reduced through one reshape.
+
+    With two `reduce_window`s the pass needs more scratch memory, which glibc then gives back to the
+    system after every call. The page faults cost far more than the second sum.
+    """
+    axes = stock_windows.explicit(windows) or []
+    (batch, *sizes, channels), counts = x.shape, windows.output_sizes
+    tiles = zip(axes, sizes, counts)
+    if not all(a == (a.stride, a.stride, 0, 0) and a.stride * m == n for a, n, m in tiles):
+        return stock.reduced(x, windows, jax.lax.max), stock.reduced(x * x, windows, jax.lax.add)
+    x = x.reshape(batch, counts[0], axes[0].stride, counts[1], axes[1].stride, channels)
+    return x.max((2, 4)), (x * x).sum((2, 4))
 
 
 def _maxima_of_relu(x: Array, windows: Windows) -> Array:

@@ -25,7 +25,7 @@ class Program(NamedTuple):
     results: Sequence[Any]
     """The shapes and types of both."""
     convolution: producers.Convolution = producers.Convolution()
-    """Its `before_relus` are passed to the primitive's body after the operands."""
+    """Its `before_relu` is passed to the primitive's body after the operands."""
 
 
 def _program(context: Any, operand: Any) -> Program:
@@ -56,7 +56,7 @@ def define_primitive(
 
     def lower(context: Any, *args: Any, **params: Any) -> Any:
         program = _program(context, args[0])
-        body, further = lowered(program, **params), program.convolution.before_relus
+        body, further = lowered(program, **params), program.convolution.before_relu
         context = context.replace(
             avals_in=[*context.avals_in, *context.avals_in[:1] * len(further)]
         )

@@ -90,6 +90,8 @@ def _pool(xp: TorchArrays, op: TorchOp, windows: Windows, x: torch.Tensor) -> to
         y = _pool(xp, op, windows._replace(first=1), x.reshape(shape))
         return y.reshape(windows.shape(x.shape, windows.output_sizes))
     if first == 1:
+        if op.name == "max_pool3d" and xp.context.device == "cpu" and not xp.tracing():
+            x = x.contiguous()  # that kernel is faster by more than the copy costs
         x = x.permute(0, stop, *range(1, stop))
     y = getattr(functional, op.name)(x, **op.options)
     for dim, (count, length) in enumerate(zip(op.surplus, windows.output_sizes), 2):
