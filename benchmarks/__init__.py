@@ -3,6 +3,7 @@
 - `python -m benchmarks.models`: whole models with our layers, beside the same with Keras's.
 - `python -m benchmarks`: the ops beside TensorFlow's, torch's and JAX's, on the CPU.
 - `python -m benchmarks.gpu`: the same cases beside torch's and JAX's, on a GPU.
+- `python -m benchmarks.counts`: a GPU's launches, bytes and waits, without a GPU (`make counts`).
 - `python -m benchmarks.compilers`: the ops beside the stock ones, under XLA and `torch.compile`.
 - `python -m benchmarks.layers`: single layers in training and prediction, beside Keras's own.
 - `python -m benchmarks.arrays`: `axes=` beside SciPy and scikit-image, and minima beside maxima.

@@ -1,6 +1,6 @@
 """Times the ops beside torch's and JAX's on an NVIDIA GPU, and writes a CSV.
 
-`python -m benchmarks.models --gpu --backends jax torch` times whole Keras models there.
+`python -m benchmarks.models --gpu` times whole Keras models there.
 """
 
 import os

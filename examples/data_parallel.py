@@ -5,8 +5,8 @@
     KERAS_BACKEND=tensorflow python examples/data_parallel.py --processes  # multi-worker
     KERAS_BACKEND=torch      python examples/data_parallel.py              # DDP on gloo
 
-The pooling layers need no set-up. Every replica holds the same seeds and so draws the same
-regions at each step, and the weights come out as on one device.
+The pooling layers need no set-up. Every replica draws the same regions at each step,
+and the weights come out as on one device.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def clips():
 
 
 def network():
-    keras.utils.set_random_seed(0)  # each process must pick the same weights and pooling seeds
+    keras.utils.set_random_seed(0)  # each process must start from the same weights and draws
     model = keras.Sequential(
         [
             keras.Input((4, 12, 12, 2)),

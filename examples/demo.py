@@ -66,17 +66,21 @@ def train(model, images, labels):
     model.fit(images, labels, batch_size=32, epochs=EPOCHS, verbose=0)
 
 
-def draw(digit, layer):
-    """Some draws of the layer's regions over a digit, and under each what it makes of the digit."""
+def draw(digit):
+    """Three draws and the even regions over a digit, and under each what it makes of the digit."""
     figure = Figure(figsize=(9, 5.2), layout="constrained")
     figure.suptitle(
-        "Fractional max pooling from 8x8 to 5x5. Each training step draws new regions.\n"
+        "Fractional max pooling from 8x8 to 5x5. Regions are drawn to train, even to predict.\n"
         "They overlap by one cell, as the tinted ones on the diagonal show."
     )
     for number, (above, below) in enumerate(figure.subplots(2, 4).T):
-        edges = ops.fractional_boundaries((8, 8), 5, pseudo_random=True, seed=(layer.seed, number))
+        training = number < 3
+        edges = ops.fractional_boundaries(
+            (8, 8), 5, pseudo_random=True, seed=(0, number), training=training
+        )
         pooled = ops.fractional_max_pool(digit[None], boundaries=edges, overlapping=True)
-        draw_regions(digit, edges, overlapping=True, ax=above).set_title(f"draw {number}")
+        title = f"draw {number}" if training else "even"
+        draw_regions(digit, edges, overlapping=True, ax=above).set_title(title)
         below.imshow(pooled[0], cmap="gray", vmin=0, vmax=1)
         below.set(xticks=[], yticks=[], title="pooled")
     PICTURE.parent.mkdir(exist_ok=True)
@@ -91,7 +95,7 @@ def main():
     train(model, x_train, y_train)
     predicted = model.predict(x_test, batch_size=len(x_test), verbose=0).argmax(-1)
     layer = model.get_layer("first_pooling")
-    draw(x_test[y_test == 3][0], layer)
+    draw(x_test[y_test == 3][0])
 
     volume = keras.random.normal((1, 32, 32, 32, 4))
     pooled = ops.fractional_max_pool(volume, 2**0.5, seed=0)

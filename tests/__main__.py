@@ -34,7 +34,7 @@ NEED_NEWER_VERSIONS = {
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.1.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.3.0/",
-        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.4.0/",
+        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.4.0",
         "test_fixtures.py::test_a_rebuilt_model_with_weights_predicts_what_it_did[0.1.0]",
         # It cannot load TF-IDF weights, and refuses a model with an input that nothing reads.
         "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",

@@ -44,6 +44,17 @@ def jax():
     conforms(JIT, 52)
 
 
+def defaults():
+    """What a user gets: mostly the frameworks' own ops, whose ties must go to the first cell."""
+    with keras_pooling.use_engine("auto"):
+        for adapter, count in (TORCH, 130), (JIT, 52):
+            for case in [
+                *conformance.ROWS,
+                *conformance.random_cases(1, count, conformance.FLOATS),
+            ]:
+                conformance.check(case, adapter)
+
+
 def denormals():
     x = np.array([1, 3, 2], "int32").view("float32").reshape(1, 3, 1)
     y, index = CUPY.call(lambda x: ops.max_pool(x, 3, return_indices=True), x)
@@ -161,13 +172,26 @@ assert losses[-1] < losses[0] / 2, losses
 
 def keras():
     for backend in ("jax", "torch"):
-        env = {**os.environ, "KERAS_BACKEND": backend}
+        env = {**os.environ, "KERAS_BACKEND": backend, "KERAS_POOLING_ENGINE": "cuda"}
         subprocess.run([sys.executable, "-c", _FIT], env=env, check=True)
 
 
 CHECKS = {
     f.__name__: f
-    for f in (cupy, torch, jax, denormals, streams, repeats, graphs, launches, cliffs, huge, keras)
+    for f in (
+        cupy,
+        torch,
+        jax,
+        defaults,
+        denormals,
+        streams,
+        repeats,
+        graphs,
+        launches,
+        cliffs,
+        huge,
+        keras,
+    )
 }
 
 
@@ -181,7 +205,8 @@ def main(names):
     for name in names or CHECKS:
         start = time.monotonic()
         try:
-            CHECKS[name]()
+            with keras_pooling.use_engine("cuda"):
+                CHECKS[name]()
         except Exception:
             traceback.print_exc()
             failed.append(name)

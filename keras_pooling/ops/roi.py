@@ -142,7 +142,7 @@ def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
     count, bins = xp.shape(matrices[0])[1], [int(matrix.shape[2]) for matrix in matrices]
     last = xp.reshape(matrices[-1], (batch, count * bins[-1], width))
     if not sizes:
-        return xp.reshape(xp.module.matmul(last, x), (batch, count, *bins, channels))
+        return xp.reshape(xp.matmul(last, x), (batch, count, *bins, channels))
     lines, rows = math.prod(sizes), math.prod(bins[:-1])
     x, step_size = xp.reshape(x, (batch, lines, width, channels)), max(rows, _FEWEST_LINES)
 
@@ -155,9 +155,9 @@ def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
             weights = xp.expand_dims(outer, 3) * xp.expand_dims(weights, 2)
         weights = xp.reshape(weights, (batch, count, 1, rows, step_size))
         part = xp.transpose(xp.take(x, taken, 1), (0, 2, 1, 3))
-        part = xp.module.matmul(last, xp.reshape(part, (batch, width, step_size * channels)))
+        part = xp.matmul(last, xp.reshape(part, (batch, width, step_size * channels)))
         part = xp.reshape(part, (batch, count, bins[-1], step_size, channels))
-        return xp.module.matmul(weights * xp.cast(wanted <= taken, xp.dtype(x)), part)
+        return xp.matmul(weights * xp.cast(wanted <= taken, xp.dtype(x)), part)
 
     y = xp.sum_of(step, (lines + step_size - 1) // step_size)
     return xp.reshape(xp.transpose(y, (0, 1, 3, 2, 4)), (batch, count, *bins, channels))

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Sequence
+from operator import floordiv, mod
 from typing import Any
+
+import numpy as np
 
 from keras_pooling.ops import entry, global_pooling, masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
-from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
 from keras_pooling.ops.geometry.tables import along
 
 SELECTING = ("max", "min", "first", "last")
@@ -78,6 +81,16 @@ def _read_weights(source: entry.Input, weights: Any) -> Array | None:
     return weights[..., None] if source.first == 1 else weights[:, None]
 
 
+def _difference(xp: Arrays, a: Array, b: Array) -> Array:
+    """`a - b` in float32, for integers that it cannot hold. Their halves cannot overflow."""
+    a, b = xp.ordered(a), xp.ordered(b)
+    signed = xp.dtype(a).removeprefix("u")
+    halves, rests = (
+        xp.cast(part(a, 2), signed) - xp.cast(part(b, 2), signed) for part in (floordiv, mod)
+    )
+    return 2 * xp.cast(halves, "float32") + xp.cast(rests, "float32")
+
+
 class _Steps:
     """The kept steps of a batch. Each mode is an attribute, so several modes share their sums."""
 
@@ -103,10 +116,22 @@ class _Steps:
 
     @functools.cached_property
     def _weights(self) -> Array | None:
-        """None if every step weighs 1."""
-        if self.given_weights is None and self.kept is not None:
-            return self.xp.cast(self.kept, self.dtype)
-        return self.given_weights
+        """None if every step weighs 1. The largest is 1, so that nothing overflows with them."""
+        if self.given_weights is not None:
+            return self.given_weights / self._unit(self.given_weights)
+        return None if self.kept is None else self.xp.cast(self.kept, self.dtype)
+
+    def _unit(self, x: Array) -> Array:
+        """The largest magnitude among the steps, or 1 if that is of no use. It has no gradient."""
+        xp = self.xp
+        largest = xp.expand_dims(xp.max(abs(xp.constant(x)), self.dim), self.dim)
+        return xp.where(
+            xp.both(largest > 0, largest <= float(np.finfo(self.dtype).max)), largest, 1.0
+        )
+
+    def _weighted_mean(self, x: Array) -> Array:
+        """`x` is 0 in the masked steps."""
+        return self._mean_of(self._total(x if self.given_weights is None else x * self._weights))
 
     @functools.cached_property
     def _length(self) -> Array:
@@ -130,20 +155,35 @@ class _Steps:
 
     @functools.cached_property
     def mean(self) -> Array:
-        return self._mean_of(self.sum)
+        if self.given_weights is None:
+            return self._mean_of(self.sum)
+        return self._weighted_mean(self._values)
 
     @property
     def std(self) -> Array:
-        """Steps are measured from one near their mean, so that a large mean rounds nothing off."""
-        xp, weights, kept_axis = self.xp, self.given_weights, (slice(None),) * self.dim + (None,)
-        origin = xp.constant(xp.cast(self.first, self.dtype) if weights is None else self.mean)
-        shifted = self._zero_filled(xp.cast(self.source.x, self.dtype) - origin[kept_axis])
-        mean = self._mean_of(self._total(shifted if weights is None else shifted * weights))
-        deviations = shifted - mean[kept_axis]
+        """Steps are measured in units of the farthest, so that no square overflows or vanishes."""
+        xp, shifted = self.xp, self._zero_filled(self._shifted())
+        unit = self._unit(
+            shifted
+            if self.given_weights is None
+            else shifted * xp.cast(self._weights > 0, self.dtype)
+        )
+        shifted = shifted / unit
+        mean = self._weighted_mean(shifted)
+        deviations = shifted - xp.expand_dims(mean, self.dim)
         weighted = deviations if self._weights is None else deviations * self._weights
         variance = self._mean_of(self._total(weighted * deviations))
         flat = variance <= _ROUNDING * mean * mean  # there the root's slope would be infinite
-        return xp.where(flat, 0.0, xp.module.sqrt(xp.where(flat, 1.0, variance)))
+        std = xp.where(flat, 0.0, xp.module.sqrt(xp.where(flat, 1.0, variance)))
+        return std * unit[(slice(None),) * self.dim + (0,)]
+
+    def _shifted(self) -> Array:
+        """The steps less a value near their mean, so that a large mean rounds nothing off."""
+        xp, x = self.xp, self.source.x
+        if xp.dtype(x) in dtypes.INTEGERS and dtypes.itemsize(xp.dtype(x)) >= 4:
+            return _difference(xp, x, xp.expand_dims(self.first, self.dim))
+        origin = xp.cast(self.first, self.dtype) if self.given_weights is None else self.mean
+        return xp.cast(x, self.dtype) - xp.expand_dims(xp.constant(origin), self.dim)
 
     @property
     def sum_over_sqrt_length(self) -> Array:

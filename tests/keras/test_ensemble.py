@@ -167,3 +167,17 @@ def test_the_twin_of_nested_models_loads(tmp_path):
     averaged = ensemble(keras.Model(x, head(network()(x * 2))), 2)
     to_keras(averaged).save(tmp_path / "twin.keras")
     assert_close(keras.saving.load_model(tmp_path / "twin.keras")(X), host(averaged(X)))
+
+
+@pytest.mark.parametrize("average", [ensemble, lambda model: predict_averaged(model, X)])
+def test_a_model_that_prepares_its_input_in_predict_is_refused_with_a_remedy(average):
+    class Task(keras.Model):
+        def predict(self, x, **options):
+            return super().predict(x / 255, **options)
+
+    x = keras.Input(X.shape[1:])
+    task = Task(x, layers.FractionalMaxPooling1D(2)(x))
+    with pytest.raises(TypeError, match=r"`predict` of its own.*keras.Model\(x, model\(x\)\)"):
+        average(task)
+    remedied = predict_averaged(keras.Model(x, task(x)), X / 255, 1, verbose=0)
+    assert_close(remedied, ops.fractional_max_pool(X / 255, 2, seed=(0, DRAWS[0])))

@@ -160,13 +160,17 @@ class Arrays(Protocol):
     def log(self, x: Array) -> Array: ...
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
-        """The mean of floats, in their type. It sums in at least 32 bits, and does not drift."""
+        """The mean of floats over adjacent axes. It sums in 32 bits or more, and never drifts."""
 
     def sum(self, x: Array, axis: int) -> Array: ...
 
     def max(self, x: Array, axis: int) -> Array: ...
 
     def min(self, x: Array, axis: int) -> Array: ...
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """The product at the full precision of its operands' type."""
+        return self.module.matmul(a, b)
 
     def cumsum(self, x: Array) -> Array:
         """Cumulative sums along the last axis."""

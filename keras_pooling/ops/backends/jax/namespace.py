@@ -15,6 +15,8 @@ from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.geometry.tables import along
 
+_LONGEST_SUM = 4096
+"""XLA makes a sum of products a dot product, which on the CPU drifts if it is longer."""
 _PIECE = 32
 """This many results' taps stay in the cache."""
 
@@ -74,7 +76,16 @@ class JaxArrays(NumPyLike):
         return self.cast(self.ordered(x).mean(tuple(axes)), self.dtype(x))
 
     def sum(self, x: Array, axis: int) -> Array:
-        return x.sum(axis)
+        length = x.shape[axis]
+        if type(length) is not int or length <= _LONGEST_SUM or self.context.for_onnx:
+            return x.sum(axis)
+        blocks = -(-length // _LONGEST_SUM)
+        x = self.pad(x, axis, 0, blocks * _LONGEST_SUM - length, 0)
+        x = x.reshape(*x.shape[:axis], blocks, _LONGEST_SUM, *x.shape[axis + 1 :])
+        return self.sum(x.sum(axis + 1), axis)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision="highest")
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:

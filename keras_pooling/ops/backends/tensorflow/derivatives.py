@@ -21,7 +21,7 @@ def apply(
     forward = primitive.differentiated if unstable.recording() else primitive
     winners: list[tf.Tensor] = []
 
-    @tf.custom_gradient
+    @tapes.custom_gradient
     def pool(x: tf.Tensor) -> Any:
         y, *found = buffers.run(engine, forward, windows, x, others)
         winners.extend(found)
@@ -34,7 +34,7 @@ def apply(
             kept = found
             if forward is Primitive.MAX:
                 _, *kept = buffers.run(engine, Primitive.ARGMAX, windows, x, others)
-            return apply(engine, primitive.transpose, windows, dy, (*kept, *others))[0]
+            return apply(engine, primitive.transpose, windows, dy, tapes.local([*kept, *others]))[0]
 
         return y, gradient
 
@@ -51,11 +51,11 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
     def gradient_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         return tapes.pulled_back(formula, [x], dy)[0]
 
-    @tf.custom_gradient
+    @tapes.custom_gradient
     def pool(x: tf.Tensor) -> Any:
         (y,) = buffers.run("numba", Primitive.NORM, windows, x, ())
 
-        @tf.custom_gradient
+        @tapes.custom_gradient
         def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> Any:
             def second_derivative(direction: tf.Tensor) -> Any:
                 return tapes.pulled_back(gradient_by_formula, [x, dy], direction)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import sparse
+from keras_pooling.ops.backends.tensorflow import sparse, tapes
 from keras_pooling.ops.backends.tensorflow.context import device_of
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
@@ -17,6 +17,8 @@ from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
 
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
+_MOST_ROUNDS = 3
+"""This many rounds of such sums leave few terms of even the longest axis."""
 _MOST_SELECT_AXES = 5
 """The most axes that LiteRT's select op takes."""
 
@@ -147,6 +149,11 @@ class TensorFlowArrays(NumPyLike):
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
         if x.dtype.name in dtypes.HALVES:
             return self._mean_of_halves(x, axes)
+        shape = self.shape(x)
+        if self._is_open(x, axes):
+            cells = math.prod(shape[axis] for axis in axes)
+            x = self.reshape(x, (*shape[: axes[0]], cells, *shape[axes[-1] + 1 :]))
+            return self.sum(x, axes[0]) / tf.cast(cells, x.dtype)
         if math.prod(x.shape[axis] or 1 for axis in axes) <= LONGEST_FLOAT32_SUM:
             return tf.reduce_mean(x, axes)
         for done, axis in enumerate(axes):
@@ -161,7 +168,7 @@ class TensorFlowArrays(NumPyLike):
     def _mean_of_halves(self, x: Array, axes: Sequence[int]) -> Array:
         """TensorFlow's own gradient would spread the mean's in float32, and only then narrow it."""
 
-        @tf.custom_gradient
+        @tapes.custom_gradient
         def mean(x: Array) -> tuple[Array, Callable[[Array], Array]]:
             def gradient(dy: Array) -> Array:
                 shape = self.shape(x)
@@ -174,16 +181,32 @@ class TensorFlowArrays(NumPyLike):
 
         return mean(x)
 
+    def _is_open(self, x: Array, axes: Sequence[int]) -> bool:
+        """Whether a sum may turn out to be long. ONNX's own ops are left to its runtime."""
+        return not self.context.for_onnx and any(x.shape[axis] is None for axis in axes)
+
     def sum(self, x: Array, axis: int) -> Array:
-        length = x.shape[axis] or 0
-        if length <= _LONGEST_SUM:
+        length, shape = x.shape[axis] or 0, self.shape(x)
+        if length <= _LONGEST_SUM and not self._is_open(x, [axis]):
             return tf.reduce_sum(x, axis)
-        shape, blocks = self.shape(x), -(-length // _LONGEST_SUM)
-        x = self.reshape(x, (math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :])))
-        x = tf.pad(x, [[0, 0], [0, blocks * _LONGEST_SUM - length], [0, 0]])
-        outer, _, inner = self.shape(x)
-        x = tf.reduce_sum(self.reshape(x, (outer, blocks, _LONGEST_SUM, inner)), 2)
-        return self.reshape(self.sum(x, 1), (*shape[:axis], *shape[axis + 1 :]))
+        x = self.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
+        for _ in range(_MOST_ROUNDS):
+            if x.shape[1] is None or x.shape[1] > _LONGEST_SUM:
+                x = self._sums_of_blocks(x)
+        return self.reshape(tf.reduce_sum(x, 1), (*shape[:axis], *shape[axis + 1 :]))
+
+    def _sums_of_blocks(self, x: Array) -> Array:
+        """Shortens the middle of three axes. One that is short already is not copied."""
+        outer, length, inner = _dimensions(self.shape(x))  # LiteRT divides int32 alone
+        blocks = (length - 1) // _LONGEST_SUM + 1
+        width = _LONGEST_SUM if type(length) is int else tf.minimum(length, _LONGEST_SUM)
+        x = tf.pad(x, [[0, 0], [0, blocks * width - length], [0, 0]])
+        return tf.reduce_sum(self.reshape(x, (outer, blocks, width, inner)), 2)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if self.context.sees_accelerator and not self._may_be_converted:  # float32 would be TF32
+            return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), a.dtype)
+        return tf.matmul(a, b)
 
     def max(self, x: Array, axis: int) -> Array:
         return tf.reduce_max(x, axis)

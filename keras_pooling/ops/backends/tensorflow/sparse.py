@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_pooling.ops.backends.tensorflow import tapes
 from keras_pooling.ops.core.arrays import Array, Arrays
 
 _TAPS_AT_ONCE = 16
@@ -17,7 +18,10 @@ def by_gathers(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
 
     def term(number: int) -> Array:
         part = slice(number * _TAPS_AT_ONCE, (number + 1) * _TAPS_AT_ONCE)
-        return tf.matmul(tf.expand_dims(weights[:, :, part], 2), tf.gather(rows, cells[:, :, part]))
+        taken = tf.gather(rows, cells[:, :, part])
+        if xp.context.sees_accelerator:  # where a product of matrices would be in TF32
+            return tf.reduce_sum(tf.expand_dims(weights[:, :, part], 3) * taken, 2)
+        return tf.matmul(tf.expand_dims(weights[:, :, part], 2), taken)
 
     y = xp.reshape(xp.sum_of(term, -(-taps // _TAPS_AT_ONCE)), (batch, count, channels))
     return xp.where(weights[:, :, :1] > 0, y, 0)
@@ -32,12 +36,9 @@ def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
     targets = tf.where(weights[:, 0] > 0)
     sources, weights = (tf.gather(a, targets[:, 0]) for a in (sources, weights))
     pairs = tf.stack([tf.broadcast_to(targets, tf.shape(sources)), sources], 2)
-    matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
-        indices=tf.reshape(pairs, (-1, 2)),
-        values=tf.reshape(weights, [-1]),
-        dense_shape=tf.stack([xp.asarray(batch * n, "int64") for n in (count, size)]),
-    )
-    y = _product(matrix, xp.reshape(rows, (batch * size, channels)))
+    shape = tf.stack([xp.asarray(batch * n, "int64") for n in (count, size)])
+    matrix = tf.reshape(pairs, (-1, 2)), tf.reshape(weights, [-1]), shape
+    y = _product(xp.reshape(rows, (batch * size, channels)), *matrix, transposed=False)
     return xp.reshape(y, (batch, count, channels))
 
 
@@ -45,15 +46,30 @@ def _flat(xp: Arrays, cells: Array, size: Array) -> Array:
     return tf.cast(cells, tf.int64) + tf.reshape(xp.arange(xp.shape(cells)[0]) * size, (-1, 1, 1))
 
 
-def _product(matrix: tf.Tensor, rows: Array) -> Array:
-    """TensorFlow's own gradient would also work out that of the matrix, which costs far more."""
+def _product(rows: Array, *matrix: Array, transposed: bool) -> Array:
+    """`matrix` is the indices, values and shape of a sparse tensor.
 
-    @tf.custom_gradient
-    def product(rows: Array) -> tuple[Array, Callable[[Array], Array]]:
-        def gradient(dy: Array) -> Array:
-            transposed = tf.raw_ops.SparseMatrixTranspose(input=matrix, type=rows.dtype)
-            return tf.ensure_shape(_product(transposed, tf.convert_to_tensor(dy)), rows.shape)
+    TensorFlow's own gradient would also work out that of the matrix, which costs far more.
+    """
 
-        return tf.raw_ops.SparseMatrixMatMul(a=matrix, b=rows), gradient
+    @tapes.custom_gradient
+    def product(rows: Array, *matrix: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
+        def gradient(dy: Array) -> list[Array]:
+            dx = _product(tf.convert_to_tensor(dy), *tapes.local(matrix), transposed=not transposed)
+            return [tf.ensure_shape(dx, rows.shape), *[None] * len(matrix)]
 
-    return product(rows)
+        return _multiplied(*map(tf.stop_gradient, (rows, *matrix)), transposed), gradient
+
+    return product(rows, *matrix)
+
+
+def _multiplied(
+    rows: Array, indices: Array, values: Array, shape: Array, transposed: bool
+) -> Array:
+    """No gradient may pass through here, since none can be made for a CSR matrix."""
+    matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
+        indices=indices, values=values, dense_shape=shape
+    )
+    if transposed:
+        matrix = tf.raw_ops.SparseMatrixTranspose(input=matrix, type=rows.dtype)
+    return tf.raw_ops.SparseMatrixMatMul(a=matrix, b=rows)

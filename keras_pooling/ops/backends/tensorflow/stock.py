@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_pooling.ops.backends.tensorflow import context, maxima, pooling_ops
 from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
-from keras_pooling.ops.backends.tensorflow.tapes import pulled_back, shaped
+from keras_pooling.ops.backends.tensorflow.tapes import custom_gradient, local, pulled_back, shaped
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
@@ -37,7 +37,7 @@ def run(
         return _forward(xp, primitive, windows, operands, runtime_tables)
     traced = [t for t in runtime_tables if tf.is_tensor(t)]
 
-    @tf.custom_gradient
+    @custom_gradient
     def pool(x: tf.Tensor, *tensors: tf.Tensor) -> Any:
         given = iter(tensors)
         own = [next(given) if tf.is_tensor(t) else t for t in runtime_tables]
@@ -115,7 +115,7 @@ def _gradient(
     runtime_tables: Sequence[Array],
 ) -> tf.Tensor:
     """Finds dynamic sizes and winners anew, because a saved gradient keeps only the inputs."""
-    pooled = slice(windows.first, windows.stop)
+    pooled, (x, *runtime_tables) = slice(windows.first, windows.stop), local([x, *runtime_tables])
     dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
     if not windows.static:
         pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])
@@ -125,7 +125,7 @@ def _gradient(
     if not _takes_own_maxima(xp, primitive, x):
         return _gradient_by_selects(xp, primitive, windows, x, dy, runtime_tables)
 
-    @tf.custom_gradient
+    @custom_gradient
     def to_winners(dy: tf.Tensor) -> Any:
         cells, values = _for_maxima(xp, x), _for_maxima(xp, dy)
 
@@ -178,14 +178,13 @@ def _linear(
 ) -> tf.Tensor:
     """Runs a derivative with its transpose as its gradient. TensorFlow's own would scatter."""
 
-    @tf.custom_gradient
+    @custom_gradient
     def apply(x: tf.Tensor) -> Any:
         (y,) = portable.run(xp, primitive, windows, [x, *winners], runtime_tables)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            return _linear(
-                xp, primitive.transpose, windows, shaped(dy, y.shape), winners, runtime_tables
-            )
+            dy, kept = shaped(dy, y.shape), (local(winners), local(runtime_tables))
+            return _linear(xp, primitive.transpose, windows, dy, *kept)
 
         return y, gradient
 

@@ -1,9 +1,37 @@
-"""What the body of a custom gradient needs."""
+"""Attaches a gradient to a function, and has what the body of such a gradient needs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from keras_pooling.ops.backends.tensorflow import unstable
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `tf.custom_gradient`, which in a graph would leave forward mode to the ops inside."""
+
+    def call(*args: tf.Tensor) -> Any:
+        if tf.executing_eagerly() or unstable.obstacle() or not unstable.recording():
+            return tf.custom_gradient(function)(*args)
+        gradients = []
+
+        def noting(*args: tf.Tensor) -> Any:
+            y, gradient = function(*args)
+            gradients.append(gradient)
+            return y, gradient
+
+        with unstable.not_recording():
+            y = tf.custom_gradient(noting)(*args)
+        unstable.record(args, tf.nest.flatten(y), lambda *dy: tf.nest.flatten(gradients[0](*dy)))
+        return y
+
+    return call
+
+
+def local(arrays: Sequence[Any]) -> list[Any]:
+    """Brings tensors into the graph of a gradient, since its own gradient can reach no further."""
+    return [tf.identity(x) if tf.is_symbolic_tensor(x) else x for x in arrays]
 
 
 def shaped(dy: Any, shape: Any) -> tf.Tensor:

@@ -1,8 +1,11 @@
 """Every part of TensorFlow that we need and that TensorFlow does not promise to keep."""
 
+import contextlib
 import ctypes
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -28,6 +31,20 @@ def recording() -> bool:
     from tensorflow.python.eager import record
 
     return record.could_possibly_record()
+
+
+def not_recording() -> contextlib.AbstractContextManager[None]:
+    """Hides ops from every tape and forward accumulator."""
+    from tensorflow.python.eager import record
+
+    return record.stop_recording()
+
+
+def record(inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], gradient: Any) -> None:
+    """Shows them one op instead."""
+    from tensorflow.python.eager import record
+
+    record.record_operation("KerasPoolingGradient", list(outputs), list(inputs), gradient)
 
 
 def forbid_saving(reason: str) -> None:
@@ -56,9 +73,12 @@ def c_api() -> dict[str, int]:
 
 
 def _probe() -> object:
+    from tensorflow.python.eager import record
     from tensorflow.python.framework import op_def_library
 
     return (
+        record.record_operation,
+        record.stop_recording,
         op_def_library.apply_op,
         under_xla(),
         recording(),

@@ -156,6 +156,12 @@ class TorchArrays(NumPyLike):
     def sum(self, x: Array, axis: int) -> Array:
         return x.sum(axis)
 
+    def matmul(self, a: Array, b: Array) -> Array:
+        if self.context.holds_values and torch.is_autocast_enabled(self.device.type):
+            with torch.autocast(self.device.type, enabled=False):
+                return a @ b
+        return a @ b
+
     def max(self, x: Array, axis: int) -> Array:
         return x.amax(axis)
 
