@@ -87,4 +87,23 @@ class Averaged(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Averaged":
-        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
+        model = keras.saving.deserialize_keras_object(_built_at_once(config["model"]))
+        return cls(**{**config, "model": model})
+
+
+def _built_at_once(config: Any) -> Any:
+    """Makes each Sequential model in a config build as it is read.
+
+    Inside a layer, Keras 3.16 puts that off until after the graph round the model has called it,
+    which fails if its `Input` leaves a size open. It does not if a layer names no module.
+    """
+    if isinstance(config, list):
+        return [_built_at_once(item) for item in config]
+    if not isinstance(config, dict):
+        return config
+    config = {key: _built_at_once(value) for key, value in config.items()}
+    if config.get("class_name") == "Sequential":
+        for layer in config["config"]["layers"]:
+            if layer["class_name"] == "InputLayer":
+                layer.pop("module", None)
+    return config

@@ -163,11 +163,8 @@ class _Steps:
     def std(self) -> Array:
         """Steps are measured in units of the farthest, so that no square overflows or vanishes."""
         xp, shifted = self.xp, self._zero_filled(self._shifted())
-        unit = self._unit(
-            shifted
-            if self.given_weights is None
-            else shifted * xp.cast(self._weights > 0, self.dtype)
-        )
+        weights = self.given_weights
+        unit = self._unit(shifted if weights is None else xp.where(weights > 0, shifted, 0))
         shifted = shifted / unit
         mean = self._weighted_mean(shifted)
         deviations = shifted - xp.expand_dims(mean, self.dim)

@@ -97,8 +97,15 @@ def test_every_mode_of_the_pyramid_survives_h5(mode, tmp_path):
     ("layer", "changes"),
     [
         (lambda: layers.FractionalMaxPooling1D(1.5, seed=1), {"deterministic": True}),
-        (lambda: layers.FractionalMaxPooling1D(1.5, deterministic=True), {"deterministic": False}),
+        (
+            lambda: layers.FractionalMaxPooling1D(1.5, seed=1, deterministic=True),
+            {"deterministic": False},
+        ),
         (lambda: layers.FractionalAveragePooling1D(1.5, seed=1), {"seed": 2}),
+        (
+            lambda: layers.FractionalMaxPooling1D(1.5, seed=1, deterministic=True),
+            {"inference": "even"},
+        ),
         (lambda: layers.SpatialPyramidPooling1D(), {"mode": "average"}),
         (lambda: layers.MaxPooling1D(2), {"pool_size": (3,), "padding": "same"}),
     ],

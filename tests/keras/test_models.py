@@ -34,13 +34,15 @@ def pickled(model):
 
 
 @pytest.mark.parametrize("duplicate", [cloned, pickled, copy.deepcopy])
-def test_copy_predicts_the_same_and_draws_by_itself(duplicate):
-    model = network()
+@pytest.mark.parametrize("seed", [None, 3])
+def test_copy_predicts_the_same_and_draws_by_itself(duplicate, seed):
+    model = network(seed)
     twin = duplicate(model)
     np.testing.assert_array_equal(host(twin(X)), host(model(X)))
     steps = [host(model(X, training=True)) for _ in range(2)]
     assert not np.array_equal(*steps)
-    np.testing.assert_array_equal([host(twin(X, training=True)) for _ in range(2)], steps)
+    own_steps = [host(twin(X, training=True)) for _ in range(2)]
+    assert np.array_equal(own_steps, steps) == (seed is not None)
 
 
 def test_weights_file_restores_a_model_with_the_same_seed(tmp_path):

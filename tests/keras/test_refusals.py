@@ -26,6 +26,7 @@ INVALID = {
     "pooling_ratio": [0.5, -1, math.nan, math.inf, "2", True, (2, 2, 2, 2)],
     "boundaries": [((1, 13),), ((0, 5, 5, 13),), ((0, 1.5, 13),), ((0,),), 3],
     "seed": [-1, 2**31, 0.5, True, "0", (1, 2)],
+    "inference": ["mean", "", True, 0],
     "p": [0, -2, math.nan, "two", None],
     "levels": [(), 2, (1, 0), "124", None],
     "epsilon": [0, -1, math.nan, math.inf, "1e-6", None],

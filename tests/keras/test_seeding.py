@@ -103,7 +103,7 @@ def test_the_regions_of_inference_outlast_training_saving_and_converting(
     model.save(tmp_path / "model.keras")
     made = [model, keras.saving.load_model(tmp_path / "model.keras")]
     assert [m.layers[0].get_config()["seed"] for m in made] == [options.get("seed")] * 2
-    for each in made + [to_keras(model)] * bool(length):
+    for each in [*made, to_keras(model)] if length else made:
         np.testing.assert_allclose(each.predict_on_batch(X), wanted, atol=1e-6)
     layer.deterministic = True
     np.testing.assert_allclose(host(layer(X, training=True)), wanted, atol=1e-6)

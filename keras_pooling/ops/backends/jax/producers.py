@@ -133,7 +133,9 @@ def _is_kernel(name: str, op: Any) -> bool:
 
 def _restores_nans(name: str, op: Any) -> bool:
     """Whether it subtracts `0 / x`, as an earlier fused pooling or `keep_nans` has left it."""
-    divides, quotient = _producer(op.operands[1]) if name == "subtract" else ("", None)
+    if name != "subtract":
+        return False
+    divides, quotient = _producer(op.operands[1])
     return divides == "divide" and _is_zero(quotient.operands[0])
 
 

@@ -58,13 +58,13 @@ def _product(rows: Array, *matrix: Array, transposed: bool) -> Array:
             dx = _product(tf.convert_to_tensor(dy), *tapes.local(matrix), transposed=not transposed)
             return [tf.ensure_shape(dx, rows.shape), *[None] * len(matrix)]
 
-        return _multiplied(*map(tf.stop_gradient, (rows, *matrix)), transposed), gradient
+        return _multiplied(transposed, *map(tf.stop_gradient, (rows, *matrix))), gradient
 
     return product(rows, *matrix)
 
 
 def _multiplied(
-    rows: Array, indices: Array, values: Array, shape: Array, transposed: bool
+    transposed: bool, rows: Array, indices: Array, values: Array, shape: Array
 ) -> Array:
     """No gradient may pass through here, since none can be made for a CSR matrix."""
     matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
