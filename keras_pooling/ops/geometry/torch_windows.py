@@ -11,14 +11,14 @@ from keras_pooling.ops.geometry import stock_windows
 from keras_pooling.ops.geometry.adaptive import Adaptive
 from keras_pooling.ops.geometry.sliding import Sliding
 
-GLOBAL_MAXIMUM = "max"
+GLOBAL_MAXIMUM, GLOBAL_MEAN = "max", "mean"
 _EXACT_IN_FLOAT32 = 2**24
 """Some of torch's adaptive kernels place their windows in float32."""
 
 
 class TorchOp(NamedTuple):
     name: str
-    """`GLOBAL_MAXIMUM`, or a function of `torch.nn.functional`."""
+    """`GLOBAL_MAXIMUM`, `GLOBAL_MEAN`, or a function of `torch.nn.functional`."""
     options: dict[str, Any]
     surplus: tuple[int, ...] = ()
     """How many unwanted windows it gives at the start of each axis."""
@@ -30,14 +30,20 @@ def find(context: Context, primitive: Primitive, windows: Windows) -> TorchOp | 
     """The op for a maximum or an average of floats. It neither skips NaN nor finds minima."""
     if primitive not in (Primitive.MAX, Primitive.SUM):
         return None
-    if primitive is Primitive.MAX and stock_windows.is_global(windows):
-        return TorchOp(GLOBAL_MAXIMUM, {})
+    if is_reduction(context, primitive, windows):
+        return TorchOp(GLOBAL_MAXIMUM if primitive is Primitive.MAX else GLOBAL_MEAN, {})
     if windows.rank == 3 and context.device == "mps":  # older versions have no such op there
         return None
     kind = "max" if primitive is Primitive.MAX else "avg"
     op = _regular(context, kind, windows) or _adaptive(context, kind, windows)
     may_be_refused = windows.rank == 3 or (op and op.name.startswith("adaptive"))
     return None if may_be_refused and context.deterministic and context.wants_gradient else op
+
+
+def is_reduction(context: Context, primitive: Primitive, windows: Windows) -> bool:
+    """Whether to reduce whole axes. An export keeps an average as the runtime's pooling op."""
+    is_plain_mean = windows.divisor is None and context.mode is not Mode.EXPORTABLE
+    return stock_windows.is_global(windows) and (primitive is Primitive.MAX or is_plain_mean)
 
 
 def serves(context: Context, primitive: Primitive, windows: Windows, dtype: str) -> bool:

@@ -25,7 +25,7 @@ _MOST_COPIES = 16
 
 
 def is_reduction(xp: TensorFlowArrays, windows: Windows) -> bool:
-    """Skipping NaN is left to the pooling op, which a quantiser takes, while a select is not."""
+    """Whether `reduce_max` serves. To skip NaN it would need a select, which no quantiser takes."""
     return xp.prefers_own_maxima and stock_windows.is_global(windows) and not windows.skip_nans
 
 
@@ -35,7 +35,7 @@ def values(
     def by_selects(x: tf.Tensor) -> tf.Tensor:
         return portable.maxima(xp, x, windows, tables_of(xp, windows, runtime_tables), False)[0]
 
-    def kept(own_maxima: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    def by_reduction(own_maxima: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         if xp.under_xla and not windows.skip_nans:
             return portable.with_nans(xp, own_maxima, x)
         return own_maxima(_comparable(xp, x, windows))
@@ -43,10 +43,10 @@ def values(
     if 0 in x.shape:
         return by_selects(x)
     if is_reduction(xp, windows):
-        return kept(lambda x: whole.maxima(xp, x, windows))
+        return by_reduction(lambda x: whole.maxima(xp, x, windows))
     if _has_op(xp, x, windows):
         if xp.under_xla:
-            return kept(lambda x: _by_op(xp, x, windows))
+            return by_reduction(lambda x: _by_op(xp, x, windows))
         if windows.skip_nans:
             return _by_op(xp, x, windows)
         if xp.context.sees_accelerator:
@@ -56,12 +56,11 @@ def values(
         return tf.cond(_is_finite(x), lambda: y, lambda: by_selects(tf.ensure_shape(x, x.shape)))
     if windows.skip_nans and (tables := _tables_for_a_quantiser(xp, x, windows, runtime_tables)):
         return _on_grids(xp, x, windows, tables)
-    if (xp.under_xla and portable.has_plain_gradient(xp, windows)) or not by_axis.has_maxima(
-        windows
-    ):
+    fuses_slices = xp.under_xla and portable.has_plain_gradient(xp, windows)
+    if fuses_slices or not by_axis.has_maxima(windows):
         return by_selects(x)
     tables = tables_of(xp, windows, runtime_tables)
-    return kept(lambda x: by_axis.maxima(xp, x, windows, tables))
+    return by_reduction(lambda x: by_axis.maxima(xp, x, windows, tables))
 
 
 def gradient(
@@ -72,7 +71,7 @@ def gradient(
     runtime_tables: Sequence[Array],
     by_selects: Callable[[], tf.Tensor],
 ) -> tf.Tensor:
-    """It repeats ops of `values`, which a graph's optimiser then merges with those."""
+    """The gradient of `values`. It repeats some of those ops, which Grappler merges."""
     if 0 in x.shape:
         return by_selects()
     if is_reduction(xp, windows):
@@ -101,7 +100,7 @@ def _is_finite(x: tf.Tensor) -> tf.Tensor:
 
 
 def _has_op(xp: TensorFlowArrays, x: tf.Tensor, windows: Windows) -> bool:
-    """One cell of any other padding is a copy of its neighbour, which changes no winner."""
+    """Whether `MaxPool` serves. A cell of explicit padding can be a copy of its neighbour."""
     if pooling_ops.take(x, windows):
         return True
     axes = stock_windows.explicit(windows)

@@ -43,9 +43,8 @@ def run(
         own = [next(given) if tf.is_tensor(t) else t for t in runtime_tables]
 
         def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-            return [_gradient(for_gradients(), primitive, windows, x, dy, own)] + [None] * len(
-                tensors
-            )
+            dx = _gradient(for_gradients(), primitive, windows, x, dy, own)
+            return [dx, *[None] * len(tensors)]
 
         return _forward(xp, primitive, windows, [x], own), gradient
 
@@ -99,11 +98,11 @@ def _spreads_halves(
     xp: TensorFlowArrays, primitive: Primitive, x: tf.Tensor, windows: Windows
 ) -> bool:
     """Whether the gradient of an average adds nothing up, and so can stay in 16 bits on a GPU."""
-    on_gpu = xp.context.sees_accelerator and x.dtype.name in dtypes.HALVES
-    disjoint = stock_windows.are_disjoint(windows, UNROLLED) and not pooling_ops.may_overhang(
-        windows
-    )
-    return on_gpu and disjoint and _is_plain_average(xp, primitive, x, windows)
+    if not (xp.context.sees_accelerator and x.dtype.name in dtypes.HALVES):
+        return False
+    disjoint = stock_windows.are_disjoint(windows, UNROLLED)
+    plain = _is_plain_average(xp, primitive, x, windows) and not pooling_ops.may_overhang(windows)
+    return disjoint and plain
 
 
 def _gradient(
@@ -115,7 +114,8 @@ def _gradient(
     runtime_tables: Sequence[Array],
 ) -> tf.Tensor:
     """Finds dynamic sizes and winners anew, because a saved gradient keeps only the inputs."""
-    pooled, (x, *runtime_tables) = slice(windows.first, windows.stop), local([x, *runtime_tables])
+    x, *runtime_tables = local([x, *runtime_tables])
+    pooled = slice(windows.first, windows.stop)
     dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
     if not windows.static:
         pairs = zip(xp.shape(x)[pooled], xp.shape(dy)[pooled])

@@ -53,7 +53,7 @@ def on_own_op(
     floating = primitive is Primitive.SUM or (primitive is Primitive.MAX and dtype in dtypes.FLOATS)
     if not floating or 0 in xp.shape(x)[1:]:
         return None
-    if not (primitive is Primitive.MAX and stock_windows.is_global(windows)):
+    if not torch_windows.is_reduction(xp.context, primitive, windows):
         windows, runtime_tables = grids.regularised(windows, runtime_tables)
     op, eager = torch_windows.find(xp.context, primitive, windows), xp.context.mode is Mode.EAGER
     if op and (x.ndim == windows.rank + 2 or (eager and x.numel())):
@@ -85,6 +85,8 @@ def _pool(xp: TorchArrays, op: TorchOp, windows: Windows, x: torch.Tensor) -> to
     if op.name == torch_windows.GLOBAL_MAXIMUM:  # `amax` would share the gradient out among ties
         y = x.flatten(first, stop - 1).max(first).values
         return y[(slice(None),) * first + (None,) * windows.rank]
+    if op.name == torch_windows.GLOBAL_MEAN:
+        return x.mean(tuple(range(first, stop)), keepdim=True)
     if x.ndim != windows.rank + 2:
         shape = math.prod(x.shape[:first]), *x.shape[first:stop], math.prod(x.shape[stop:])
         y = _pool(xp, op, windows._replace(first=1), x.reshape(shape))
