@@ -11,6 +11,7 @@ def load(folder, name):
 
 def train(folder):
     """Trains the folder's first model, and saves it with its predictions under this backend."""
+    keras.utils.set_random_seed(0)  # unseeded layers take their draws from it when they are loaded
     model, data = load(folder, "first"), np.load(folder / "data.npz")
     x = [data["images"], data["volumes"]]
     model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse")
