@@ -67,7 +67,8 @@ def is_users(kind: type) -> bool:
 
 def library_class(layer: Any) -> Any:
     """The nearest class of Keras's or ours that the layer derives from."""
-    return next(kind for kind in type(layer).__mro__ if not is_users(kind))
+    kinds = (kind for kind in type(layer).__mro__ if issubclass(kind, keras.Layer))
+    return next(kind for kind in kinds if not is_users(kind))
 
 
 def overrides(layer: Any) -> set[str]:
@@ -78,6 +79,11 @@ def overrides(layer: Any) -> set[str]:
             if hasattr(base, name) and (callable(value) or isinstance(value, property)):
                 found.add(name)
     return found - {*_HARMLESS_OVERRIDES}
+
+
+def own_predict(layer: Any) -> list[str]:
+    """The methods with which the user's code has changed what `predict` does."""
+    return sorted(overrides(layer) & {"predict", "predict_step", "predict_on_batch"})
 
 
 def has_own_call(layer: Any) -> bool:

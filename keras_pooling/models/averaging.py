@@ -7,7 +7,7 @@ import keras
 
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.base import Pooling
-from keras_pooling.layers.traversal import layers_within, overrides
+from keras_pooling.layers.traversal import layers_within, own_predict
 from keras_pooling.ops import routing, seeds
 from keras_pooling.ops.core import arguments
 
@@ -18,7 +18,7 @@ _KEPT = "_keras_pooling_ensemble"
 def _check(model: Any) -> None:
     if not isinstance(model, keras.Layer):
         raise arguments.refusal("model", "must be a Keras model", model, TypeError)
-    if own := sorted(overrides(model) & {"predict", "predict_step", "predict_on_batch"}):
+    if own := own_predict(model):
         rule = (
             f"has a `{own[0]}` of its own, which an ensemble would skip. Do that work yourself, "
             "and pass `keras.Model(x, model(x))` with a `keras.Input` as `x`"

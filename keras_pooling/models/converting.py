@@ -9,7 +9,7 @@ import keras
 
 from keras_pooling import layers
 from keras_pooling.layers.traversal import is_graph, layers_within, library_class, overrides
-from keras_pooling.models import copying, rebuilding, twins
+from keras_pooling.models import copying, rebuilding, samples, twins
 from keras_pooling.ops.core import arguments
 
 
@@ -23,7 +23,8 @@ def replace_layers(
 
     Later layers take the new shapes. Names, weights, vocabularies, ties between layers, what is
     frozen and the compile settings are kept, and the optimizer is fresh. A layer that cannot be
-    copied, or whose weights no longer fit, is named in a `ValueError`.
+    copied, or whose weights no longer fit, is named in a `ValueError`. So is a model whose samples
+    would be mixed by code that has an old size written into it.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
@@ -51,7 +52,9 @@ def replace_layers(
         raise arguments.refusal(
             "replacement", "must be a function of a layer", replacement, TypeError
         )
-    return _Replacer(model, replacement, share_weights).rebuild(model)
+    made = _Replacer(model, replacement, share_weights).rebuild(model)
+    samples.check_kept_apart(model, made)
+    return made
 
 
 def from_keras(
@@ -94,7 +97,8 @@ def from_keras(
         copying.carry(("activity_regularizer", "autocast", "dtype_policy"), layer, made)
         return made
 
-    made = replace_layers(model, replacement, share_weights=share_weights)
+    rebuilding.check_model(model)
+    made = _Replacer(model, replacement, share_weights).rebuild(model)
     within = layers_within(made)
     left = [layer.name for layer in within if library_class(layer) in ours]
     for graph in filter(is_graph, within):
@@ -159,6 +163,8 @@ class _Replacer(rebuilding.Rebuilder):
         if id(new) not in self._old and id(new) not in self._named:
             self._named.add(id(new))
             new.name = layer.name
+            if getattr(new, "_remat_mode", None) is None:
+                copying.carry(copying.REMAT, layer, new)
             if not (layer.trainable or new.weights):
                 new.trainable = False
         return new

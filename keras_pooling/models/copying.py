@@ -27,7 +27,9 @@ _SETTINGS = (
 )
 _ENCODED = {"class_name", "value"}
 """The keys that mark an encoded object in a config. Older Keras has the second for a lambda."""
-LAYER_SETTINGS = ("activity_regularizer", "autocast", "dtype_policy", "supports_masking")
+REMAT = ("_remat_mode",)
+"""The `RematScope` in which a layer or an op was made."""
+LAYER_SETTINGS = ("activity_regularizer", "autocast", "dtype_policy", "supports_masking", *REMAT)
 """What a user can set on any layer, and a config may lack."""
 _VARIABLE_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
@@ -130,6 +132,7 @@ class Copier:
                 cause = " ".join(str(error).split())[:300]
                 raise not_copied(source, f"its config does not rebuild it ({cause})") from error
             self._made[id(source)], made.name = made, source.name
+            carry(REMAT, source, made)
             if isinstance(source, keras.Layer):
                 carry(LAYER_SETTINGS, source, made)
                 self._roots.append((source, made))

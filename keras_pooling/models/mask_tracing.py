@@ -47,6 +47,12 @@ class _Traced(keras.Operation):
         return tensors[0]
 
 
+def traced(function: Callable[[list[Any]], Any], inputs: list[Any]) -> None:
+    """Calls `function` on the backend's abstract tensors, which are shaped as the symbolic ones."""
+    with warnings.catch_warnings(action="ignore"):  # of masks that a layer drops
+        _Traced(function).compute_output_spec(inputs)
+
+
 def output_mask_ranks(layer: Any, call: Any, rank_of: Callable[[Any], int]) -> list[int]:
     """For each output, its mask's number of axes or 0. `call` is `(args, kwargs)`."""
     flat = keras.tree.flatten(call)
@@ -66,6 +72,5 @@ def output_mask_ranks(layer: Any, call: Any, rank_of: Callable[[Any], int]) -> l
             reader(y)
             ranks.append(reader.rank)
 
-    with warnings.catch_warnings(action="ignore"):  # of masks that a layer drops
-        _Traced(trace).compute_output_spec([flat[i] for i in places])
+    traced(trace, [flat[i] for i in places])
     return ranks

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-import warnings
+import inspect
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
+from keras_pooling.layers import subclasses
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.traversal import has_own_call, is_functional, is_graph, layers_within
 from keras_pooling.models import copying, settings
@@ -39,6 +40,9 @@ def check_model(model: Any) -> None:
 
 class Rebuilder:
     """Walks a model's graph. By itself it replaces nothing; a subclass says what it replaces."""
+
+    makes_twin = False
+    """Whether the result is for inference alone, and so need not keep weights tied."""
 
     def __init__(self, share_weights: bool) -> None:
         self.shares = arguments.flag("share_weights", share_weights)
@@ -77,14 +81,6 @@ class Rebuilder:
     def called(self, layer: Any, new: Any, args: Any, kwargs: Any, outputs: Any) -> None:
         """Records that `new`, in the place of `layer`, has given these symbolic outputs."""
 
-    def rebuilt_again(self, model: keras.Model) -> None:
-        warnings.warn(
-            f"The calls of the nested model {model.name!r} now differ, so it has become several "
-            "models that share their weights. The result works, but Keras cannot load it from a "
-            "file. Give each call a model of its own to avoid that.",
-            stacklevel=1,
-        )
-
     def changes(self, layer: Any) -> bool:
         """Whether the layer, or any that the walk reaches in it, is replaced."""
         if not (self._replacing and isinstance(layer, keras.Layer)):
@@ -93,11 +89,12 @@ class Rebuilder:
 
     def rebuild(self, model: keras.Model) -> keras.Model:
         self._names = {layer.name for layer in layers_within(model)}
-        made = self._graph(model, None, None)
+        made = self.graph(model, None, None)
         for copier in self.copiers:
             copier.fill(made)
             self.sources |= copier.sources
         settings.keep_frozen(made, self.sources)
+        settings.keep_paths(made, self.sources)
         settings.build_optimizers(made, self.sources)
         return made
 
@@ -116,7 +113,7 @@ class Rebuilder:
         if parts(layer) is None:
             return layer if self.shares else self.copier.copy(layer)
         if is_graph(layer):
-            return self._graph(layer, inputs, mask, nested=True)
+            return self.graph(layer, inputs, mask, nested=True)
         return self._wrapper(layer, inputs, mask)
 
     def unchanged(self, layer: keras.Layer, inputs: Any = None) -> keras.Layer:
@@ -144,7 +141,8 @@ class Rebuilder:
             self._rebuilt[key], self.sources[id(made)] = made, layer
         return self._rebuilt[key]
 
-    def _graph(self, model: Any, inputs: Any, mask: Any, nested: bool = False) -> keras.Model:
+    def graph(self, model: Any, inputs: Any, mask: Any, nested: bool = False) -> keras.Model:
+        """A model's new form for one call. `nested` says that it will be a layer of another."""
         own = list(getattr(model, "inputs", None) or ())
         entered = self._inputs(model, own, inputs, mask)
         shapes = [x.shape for x in entered]
@@ -152,20 +150,42 @@ class Rebuilder:
         if nested and self.shares and not changes and shapes == [x.shape for x in own]:
             return model
         flows = entered or keras.tree.flatten(inputs)
-        key = id(model), *shapes, changes and (self.variant(model, flows), True)
+        key = id(model), id(self.copier), *shapes, changes and (self.variant(model, flows), True)
         if key not in self._rebuilt:
-            if self._uses[id(model)] and model.weights:
-                self.rebuilt_again(model)
-            if is_functional(model):
-                made = self._functional(model, keras.tree.pack_sequence_as(model.input, entered))
-                made.name, outputs = self.name_for(model), made.outputs
-            else:
-                layers, outputs = self._chain(model.layers, entered[0] if entered else inputs)
-                made = keras.Sequential([*entered, *layers], name=self.name_for(model))
-            settings.carry_over(model, made, functools.partial(self._held, model))
-            self._rebuilt[key], self.sources[id(made)] = made, model
-            self.outputs[id(made)] = outputs
+            is_second_form = nested and self._uses[id(model)]
+            with self._own_copies(model) if is_second_form else contextlib.nullcontext():
+                self._rebuilt[key] = self._new_form(model, entered, inputs)
         return self._rebuilt[key]
+
+    def _new_form(self, model: Any, entered: list[Any], inputs: Any) -> keras.Model:
+        if is_functional(model):
+            made = self._functional(model, keras.tree.pack_sequence_as(model.input, entered))
+            made.name, outputs = self.name_for(model), made.outputs
+        else:
+            layers, outputs = self._chain(model.layers, entered[0] if entered else inputs)
+            made = keras.Sequential([*entered, *layers], name=self.name_for(model))
+        subclasses.take_class(model, made, self.makes_twin)
+        settings.carry_over(model, made, functools.partial(self._held, model))
+        self.sources[id(made)], self.outputs[id(made)] = model, outputs
+        return made
+
+    @contextlib.contextmanager
+    def _own_copies(self, model: keras.Model) -> Iterator[None]:
+        """Copies all layers anew, since Keras cannot load two models that share one."""
+        if model.weights and (self.shares or not self.makes_twin):
+            remedy = "Leave the sizes in its `Input` open, or give each call a model of its own"
+            raise ValueError(
+                f"Layer {model.name!r} is a nested model whose calls now differ, and Keras cannot "
+                "load two models that share weights. "
+                f"{'Pass `share_weights=False`' if self.makes_twin else remedy}."
+            )
+        outer = self.copier, self.shares
+        self.copier, self.shares = copying.Copier(self.unchanged), False
+        self.copiers.append(self.copier)
+        try:
+            yield
+        finally:
+            self.copier, self.shares = outer
 
     def _held(self, model: keras.Model, held: Any) -> Any:
         """What stands for a layer or variable that a model has as an attribute."""
@@ -223,14 +243,16 @@ class Rebuilder:
 
     def _functional(self, model: keras.Model, inputs: Any) -> keras.Model:
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            x = args[0] if args else next(iter(kwargs.values()))
+            first = None if args else _first_parameter(layer, kwargs)
+            x = args[0] if first is None else kwargs[first]
             new = self.new(layer, x, kwargs.get("mask"))
             if type(new) is not type(layer) and not any(_is_given(kwargs.get("mask"))):
                 kwargs.pop("mask", None)  # older Keras records it even where there is none
-            if args:
+            if first is None:
                 args = self.taken(layer, x), *args[1:]
-            else:
-                kwargs[next(iter(kwargs))] = self.taken(layer, x)
+            elif type(new) is not type(layer):  # which may have another name for its input
+                del kwargs[first]
+                args = (self.taken(layer, x),)
             with _naming(layer, x):
                 outputs = new(*args, **kwargs)
             self.called(layer, new, args, kwargs, outputs)
@@ -241,6 +263,12 @@ class Rebuilder:
         return keras.models.clone_model(
             graph, inputs, clone_function=lambda layer: layer, call_function=call
         )
+
+
+def _first_parameter(layer: Any, kwargs: dict[str, Any]) -> str:
+    """The name of the input of a layer that is called by keywords alone."""
+    names = [*inspect.signature(layer.call).parameters, *kwargs]
+    return next(name for name in names if name in kwargs)
 
 
 def _is_given(structure: Any) -> list[bool]:

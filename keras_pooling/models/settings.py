@@ -5,14 +5,13 @@ from typing import Any
 
 import keras
 
-from keras_pooling.layers.traversal import layers_within, leaves, library_class, overrides
+from keras_pooling.layers import subclasses
+from keras_pooling.layers.traversal import layers_within, leaves
 from keras_pooling.models import copying
 
 
 def carry_over(source: keras.Model, made: keras.Model, kept: Callable[[Any], Any]) -> None:
     """`kept` gives what stands for one of the source's layers or variables in the new model."""
-    if overrides(source):
-        _take_class(source, made)
     copying.carry(copying.LAYER_SETTINGS, source, made)
     if source.compiled:
         _compile(source, made)
@@ -20,25 +19,8 @@ def carry_over(source: keras.Model, made: keras.Model, kept: Callable[[Any], Any
     def carried(value: Any) -> Any:
         return kept(value) if isinstance(value, keras.Layer | keras.Variable) else _fresh(value)
 
-    # On torch, the layers among the attributes are kept apart.
-    for name, value in {**vars(source).get("_modules", {}), **vars(source)}.items():
-        private = name.startswith("_") and not (overrides(source) and _is_simple(value))
-        if not (private or hasattr(made, name) or isinstance(value, keras.callbacks.Callback)):
-            setattr(made, name, _mapped(carried, value))
-
-
-def _is_simple(value: Any) -> bool:
-    return isinstance(value, bool | int | float | str | keras.Metric)
-
-
-def _take_class(source: keras.Model, made: keras.Model) -> None:
-    """Keeps a subclass's own methods, such as `train_step`, without running its constructor."""
-    kind, base = type(source), library_class(made)
-    if "__init__" in vars(kind):
-        # Its config holds the arguments of a constructor that would build the old graph again.
-        members = {name: getattr(base, name) for name in ("__init__", "get_config")}
-        kind = type(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
-    made.__class__ = kind
+    for name, value in subclasses.attributes(source, made):
+        setattr(made, name, _mapped(carried, value))
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -82,6 +64,19 @@ def keep_frozen(model: keras.Model, sources: dict[int, Any]) -> None:
     for each, trainable in wanted:
         if each.trainable != trainable:
             each.trainable = trainable
+
+
+def keep_paths(model: keras.Model, sources: dict[int, Any]) -> None:
+    """Gives each copy its source's path, by which state trees and torch's state dicts go.
+
+    Keras makes a path from the scopes that were open at the first call, and has no way to set one.
+    """
+    for each in (*layers_within(model), *model.variables):
+        copying.carry(("_path", "_parent_path"), sources.get(id(each), each), each)
+    if keras.backend.backend() == "torch":
+        for layer in [each for each in model.modules() if "_torch_params" in each._modules]:
+            layer.torch_params.clear()
+            layer.torch_params.update({each.path: each.value for each in layer.variables})
 
 
 def build_optimizers(model: keras.Model, sources: dict[int, Any]) -> None:

@@ -8,7 +8,7 @@ from keras_pooling.layers import averaged, stock
 from keras_pooling.layers.base import Pooling
 from keras_pooling.layers.seeding import Pass, SeededPooling
 from keras_pooling.layers.traversal import has_own_call, is_graph, layers_within, overrides
-from keras_pooling.models import copying, mask_tracing, rebuilding
+from keras_pooling.models import mask_tracing, rebuilding
 from keras_pooling.ops.core import dtypes
 
 
@@ -81,6 +81,8 @@ class _Facts(NamedTuple):
 
 
 class TwinBuilder(rebuilding.Rebuilder):
+    makes_twin = True
+
     def __init__(self, model: keras.Model, share_weights: bool) -> None:
         super().__init__(share_weights)
         self._makes_masks = mask_tracing.makes_masks(model)
@@ -156,31 +158,22 @@ class TwinBuilder(rebuilding.Rebuilder):
         entered, passes, outer_pass = keras.tree.map_structure(enter, inputs), [], self._pass
         for this_pass in layer.each_pass():
             self._pass = this_pass
-            # `call` lays a pass out in this graph: Keras cannot load a layer that two models share.
-            passes.append(super().new(layer.model, entered).call(entered))
+            passes.append(self._laid_out(layer.model, entered))
         self._pass = outer_pass
         outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
         return keras.Model(entered, outputs, name=self.name_for(layer))
 
-    def new(self, layer: Any, inputs: Any, mask: Any = None) -> Any:
-        if not (self._pass and is_graph(layer) and _draws(layer)):
-            return super().new(layer, inputs, mask)
-        # Each pass has its own form of this nested model, and so its own copy of the layers in it.
-        outer, self.copier = self.copier, copying.Copier(self.unchanged)
-        self.copiers.append(self.copier)
-        try:
-            return super().new(layer, inputs, mask)
-        finally:
-            self.copier = outer
+    def _laid_out(self, model: Any, inputs: Any) -> Any:
+        """Lays a pass out in the caller's graph, where the passes can share their layers."""
+        is_walked = is_graph(model) and not has_own_call(model)
+        return (self.graph(model, inputs, None) if is_walked else self.new(model, inputs)).call(
+            inputs
+        )
 
     def inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
         """A twin may need the sizes that a nested model leaves open."""
         needed = any(map(_needs_sizes, layers_within(model)))
         return tuple(m or n for m, n in zip(own, given)) if needed else tuple(own)
-
-    def rebuilt_again(self, model: keras.Model) -> None:
-        if not self._pass:  # the passes of an ensemble have copies
-            super().rebuilt_again(model)
 
     def variant(self, model: keras.Model, inputs: Any) -> Any:
         shapes = [getattr(x, "shape", None) for x in inputs]

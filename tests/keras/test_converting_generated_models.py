@@ -4,6 +4,7 @@ One seed gives the same model and weights with Keras's pooling and with ours. Th
 reference wherever a mask reaches a pooling; `test_masking.py` checks it against NumPy.
 """
 
+import inspect
 import random
 import re
 
@@ -18,8 +19,29 @@ from tests.keras.test_converting import assert_same, outputs
 from tests.keras.test_copying import NoConfig, Scale, Tied
 
 WIDTH, MODELS = 3, 20
+KINDS_OF_MODEL = ("Sequential", "tie", "graph", "subclass")
 PADDED = [tied((3, steps, WIDTH), steps) / 4 for steps in (16, 11)]
 PADDED[0][1, 9:], PADDED[1][2, :4] = 0, 0
+
+
+class Block(keras.Model):
+    """A Functional subclass whose config holds the arguments of its constructor."""
+
+    def __init__(self, first, second, **options):
+        x = keras.Input((None, WIDTH))
+        super().__init__(x, second(first(x)), **options)
+        self._parts = first, second
+
+    def compute_metrics(self, *args, **kwargs):
+        return {}
+
+    def get_config(self):
+        first, second = map(keras.saving.serialize_keras_object, self._parts)
+        return {"first": first, "second": second, "name": self.name}
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(**keras.saving.deserialize_keras_object(config))
 
 
 class Generator:
@@ -50,21 +72,28 @@ class Generator:
         return made
 
     def nested(self, depth):
-        x, kind = keras.Input((None, WIDTH)), self.random.choice(["Sequential", "tie", "graph"])
+        x, kind = keras.Input((None, WIDTH)), self.random.choice(KINDS_OF_MODEL)
         if kind == "Sequential":
             stack = {id(layer): layer for layer in (self.layer(depth), self.layer(depth))}
             return keras.Sequential([x, *stack.values()])
         if kind == "tie":
             dense = keras.layers.Dense(WIDTH)
             return keras.Model(x, Tied(dense)(self.layer(depth)(dense(x))))
-        return keras.Model(x, self.layer(depth)(self.layer(depth)(x)))
+        if kind == "subclass":
+            return Block(self.layer(depth), self.layer(depth))
+        return keras.Model(x, self.called(self.layer(depth), self.layer(depth)(x)))
+
+    def called(self, layer, x):
+        if self.random.random() < 0.25:
+            return layer(**{next(iter(inspect.signature(layer.call).parameters)): x})
+        return layer(x)
 
     def model(self):
         inputs, ends = [keras.Input(x.shape[1:]) for x in PADDED], []
         for x in inputs:
             x = keras.Sequential([keras.layers.Masking()])(x) if self.masked else x
             for _ in range(self.random.randint(1, 3)):
-                x = self.layer(0)(x)
+                x = self.called(self.layer(0), x)
             head = self.random.choice(["GlobalAveragePooling1D", "GlobalMaxPooling1D"])
             ends.append(getattr(self.module, head)(dtype=self.policy)(x))
         model = keras.Model(inputs, ends)
@@ -76,6 +105,30 @@ class Generator:
 def state(model):
     weights = [(np.array(v.numpy()).tobytes(), v.trainable) for v in model.weights]
     return weights, len(model.trainable_weights), {layer.name for layer in model.layers}
+
+
+def reloaded(model, path):
+    model.save(path)
+    classes = {kind.__name__: kind for kind in (Block, Scale, Tied)}
+    return keras.saving.load_model(path, classes, safe_mode=False)
+
+
+def loads(model, path):
+    try:
+        reloaded(model, path)
+    except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError):
+        return False
+    return True
+
+
+def assert_takes_the_state_tree(made, model):
+    """Also leaves the result with the weights of its source, if it passes."""
+    for each in (made, model):
+        each.compile("sgd", "mae")
+    for variable in made.weights:
+        variable.assign(variable * 0 + 9)
+    made.set_state_tree(model.get_state_tree("numpy_array"))
+    assert sorted(state(made)[0]) == sorted(state(model)[0])
 
 
 def equivalent(layer):
@@ -96,11 +149,12 @@ CONVERTERS = {
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
 @pytest.mark.parametrize("name", CONVERTERS)
-def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
+def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name, tmp_path):
     source, reference, convert = CONVERTERS[name]
     first = 100 * ["jax", "tensorflow", "torch"].index(keras.backend.backend())
-    outcomes = []
+    outcomes, saved = [], 0
     for seed in range(first, first + MODELS):
         generator = Generator(seed, source)
         model, share = generator.model(), seed % 3 == 0
@@ -124,10 +178,15 @@ def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name):
         assert {*map(id, made.weights)} & {*map(id, model.weights)} == (
             {*map(id, model.weights)} if share else set()
         )
+        if not share:
+            assert_takes_the_state_tree(made, model)
         same = Generator(seed, reference).model()
         same.set_weights(model.get_weights())
+        if seed % 2 and loads(model, tmp_path / "source.keras"):
+            made, same = (reloaded(each, tmp_path / "made.keras") for each in (made, same))
+            saved += 1
         found, wanted = (outputs(QUICKEST.compiled(each), PADDED) for each in (made, same))
         assert_same(found, wanted, 1e-5 if generator.policy == "float32" else 2e-2)
-    assert np.mean(outcomes) >= 0.8
+    assert np.mean(outcomes) >= 0.8 and saved >= 3
     # Three models in ten have a mask, so fewer of all the models have a twin.
     assert sum(outcomes) >= (0.6 if name == "to_keras" else 0.8) * MODELS

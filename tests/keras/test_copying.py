@@ -298,21 +298,3 @@ def test_a_layer_whose_constructor_takes_no_keywords_is_copied():
     made = from_keras(model)
     assert made.layers[0].name == model.layers[0].name
     assert_same(outputs(made, X), outputs(model, X))
-
-
-def called_at_two_sizes(pool):
-    stack = keras.layers.Dense(3), pool, keras.layers.GlobalMaxPooling2D()
-    encoder, x = sequential(*stack, shape=(None, None, 2)), keras.Input(X.shape[1:])
-    return keras.Model(x, encoder(x) - encoder(x[:, :7]))
-
-
-@pytest.mark.filterwarnings("error:The calls of")
-def test_a_nested_model_stays_one_unless_its_twins_differ(tmp_path):
-    model = called_at_two_sizes(layers.MaxPooling2D())
-    to_keras(model).save(tmp_path / "twin.keras")
-    assert_same(outputs(keras.saving.load_model(tmp_path / "twin.keras"), X), outputs(model, X))
-    model = called_at_two_sizes(layers.FractionalMaxPooling2D(1.5))
-    with pytest.warns(UserWarning, match="'network' now differ"):
-        twin = to_keras(model)
-    assert twin.count_params() == model.count_params()
-    assert_same(outputs(twin, X), outputs(model, X))
