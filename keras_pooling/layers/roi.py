@@ -19,7 +19,7 @@ from keras_pooling.ops.geometry import roi
 
 
 def _constant(value: Any, dtype: str) -> Any:
-    return np.asarray(value, dtype) if np.ndim(value) else float(value)
+    return np.asarray(value, dtype) if np.ndim(value) else np.array(value, dtype).item()
 
 
 def _cast(x: Any, dtype: str) -> Any:
@@ -31,6 +31,7 @@ _KERAS: Any = types.SimpleNamespace(
     dtype=lambda x: x.dtype,
     asarray=_constant,
     arange=np.arange,
+    small_index_dtype=lambda: "int32",
     cast=_cast,
     **{
         name: getattr(keras.ops, name)
@@ -49,7 +50,7 @@ class ROIAlign(SpatialPooling):
         output_size: Sizes,
         data_format: str | None = None,
         *,
-        spatial_scale: float = 1.0,
+        spatial_scale: float | Sequence[float] = 1.0,
         sampling_ratio: int | None = 2,
         aligned: bool = True,
         **kwargs: Any,
@@ -65,6 +66,7 @@ class ROIAlign(SpatialPooling):
             output_size: The number of bins, along all axes or along each.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             spatial_scale: Turns the boxes' units into cells, such as `1 / 16` for a stride of 16.
+                It is one number, or one for each axis.
             sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 follow its size.
             aligned: With `False`, boxes lie half a cell further on, and are at least a cell wide.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -126,12 +128,12 @@ class ROIAlign(SpatialPooling):
     def _stock_ops(self, call: stock.Call) -> Any:
         """One product with a matrix for each axis. It takes more memory than the layer does."""
         x, boxes = call.inputs
-        bins = roi.Bins(self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
-        extents = roi.extents(_KERAS, keras.ops.cast(boxes, x.dtype), bins)
         cells, sizes = "xyz"[: self.rank], x.shape[self._spatial]
+        bins = roi.Bins(self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
+        extents = roi.extents(_KERAS, bins, [keras.ops.cast(boxes, x.dtype)], sizes)
         held = f"b{cells}c" if self.data_format == "channels_last" else f"bc{cells}"
         for cell, place, extent, n, m in zip(cells, "uvw", extents, sizes, self.output_size):
-            matrix = roi.matrix(_KERAS, *extent, n, m, self.sampling_ratio)
+            matrix = roi.matrix(_KERAS, extent, n, m, self.sampling_ratio)
             made = "bk" + held.lstrip("bk").replace(cell, place)
             x, held = keras.ops.einsum(f"bk{place}{cell},{held}->{made}", matrix, x), made
         return x

@@ -78,6 +78,20 @@ def test_nan_and_infinity_reach_only_their_own_bins(adapter, ratio):
     check(adapter, *example(2, "special"), output_size=(3, 2), sampling_ratio=ratio)
 
 
+@pytest.mark.parametrize("adapter", [NUMPY, TENSORFLOW, GRAPH, JIT, TORCH], ids=repr)
+@pytest.mark.parametrize(("rank", "ratio"), [(1, None), (1, 40), (2, None), (3, 3)])
+def test_a_large_input_that_is_read_in_tiles(adapter, rank, ratio):
+    sizes, rng = {1: (700,), 2: (41, 30), 3: (12, 9, 11)}[rank], np.random.default_rng(rank)
+    x, boxes = data(rng, (2, *sizes, 2), "float32"), example(rank)[1]
+    boxes[1] *= np.tile(np.float32(sizes) // 8, 2)
+    options = {"output_size": (2, 3, 1)[:rank], "sampling_ratio": ratio, "aligned": rank != 3}
+    check(adapter, x, boxes, **options)
+    if not adapter.traced:
+        x.flat[rng.choice(x.size, 9, replace=False)] = [nan, inf, -inf] * 3
+        with np.errstate(invalid="ignore"):
+            check(adapter, x, boxes, **options)
+
+
 @pytest.mark.parametrize("adapter", [NUMPY, JIT, XLA], ids=repr)
 def test_a_size_that_is_a_multiple_of_the_bins_takes_no_extra_sample(adapter):
     x = data(np.random.default_rng(0), (1, 200, 1), "float32")

@@ -219,6 +219,18 @@ class Arrays(Protocol):
             total = total + term(number)
         return total
 
+    def counts_by(self, x: Array) -> bool:
+        """Whether the values of `x` can set the length of a loop, with no wait for a device."""
+        return self.host(x) is not None
+
+    def linear_sum(self, term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
+        """`sum_of` for terms that are linear in `x`, and a count that `counts_by` allows."""
+        return self.sum_of(lambda number: term(number, x), int(count))
+
+    def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
+        """Adds `rows[b, i]` to row `targets[b, i]` of `size` rows of zeros."""
+        return self.scatter(rows, self.broadcast(targets[:, :, None], self.shape(rows)), size)
+
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
         """`x + term()`, for a term that is 0 unless a flag is set, and may then be skipped.
 

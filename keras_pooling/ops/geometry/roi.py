@@ -1,9 +1,11 @@
 """Where the bins of ROI align sample one axis, and what each cell then weighs.
 
-Starts and sizes are `(batch, boxes, 1, 1)`, in cells. Whether a sample lies in range, and how many
-samples a bin takes, is decided without dividing by a constant, which XLA would round otherwise.
+Positions are in cells, and count from a cell near each box's start, so that they are as exact at
+the end of a long axis as at its beginning. Whether a sample lies in range, and how many samples a
+bin takes, is decided without dividing by a constant, which XLA would round otherwise.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 _OUT_OF_RANGE = -8.0
+_JUST_BELOW_ONE = 1 - 2.0**-22
 _LARGEST = 2.0**100
 """Coordinates are cut to this, so that no size overflows. Their samples are far out of range."""
 
@@ -21,7 +24,7 @@ class Bins(NamedTuple):
     """The arguments of `roi_align` that place the samples."""
 
     output_size: tuple[int, ...]
-    spatial_scale: float
+    spatial_scale: float | tuple[float, ...]
     sampling_ratio: int | None
     aligned: bool
 
@@ -33,10 +36,30 @@ def bins(rank: int, output_size: Any, spatial_scale: Any, ratio: Any, aligned: A
         raise refusal("sampling_ratio", rule, ratio)
     return Bins(
         arguments.sizes("output_size", output_size, rank),
-        arguments.positive("spatial_scale", spatial_scale),
+        _scales(spatial_scale, rank),
         samples if samples > 0 else None,
         arguments.flag("aligned", aligned),
     )
+
+
+def _scales(given: Any, rank: int) -> float | tuple[float, ...]:
+    entries = arguments.per_axis("spatial_scale", given, rank)
+    scales = tuple(arguments.positive("spatial_scale", entry) for entry in entries)
+    return scales[0] if len(set(scales)) == 1 else scales
+
+
+class Extent(NamedTuple):
+    """The boxes along one axis. Each field is `(batch, boxes, 1, 1)`, or broadcasts to that."""
+
+    origin: Array
+    """The cell from which the positions count, as an integer."""
+    start: Array
+    size: Array
+    cells: Array
+    """The length of the axis, as an integer."""
+
+    def position_of(self, xp: Arrays, cell: Any) -> Array:
+        return xp.cast(-self.origin + cell, xp.dtype(self.start))
 
 
 def _clip(xp: Arrays, x: Array, low: Any, high: Any) -> Array:
@@ -47,69 +70,111 @@ def _ceil(xp: Arrays, x: Array) -> Array:
     return -xp.module.floor(-x)
 
 
-def extents(xp: Arrays, boxes: Array, bins: Bins) -> list[tuple[Array, Array]]:
-    """The start and size on each axis. A box that is not finite is moved out of range."""
-    rank, dtype = len(bins.output_size), xp.dtype(boxes)
-    finite = xp.module.abs(boxes) <= float(np.finfo(dtype).max)
+def extents(
+    xp: Arrays, bins: Bins, parts: Sequence[Array], sizes: Sequence[Size], factor: Any = None
+) -> list[Extent]:
+    """The boxes along each axis. One that is not finite is moved out of range.
+
+    They are the sum of `parts`: the boxes as rounded, and perhaps what was rounded off. `factor`
+    is a further scale of at most 1 for each box.
+    """
+    rank, dtype, index = len(bins.output_size), xp.dtype(parts[0]), xp.small_index_dtype()
+    scales = np.broadcast_to(bins.spatial_scale, rank).tolist()
+    finite = xp.module.abs(parts[0]) <= float(np.finfo(dtype).max)
     whole = xp.expand_dims(xp.min(xp.cast(finite, dtype), 2), 2) > 0
-    limit = min(_LARGEST / bins.spatial_scale, _LARGEST)
-    boxes = _clip(xp, xp.where(whole, boxes, 0.0), -limit, limit)
-    starts = boxes[:, :, :rank] * bins.spatial_scale
-    sizes = (boxes[:, :, rank:] - boxes[:, :, :rank]) * bins.spatial_scale
-    starts, sizes = (starts - 0.5, sizes) if bins.aligned else (starts, xp.maximum(sizes, 1.0))
-    starts, sizes = (xp.expand_dims(a, 3) for a in (xp.where(whole, starts, _OUT_OF_RANGE), sizes))
-    return [(starts[:, :, a : a + 1], sizes[:, :, a : a + 1]) for a in range(rank)]
+    limit = min(_LARGEST / max(scales), _LARGEST)
+    parts = [_clip(xp, xp.where(whole, part, 0.0), -limit, limit) for part in parts]
+    whole, *parts = (xp.expand_dims(part, 3) for part in (whole, *parts))
+    made = []
+    for a, (n, scale) in enumerate(zip(sizes, scales)):
+        scale = scale if factor is None else factor * scale
+        starts, ends = ([part[:, :, at : at + 1] for part in parts] for at in (a, rank + a))
+        lengths = [end - start for start, end in zip(starts, ends)]
+        size, starts = sum(lengths[1:], lengths[0]) * scale, [start * scale for start in starts]
+        last = xp.asarray(n, dtype) * _JUST_BELOW_ONE
+        origin = xp.module.floor(_clip(xp, sum(starts[1:], starts[0]), 0.0, last))
+        start = sum(starts[1:], starts[0] - origin)
+        start, size = (start - 0.5, size) if bins.aligned else (start, xp.maximum(size, 1.0))
+        start = xp.where(whole, start, _OUT_OF_RANGE)
+        made.append(Extent(xp.cast(origin, index), start, size, xp.asarray(n, index)))
+    return made
 
 
-def taps(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: int) -> tuple[Array, Array]:
+def taps(xp: Arrays, box: Extent, m: int, g: int) -> tuple[Array, Array]:
     """The two cells beside each of a bin's `g` samples, and their weights.
 
-    Both are `(batch, boxes, m, 2 * g)`. Either all of a bin's weights are above 0, or none is.
+    Both are `(batch, boxes, m, 2 * g)`, and are as `without_zeros` gives them.
     """
-    dtype, steps = xp.dtype(start), 2 * m * g
-    end = xp.asarray(n, dtype)
-    scaled = start * steps + size * xp.asarray(np.arange(1, steps, 2).reshape(m, g), dtype)
-    in_range = xp.both(scaled >= -steps, scaled <= end * steps)
-    position = _clip(xp, xp.where(in_range, scaled / steps, 0.0), 0.0, end - 1)
+    dtype, steps = xp.dtype(box.start), 2 * m * g
+    low, end = box.position_of(xp, 0), box.position_of(xp, box.cells)
+    odd = xp.asarray(np.arange(1, steps, 2).reshape(m, g), dtype)
+    scaled = box.start * steps + box.size * odd
+    in_range = xp.both(scaled >= (low - 1) * steps, scaled <= end * steps)
+    position = _clip(xp, xp.where(in_range, scaled / steps, 0.0), low, end - 1)
     below, share = xp.module.floor(position), xp.cast(in_range, dtype) / g
     weights = xp.concatenate([(1 - (position - below)) * share, (position - below) * share], 3)
-    cells = xp.concatenate([below, below + 1], 3)
-    # A weight of 0 would let NaN through, so such a tap takes part of another tap's weight.
-    last = xp.expand_dims(xp.max(xp.where(weights > 0, cells, 0.0), 3), 3)
-    cells = xp.where(weights > 0, cells, last)
-    sharing = xp.cast(cells >= last, dtype)
-    shared = xp.expand_dims(xp.sum(weights * sharing, 3) / xp.sum(sharing, 3), 3)
-    return xp.cast(cells, xp.small_index_dtype()), xp.where(cells >= last, shared, weights)
+    return without_zeros(xp, box, xp.concatenate([below, below + 1], 3), weights)
 
 
-def matrix(xp: Arrays, start: Array, size: Array, n: Size, m: int, g: Any) -> Array:
-    """What each cell weighs in each bin, as `(batch, boxes, m, n)`. `g` may be None.
+def without_zeros(xp: Arrays, box: Extent, positions: Array, weights: Array) -> tuple[Array, Array]:
+    """The cells at whole positions, and weights that are all above 0 in a bin, or all 0.
 
-    The samples between two cells weigh as many samples at their mean position would. So the cost
-    does not depend on their number.
+    A weight of 0 would let NaN through, so such a tap takes part of another tap's weight.
     """
-    dtype = xp.dtype(start)
+    low, weighs = box.position_of(xp, 0), weights > 0
+    last = xp.expand_dims(xp.max(xp.where(weighs, positions, low), 3), 3)
+    positions = xp.where(weighs, positions, last)
+    sharing = xp.cast(positions >= last, xp.dtype(weights))
+    shared = xp.expand_dims(xp.sum(weights * sharing, 3) / xp.sum(sharing, 3), 3)
+    cells = xp.minimum(box.origin + xp.cast(positions, xp.dtype(box.origin)), box.cells - 1)
+    return cells, xp.where(positions >= last, shared, weights)
+
+
+def reach(xp: Arrays, box: Extent, m: int) -> tuple[Array, Array]:
+    """The first cell that each bin may read, and how many. Both are `(batch, boxes, m, 1)`."""
+    low, last = box.position_of(xp, 0), box.position_of(xp, box.cells - 1)
+    edges = box.start + box.size / m * xp.asarray(np.arange(m + 1)[:, None], xp.dtype(box.start))
+    one, other = xp.module.floor(edges[:, :, :-1]), xp.module.floor(edges[:, :, 1:])
+    first, final = (
+        xp.cast(_clip(xp, position, low, last), xp.dtype(box.origin))
+        for position in (xp.minimum(one, other), xp.maximum(one, other) + 1)
+    )
+    return box.origin + first, final - first + 1
+
+
+def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Array) -> Array:
+    """What adjacent cells weigh in the bins numbered `place`. `g` may be None.
+
+    The last axis of `cells` holds two more after those. The samples between two cells weigh as
+    many samples at their mean position would, so the cost does not depend on their number.
+    """
+    start, size = box.start, box.size
     if g is None:
         nearest = xp.module.floor(size / m + 0.5)
-        g = xp.maximum(nearest + xp.cast(nearest * m < size, dtype), 0.0)
+        g = xp.maximum(nearest + xp.cast(nearest * m < size, xp.dtype(size)), 0.0)
     else:
         g = size * 0 + g
-    place = xp.asarray(np.arange(m)[:, None], dtype)
     place = xp.where(size < 0, m - 1 - place, place)  # a reversed box is read from its low end
     start, size = start + xp.minimum(size, 0.0), xp.module.abs(size)
-    total, end = xp.maximum(g * m, 1.0), xp.asarray(n, dtype)
+    total, low, end = xp.maximum(g * m, 1.0), box.position_of(xp, 0), box.position_of(xp, box.cells)
 
     def samples_before(edge: Array) -> Array:
         return (start - edge) * -total / xp.maximum(size, 1 / _LARGEST) - 0.5
 
-    # Gap `i` runs from cell `i - 1` to cell `i`. The last one includes its end.
-    gaps = xp.cast(xp.arange(n + 1), dtype)
+    # Gap `i` runs from cell `i - 1` to cell `i`. The axis's last one includes its end.
+    gaps = box.position_of(xp, cells)
     up_to_end = xp.where(start + size <= end, total, xp.module.floor(samples_before(end)) + 1)
-    counts = xp.concatenate([_ceil(xp, samples_before(gaps - 1)), up_to_end], 3)
-    counts = _clip(xp, counts, place * g, (place + 1) * g)
+    counts = xp.where(gaps > end, up_to_end, _ceil(xp, samples_before(gaps - 1)))
+    counts, gaps = _clip(xp, counts, place * g, (place + 1) * g), gaps[:, :, :, :-1]
     first, stop = counts[:, :, :, :-1], counts[:, :, :, 1:]
     position = start + (first + stop) / 2 * (size / total)
-    upper = xp.where(gaps < 1, 1.0, _clip(xp, position - (gaps - 1), 0.0, 1.0))
+    upper = xp.where(gaps <= low, 1.0, _clip(xp, position - (gaps - 1), 0.0, 1.0))
     upper = xp.where(gaps >= end, 0.0, upper)
     share = (stop - first) / xp.maximum(g, 1.0)
     return (share * upper)[:, :, :, :-1] + (share * (1 - upper))[:, :, :, 1:]
+
+
+def matrix(xp: Arrays, box: Extent, n: Size, m: int, g: Any) -> Array:
+    """What each of the `n` cells weighs in each bin, as `(batch, boxes, m, n)`."""
+    place = xp.asarray(np.arange(m)[:, None], xp.dtype(box.start))
+    return weights_of(xp, box, m, g, place, xp.cast(xp.arange(n + 2), xp.dtype(box.origin)))

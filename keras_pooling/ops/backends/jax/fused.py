@@ -4,7 +4,6 @@ A maximum loses NaN in there, and a `where` would split the pass. So NaN is brou
 subtracting `0 / (1 + sum of squares)`, which is NaN for a window that holds one and otherwise 0.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -28,9 +27,6 @@ def run(
             return [y]
         return [y - 0.0 / (1 + stock.reduced(source * source, windows, jax.lax.add))]
     if windows.skip_nans:
-        tried = before_relu is not None and not xp.context.distributed  # a shard has another shape
-        if tried and _relu_clears_nans(x.shape, windows):
-            return [_maxima_of_relu(before_relu, windows)]
         return [stock.reduced(xp.where(xp.isnan(source), -np.inf, x), windows, jax.lax.max)]
     y, squares = _maxima_and_squares(source, windows)
     y = y if before_relu is None else xp.maximum(y, 0)  # the ReLU costs less after the pooling
@@ -50,16 +46,3 @@ def _maxima_and_squares(x: Array, windows: Windows) -> tuple[Array, Array]:
         return stock.reduced(x, windows, jax.lax.max), stock.reduced(x * x, windows, jax.lax.add)
     x = x.reshape(batch, counts[0], axes[0].stride, counts[1], axes[1].stride, channels)
     return x.max((2, 4)), (x * x).sum((2, 4))
-
-
-def _maxima_of_relu(x: Array, windows: Windows) -> Array:
-    return stock.reduced(jax.numpy.maximum(x, 0), windows, jax.lax.max)
-
-
-@functools.lru_cache(maxsize=256)
-def _relu_clears_nans(shape: tuple[int, ...], windows: Windows) -> bool:
-    """Whether a fused ReLU turns NaN into 0 at this shape. XLA promises nothing, so it is tried."""
-    x = np.resize(np.array([1, np.nan, 2, np.nan, np.nan, 3, -1], np.float32), shape)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.debug_nans(False):
-        program = jax.jit(_maxima_of_relu, static_argnums=1).lower(x, windows).compile()
-        return np.array_equal(program(x), program(np.nan_to_num(x)))

@@ -9,6 +9,7 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 
+from keras_pooling.ops.backends.jax import loops
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context, Mode
@@ -168,6 +169,16 @@ class JaxArrays(NumPyLike):
             return super().sum_of(term, count)
         numbers, zeros = jnp.arange(count), jnp.zeros_like(jax.eval_shape(term, 0))
         return jax.lax.scan(lambda total, number: (total + term(number), None), zeros, numbers)[0]
+
+    def counts_by(self, x: Array) -> bool:
+        is_static = not any(map(jax.export.is_symbolic_dim, x.shape))
+        return is_static and self.context.device == "cpu" and not self.context.for_onnx
+
+    def linear_sum(self, term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
+        return loops.linear_sum(term, count, x)
+
+    def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
+        return jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=size))(rows, targets)
 
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
         if self.context.for_onnx or self.context.device != "cpu":

@@ -294,6 +294,21 @@ class TensorFlowArrays(NumPyLike):
                 total = total + term(number)
         return total
 
+    def counts_by(self, x: Array) -> bool:
+        # The gradient of a loop under XLA needs a bound, and the converters lack `searchsorted`.
+        return not (self.context.sees_accelerator or self.under_xla or self._may_be_converted)
+
+    def linear_sum(self, term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
+        count = tf.cast(count, tf.int64) if self.tracing() else int(count)
+        return self.sum_of(lambda number: term(number, x), count)
+
+    def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
+        batch, _, channels = self.shape(rows)
+        flat = tf.cast(targets, tf.int64) + self.arange(batch)[:, None] * size
+        return self.reshape(
+            tf.math.unsorted_segment_sum(rows, flat, batch * size), (batch, size, channels)
+        )
+
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
         if self.context.sees_accelerator:
             return x + tf.stop_gradient(term())

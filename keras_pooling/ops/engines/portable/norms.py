@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Axis, Table, Windows
-from keras_pooling.ops.engines.portable import slices
-from keras_pooling.ops.engines.portable.gathers import unfold
+from keras_pooling.ops.engines.portable import gathers, slices
+from keras_pooling.ops.engines.portable.slices import State
 from keras_pooling.ops.geometry.tables import tables_of
 
 _HEADROOM = 60
@@ -23,7 +23,7 @@ def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array
     """Each window's cells, filled up with zeros."""
     if sliced := slices.as_slices(xp, axis):
         return slices.unfold(xp, x, dim, sliced)
-    cells, real = unfold(xp, x, dim, axis, table)
+    cells, real = gathers.unfold(xp, x, dim, axis, table)
     all_full = axis.static and (table.count == axis.window_size).all()
     return cells if all_full else xp.where(real, cells, 0)
 
@@ -34,22 +34,54 @@ def norms(
     """Takes norms axis by axis. Powers are summed in units of each window's largest magnitude."""
     scale, unit, total = abs(xp.constant(x)), x, None
     for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
-        axis, dim = windows.axes[a], windows.first + a
+        axis, dim, old_scale = windows.axes[a], windows.first + a, scale
         scale = maxima(scale, Windows(dim, (axis,)))
-        old = _unfolded(xp, unit, dim, axis, table)
-        unit = xp.where(_usable(xp, scale), scale, 1)
+        old_unit, unit = unit, _unit(xp, scale)
+        if not gathers.unfolds(axis) and (axis.window_size or 0) > slices.UNROLLED:
+            finite = old_scale < math.inf
+            if total is None:
+                total = _powers(xp, xp.where(finite, x, 0) / _unit(xp, old_scale), p)
+            runs = xp.where(finite, old_scale, 0), xp.where(finite, total, 0)
+            total = _merged(xp, runs, dim, axis, table, p)
+            continue
         beside = (slice(None),) * (dim + 1) + (None,)
         # A run that is not finite is left out, or its zero gradient would turn to NaN.
-        ratio = xp.where((scale < math.inf)[beside], old, 0) / unit[beside]
-        if total is not None:
-            # Only a run of zeros, whose unit is 1, can have a ratio above 1.
-            ratio = xp.minimum(ratio, 2.0 ** min(_HEADROOM / p, _LARGEST_RATIO))
-            powers = ratio**p * _unfolded(xp, total, dim, axis, table)
-        elif p == 2:
-            powers = ratio * ratio
+        old = xp.where((scale < math.inf)[beside], _unfolded(xp, old_unit, dim, axis, table), 0)
+        if total is None:
+            powers = _powers(xp, old / unit[beside], p)
         else:
-            zero = xp.equal(ratio, 0)
-            powers = xp.where(zero, 0, abs(xp.where(zero, 1, ratio)) ** p)
+            powers = _factor(xp, old / unit[beside], p) * _unfolded(xp, total, dim, axis, table)
         total = xp.sum(powers, dim + 1)
     usable = _usable(xp, scale)
     return xp.where(usable, unit * xp.where(usable, total, 1) ** (1 / p), scale)
+
+
+def _unit(xp: Arrays, scale: Array) -> Array:
+    return xp.where(_usable(xp, scale), scale, 1)
+
+
+def _powers(xp: Arrays, ratio: Array, p: float) -> Array:
+    if p == 2:
+        return ratio * ratio
+    zero = xp.equal(ratio, 0)
+    return xp.where(zero, 0, abs(xp.where(zero, 1, ratio)) ** p)
+
+
+def _factor(xp: Arrays, ratio: Array, p: float) -> Array:
+    """Converts a sum to a new unit. Only a run of zeros, whose unit is 1, has a ratio above 1."""
+    return xp.minimum(ratio, 2.0 ** min(_HEADROOM / p, _LARGEST_RATIO)) ** p
+
+
+def _merged(xp: Arrays, runs: State, dim: int, axis: Axis, table: Table, p: float) -> Array:
+    """The sums of windows that overlap too much to lie side by side. `runs` is (scales, sums)."""
+
+    def merge(earlier: State, later: State, real: Array | None = None) -> State:
+        later = later if real is None else tuple(xp.where(real, part, 0) for part in later)
+        scale = xp.maximum(earlier[0], later[0])
+        unit = _unit(xp, scale)
+        a, b = (total * _factor(xp, _unit(xp, own) / unit, p) for own, total in (earlier, later))
+        return scale, a + b
+
+    if sliced := slices.as_slices(xp, axis):
+        return slices.reduce(xp, runs, dim, sliced, (0, 0), lambda a, b, _: merge(a, b))[1]
+    return gathers.reduce(xp, runs, dim, axis, table, merge)[1]

@@ -1,0 +1,184 @@
+"""ROI align in stock ops. No shape depends on the boxes' values.
+
+A bin with few samples gathers the cells beside them. Any other reads all the cells that it covers:
+in tiles, whose number follows the boxes' sizes, or through a matrix for each axis.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.geometry import roi
+
+_MOST_GATHERS = 64
+"""A program grows with the cells that a bin gathers. This allows 2 samples in 3-D, and 4 in 2-D."""
+_FEWEST_LINES = 8
+"""The matrices take at least this many lines of the input in a step."""
+_MOST_CELLS_A_BIN = 128
+"""Matrices read the whole input for each box. On so few cells for each bin, that is faster."""
+_TILE_SIZES = {1: 16, 2: 4, 3: 3}
+"""A tile's cells along each axis, by the rank."""
+_STEPS_AN_INPUT = 16
+"""A step of tiles reads this fraction of the input, because its gradient writes all of it."""
+
+
+class Source(NamedTuple):
+    """What the boxes sample: `(batch, cells, channels)`, and the boxes along each axis."""
+
+    rows: Array
+    boxes: Sequence[roi.Extent]
+    offset: Array | None = None
+    """The first row of each box's own map, if `rows` holds several."""
+
+
+def by_rows(xp: Arrays, bins: roi.Bins, boxes: Array, cells: Size) -> Callable[..., Array] | None:
+    """The form that takes a `Source` of so many cells, or None if matrices have to serve."""
+    if bins.sampling_ratio and (2 * bins.sampling_ratio) ** len(bins.output_size) <= _MOST_GATHERS:
+        return _by_gathers
+    is_small = type(cells) is int and cells <= _MOST_CELLS_A_BIN * math.prod(bins.output_size)
+    is_symbolic = type(cells) is not int and not xp.dynamic_sizes
+    return (
+        None
+        if is_small or is_symbolic or 0 in boxes.shape or not xp.counts_by(boxes)
+        else _by_tiles
+    )
+
+
+def _by_gathers(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
+    pairs = zip(source.boxes, bins.output_size)
+    y = _weighted(xp, source, [roi.taps(xp, box, m, bins.sampling_ratio or 0) for box, m in pairs])
+    (batch, count, *_), channels = xp.shape(source.boxes[0].start), xp.shape(y)[2]
+    return xp.reshape(y, (batch, count, *bins.output_size, channels))
+
+
+def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -> Array:
+    """The value of each bin, as a row, from each axis's cells and weights."""
+    cells, weights = taps[0]
+    for box, (more_cells, more_weights) in zip(source.boxes[1:], taps[1:]):
+        cells = _outer(xp, operator.add, cells * box.cells, more_cells)
+        weights = _outer(xp, operator.mul, weights, more_weights)
+    cells = cells if source.offset is None else cells + source.offset
+    batch, count, bins, per_bin = xp.shape(cells)
+    cells, weights = (xp.reshape(each, (batch, count * bins, per_bin)) for each in (cells, weights))
+    return xp.weighted_rows(source.rows, cells, weights)
+
+
+def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Pairs every bin and tap of `a` with every one of `b`. Both are (batch, boxes, bins, taps)."""
+    (*boxes, bins, taps), (*_, more_bins, more_taps) = xp.shape(a), xp.shape(b)
+    a = xp.reshape(a, (*boxes, bins, 1, taps, 1))
+    b = xp.reshape(b, (*boxes, 1, more_bins, 1, more_taps))
+    return xp.reshape(combine(a, b), (*boxes, bins * more_bins, taps * more_taps))
+
+
+def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
+    """Numbers the tiles of all of a sample's bins, and takes a fixed number of them in each step."""
+    (batch, cells, channels), rank = xp.shape(source.rows), len(bins.output_size)
+    count, width = xp.shape(source.boxes[0].start)[1], _TILE_SIZES[rank]
+    results, index = count * math.prod(bins.output_size), xp.dtype(source.boxes[0].origin)
+    reaches = [roi.reach(xp, *pair) for pair in zip(source.boxes, bins.output_size)]
+    along = [(length + (width - 1)) // width for _, length in reaches]
+    tiles = along[0]
+    for more in along[1:]:
+        tiles = _outer(xp, operator.mul, tiles, more)
+    tiles = xp.reshape(tiles, (batch, results))
+    stops = xp.cast(xp.cumsum(tiles), index)
+    # The tiles of one bin are summed in lanes, since one long sum would drift.
+    lanes = 1 + cells // (_STEPS_AN_INPUT * width**rank * (1 + xp.positive(results - 1)))
+    step_size, last = results * lanes, xp.asarray(results - 1, index)
+
+    def step(number: Any, rows: Array) -> Array:
+        slots = xp.cast(xp.arange(step_size), index)
+        numbers = slots + xp.asarray(number * step_size, index)
+        found = xp.cast(xp.rank_in(stops, numbers), index)
+        result = xp.minimum(found, last)
+        owner = result // math.prod(bins.output_size)
+
+        def taken(field: Any, at: Array = owner) -> Any:
+            if field is None or not len(field.shape):
+                return field
+            flat = xp.reshape(field, (batch, math.prod(xp.shape(field)[1:])))
+            return xp.take(flat, at, 1)[:, :, None, None]
+
+        tile = taken(tiles - stops, result) + numbers[:, None, None]
+        boxes, rest = [roi.Extent(*map(taken, box)) for box in source.boxes], result
+        taps: list[tuple[Array, Array]] = []
+        for a, m in reversed(list(enumerate(bins.output_size))):
+            place, rest = rest % m, rest // m
+            first, many = (taken(each, owner * m + place) for each in (reaches[a][0], along[a]))
+            run, tile = (
+                first + tile % many * width + xp.cast(xp.arange(width + 2), index),
+                tile // many,
+            )
+            place = xp.cast(place, xp.dtype(rows))[:, :, None, None]
+            weights = roi.weights_of(xp, boxes[a], m, bins.sampling_ratio, place, run)
+            weights = xp.where((found <= last)[:, :, None, None], weights, 0.0)
+            positions = boxes[a].position_of(xp, run[:, :, :, :width])
+            taps.insert(0, roi.without_zeros(xp, boxes[a], positions, weights))
+        y = _weighted(xp, Source(rows, boxes, taken(source.offset)), taps)
+        y = xp.added_rows(
+            y, result * xp.asarray(lanes, index) + slots % xp.asarray(lanes, index), step_size
+        )
+        return xp.sum(xp.reshape(y, (batch, results, lanes, channels)), 2)
+
+    most = xp.max(xp.reshape(xp.concatenate([stops * 0 + 1, stops], 1), (-1,)), 0)
+    steps = (most - 1) // xp.asarray(1 + xp.positive(step_size - 1), index) + 1
+    y = xp.linear_sum(step, steps, source.rows)
+    return xp.reshape(y, (batch, count, *bins.output_size, channels))
+
+
+def by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent]) -> Array:
+    """Samples `x`, whose channels are last."""
+    axes = zip(boxes, xp.shape(x)[1:], bins.output_size)
+    matrices = [roi.matrix(xp, box, n, m, bins.sampling_ratio) for box, n, m in axes]
+    dtype = xp.dtype(x)
+    largest = float(np.finfo(dtype).max)
+    finite = xp.module.abs(x) <= largest
+    y = _product(xp, xp.where(finite, x, 0), matrices)
+
+    def non_finite() -> Array:
+        """A product would spread these to every bin, so only their places are pooled."""
+        reach = [xp.cast(matrix > 0, dtype) for matrix in matrices]
+        above, below = (
+            _product(xp, 1 - xp.cast(within, dtype), reach) > 0
+            for within in (x <= largest, x >= -largest)
+        )
+        zeros = xp.module.zeros_like(y)
+        return xp.where(above, np.inf, zeros) + xp.where(below, -np.inf, zeros)
+
+    return xp.plus_if(y, ~finite, non_finite)
+
+
+def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
+    """Applies a matrix to each axis.
+
+    A line is the cells along the last axis. Each step takes about as many lines as there are bins
+    along the other axes, so that no intermediate result is much larger than the output.
+    """
+    batch, *sizes, width, channels = xp.shape(x)
+    count, bins = xp.shape(matrices[0])[1], [int(matrix.shape[2]) for matrix in matrices]
+    last = xp.reshape(matrices[-1], (batch, count * bins[-1], width))
+    if not sizes:
+        return xp.reshape(xp.matmul(last, x), (batch, count, *bins, channels))
+    lines, rows = math.prod(sizes), math.prod(bins[:-1])
+    x, step_size = xp.reshape(x, (batch, lines, width, channels)), max(rows, _FEWEST_LINES)
+
+    def step(number: Any) -> Array:
+        wanted = xp.arange(step_size) + number * step_size
+        taken = xp.minimum(wanted, xp.asarray(lines - 1, xp.dtype(wanted)))
+        weights = xp.take(matrices[-2], taken % sizes[-1], 3)
+        if len(sizes) > 1:
+            outer = xp.take(matrices[0], taken // sizes[-1], 3)
+            weights = xp.expand_dims(outer, 3) * xp.expand_dims(weights, 2)
+        weights = xp.reshape(weights, (batch, count, 1, rows, step_size))
+        part = xp.transpose(xp.take(x, taken, 1), (0, 2, 1, 3))
+        part = xp.matmul(last, xp.reshape(part, (batch, width, step_size * channels)))
+        part = xp.reshape(part, (batch, count, bins[-1], step_size, channels))
+        return xp.matmul(weights * xp.cast(wanted <= taken, xp.dtype(x)), part)
+
+    y = xp.sum_of(step, (lines + step_size - 1) // step_size)
+    return xp.reshape(xp.transpose(y, (0, 1, 3, 2, 4)), (batch, count, *bins, channels))
