@@ -20,7 +20,15 @@ from tests import reference
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = (*FLOATS, *INTEGERS, "bool")
-WITHOUT_WINDOWS = ("fractional_boundaries", "global_", "generalized_", "sequence", "spatial", "roi")
+WITHOUT_WINDOWS = (
+    "fractional_boundaries",
+    "global_",
+    "generalized_",
+    "sequence",
+    "spatial",
+    "roi",
+    "multiscale",
+)
 OPS = tuple(name for name in ops.__all__ if not name.startswith(WITHOUT_WINDOWS))
 """The windowed ops. Each of the others has a file of tests."""
 CHANNELS = (1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 70)

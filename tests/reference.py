@@ -381,48 +381,6 @@ def attention_pool(x, kernel, bias, query, modes, mask=None):
     return np.reshape(pooled, (len(x), -1)), scores
 
 
-def _roi_terms(start, end, n, m, spatial_scale=1, sampling_ratio=2, aligned=True):
-    """For each bin of an axis, its cells and their weights, in exact arithmetic."""
-    start, end = (Fraction(float(edge)) * Fraction(spatial_scale) for edge in (start, end))
-    size = end - start if aligned else max(end - start, Fraction(1))
-    start -= Fraction(aligned, 2)
-    g = sampling_ratio if sampling_ratio not in (None, 0, -1) else math.ceil(size / m)
-    bins = [{} for _ in range(m)]
-    for i, j in itertools.product(range(m), range(g)):
-        point = start + (i + Fraction(2 * j + 1, 2 * g)) * size / m
-        if -1 <= point <= n:
-            point = min(max(point, 0), n - 1)
-            for cell in {math.floor(point), math.ceil(point)}:
-                bins[i][cell] = bins[i].get(cell, 0) + float(1 - abs(point - cell)) / g
-    return bins
-
-
-def roi_align(x, boxes, output_size, data_format="channels_last", **options):
-    first = data_format == "channels_first"
-    x, rank = (np.moveaxis(x, 1, -1) if first else x).astype(float), x.ndim - 2
-    bins, terms = _each(output_size, rank), []
-    for b, k in np.ndindex(boxes.shape[:2]):
-        if np.isfinite(boxes[b, k]).all():
-            edges = zip(boxes[b, k, :rank], boxes[b, k, rank:], x.shape[1:], bins)
-            axes = [_roi_terms(*axis, **options) for axis in edges]
-            for place in np.ndindex(*bins):
-                for parts in itertools.product(*(a[i].items() for a, i in zip(axes, place))):
-                    cell, weights = zip(*parts)
-                    terms.append(((b, k, *place), (b, *cell), math.prod(weights)))
-    y = np.zeros((*boxes.shape[:2], *bins, x.shape[-1]))
-    with np.errstate(all="ignore"):
-        for target, source, weight in terms:
-            y[target] += weight * x[source]
-
-    def gradient(dy):
-        dy, dx = np.moveaxis(dy, 2, -1) if first else dy, np.zeros(x.shape)
-        for target, source, weight in terms:
-            dx[source] += weight * dy[target]
-        return np.moveaxis(dx, -1, 1) if first else dx
-
-    return Result(np.moveaxis(y, -1, 2) if first else y, None, gradient)
-
-
 def max_unpool(x, indices, output_size, data_format="channels_last"):
     sizes = _each(output_size, x.ndim - 2)
     rows, targets = _rows(x, data_format), _rows(indices, data_format)

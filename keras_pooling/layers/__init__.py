@@ -12,7 +12,8 @@ except ModuleNotFoundError as error:
         "keras-pooling[torch], and set KERAS_BACKEND to its name."
     ) from error
 
-from keras_pooling.layers import averaged, subclasses as _averaged  # noqa: F401  (for `load_model`)
+from keras_pooling.layers import averaged  # noqa: F401  (for `load_model`)
+from keras_pooling.layers import subclasses as _averaged
 from keras_pooling.layers import subclasses as _subclasses  # noqa: F401  (likewise)
 from keras_pooling.layers import whole as _whole  # noqa: F401  (likewise)
 from keras_pooling.layers.adaptive import (
@@ -66,7 +67,14 @@ from keras_pooling.layers.regular import (
     MinPooling2D,
     MinPooling3D,
 )
-from keras_pooling.layers.roi import ROIAlign1D, ROIAlign2D, ROIAlign3D
+from keras_pooling.layers.roi import (
+    MultiScaleROIAlign1D,
+    MultiScaleROIAlign2D,
+    MultiScaleROIAlign3D,
+    ROIAlign1D,
+    ROIAlign2D,
+    ROIAlign3D,
+)
 from keras_pooling.layers.sequence import AttentionPooling1D, SequencePooling1D
 from keras_pooling.layers.unpool import MaxUnpooling1D, MaxUnpooling2D, MaxUnpooling3D
 
@@ -144,6 +152,9 @@ __all__ = [
     "MinPooling1D",
     "MinPooling2D",
     "MinPooling3D",
+    "MultiScaleROIAlign1D",
+    "MultiScaleROIAlign2D",
+    "MultiScaleROIAlign3D",
     "ROIAlign1D",
     "ROIAlign2D",
     "ROIAlign3D",

@@ -39,12 +39,12 @@ class AdaptivePooling(WindowPooling):
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())
 
-    def _for_mask(self, pool: Pool, kept: Array) -> Pool:
+    def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
         if not self.follow_mask:
-            return pool
-        options = {name: getattr(self, name) for name in self._keywords}
+            return pool(x, mask=mask)
+        options = self._arguments()
         (size,) = options.pop("output_size")
-        return adaptive.OverStretches(kept, size, self._selects, self.data_format, **options)
+        return adaptive.stretch_pool(x, size, self._selects, mask=mask, **options)
 
     def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
         sizes = call.inputs[0].shape[self._spatial]
@@ -111,6 +111,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
 
 class AdaptiveAveragePooling(AdaptivePooling):
     _op = staticmethod(ops.adaptive_average_pool)
+    _keywords = ("output_size", "propagate_nans")
 
     def __init__(
         self,
@@ -118,6 +119,7 @@ class AdaptiveAveragePooling(AdaptivePooling):
         data_format: str | None = None,
         *,
         follow_mask: bool = False,
+        propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes the means of torch's windows, which pool an input of any size to `output_size`.
@@ -128,6 +130,7 @@ class AdaptiveAveragePooling(AdaptivePooling):
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
                 kept step to its last, so that the amount of padding changes nothing.
+            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -137,6 +140,7 @@ class AdaptiveAveragePooling(AdaptivePooling):
             (None, 7, 7, 8)
         """
         super().__init__(output_size, data_format, follow_mask, **kwargs)
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
 
 @saveable

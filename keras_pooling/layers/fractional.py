@@ -177,6 +177,7 @@ class FractionalMaxPooling(FractionalPooling):
 
 class FractionalAveragePooling(FractionalPooling):
     _op = staticmethod(ops.fractional_average_pool)
+    _keywords = (*FractionalPooling._keywords, "propagate_nans")
 
     def __init__(
         self,
@@ -192,6 +193,7 @@ class FractionalAveragePooling(FractionalPooling):
         deterministic: bool = False,
         per_sample: bool = False,
         rounding: str = "floor",
+        propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes the means of regions that are drawn anew at each training step.
@@ -215,6 +217,7 @@ class FractionalAveragePooling(FractionalPooling):
             per_sample: In training, each sample of a batch gets regions of its own.
             rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
+            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -237,6 +240,7 @@ class FractionalAveragePooling(FractionalPooling):
             rounding=rounding,
             **kwargs,
         )
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
 
 @saveable

@@ -102,16 +102,23 @@ class GlobalMinPooling(GlobalExtremumPooling):
 
 class GlobalAveragePooling(GlobalPooling):
     _op = staticmethod(ops.global_average_pool)
+    _keywords = ("keepdims", "propagate_nans")
     _replaces = "global"
 
     def __init__(
-        self, data_format: str | None = None, keepdims: bool = False, **kwargs: Any
+        self,
+        data_format: str | None = None,
+        keepdims: bool = False,
+        *,
+        propagate_nans: bool = True,
+        **kwargs: Any,
     ) -> None:
         """Takes each channel's mean over the cells that a mask keeps, or 0 if it keeps none.
 
         Args:
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             keepdims: Keeps the spatial axes, with one cell each.
+            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -122,6 +129,7 @@ class GlobalAveragePooling(GlobalPooling):
             (None, 8)
         """
         super().__init__(data_format, keepdims, **kwargs)
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
     def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
         # Keras's layer would misread the mask of whole samples that `TimeDistributed` passes.

@@ -96,6 +96,9 @@ class WindowPooling(SpatialPooling):
     ranks is a `@saveable` subclass that sets `rank`. `_replaces` is only for layers that Keras has.
     """
 
+    follow_mask = False
+    """Whether the windows depend on the mask."""
+
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
         self.supports_masking = self.rank == 1
@@ -104,27 +107,19 @@ class WindowPooling(SpatialPooling):
         """Returns the op of this call, as a rule `bound(op, **self._arguments())`."""
         raise NotImplementedError
 
-    def _for_mask(self, pool: Pool, kept: Array) -> Pool:
-        """Returns the op that serves this mask, for a layer whose windows depend on it."""
-        return pool
-
-    def _masked(self, pool: Pool, x: Array, kept: Array) -> Any:
-        if self._selects:
-            return masks.extrema(pool, x, kept, self._spatial.start, self._smallest)
-        return masks.means(pool, x, kept)
+    def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
+        return pool(x, mask=mask)
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
         pool = self._bound(training)
         with step(training):
             if not applies(self, mask):
                 return pool(inputs)
-            kept = cells(self, inputs, mask)
-            pool = self._for_mask(pool, kept)
-            outputs = self._masked(pool, inputs, kept)
+            outputs = self._masked(pool, inputs, of_cells(mask))
             if training:
                 # Regions may be drawn for this call alone, so `compute_mask` would come too late.
                 # Keras keeps the mask that an output already has.
-                with_mask(keras.tree.flatten(outputs)[0], self._pooled_mask(pool, kept))
+                with_mask(keras.tree.flatten(outputs)[0], self._pooled_mask(pool, inputs, mask))
         return outputs
 
     def _stock_ops(self, call: stock.Call) -> Any:
@@ -137,9 +132,12 @@ class WindowPooling(SpatialPooling):
             return None
         return self._known_windows(call).as_one_layer(self._kind, dtype)
 
-    def _pooled_mask(self, pool: Pool, kept: Array) -> Array:
-        flags = keras.ops.cast(kept, "float32")
-        found, *_ = keras.tree.flatten(pool(-flags if self._smallest else flags))
+    def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
+        flags = keras.ops.cast(cells(self, inputs, mask), "float32")
+        flags = -flags if self._smallest else flags
+        found, *_ = keras.tree.flatten(
+            self._masked(pool, flags, of_cells(mask)) if self.follow_mask else pool(flags)
+        )
         return keras.ops.squeeze(found < 0 if self._smallest else found > 0, self._channel_axis)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -149,6 +147,5 @@ class WindowPooling(SpatialPooling):
             (length,) = self._output_sizes(tuple(inputs.shape)[self._spatial])
             pooled = DeferredMask(length)(inputs)
         else:
-            kept = cells(self, inputs, mask)
-            pooled = self._pooled_mask(self._for_mask(self._bound(training=False), kept), kept)
+            pooled = self._pooled_mask(self._bound(training=False), inputs, mask)
         return (pooled, None) if self.return_indices else pooled

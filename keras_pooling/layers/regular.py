@@ -10,10 +10,8 @@ from keras_pooling import ops
 from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import WindowPooling
-from keras_pooling.ops import masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
-from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry import grids, sliding
@@ -146,7 +144,7 @@ class MinPooling(ExtremumPooling):
 
 class AveragePooling(RegularPooling):
     _op = staticmethod(ops.average_pool)
-    _keywords = (*_WINDOWS, "count_include_pad", "divisor_override")
+    _keywords = (*_WINDOWS, "count_include_pad", "divisor_override", "propagate_nans")
     _replaces = "windowed"
 
     def __init__(
@@ -161,6 +159,7 @@ class AveragePooling(RegularPooling):
         ceil_mode: bool = False,
         count_include_pad: bool = False,
         divisor_override: int | None = None,
+        propagate_nans: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes the mean of each window.
@@ -177,6 +176,7 @@ class AveragePooling(RegularPooling):
             ceil_mode: Keeps a last, partial window.
             count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
             divisor_override: Divides every sum by this instead; 1 gives sum pooling.
+            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -192,11 +192,7 @@ class AveragePooling(RegularPooling):
         if divisor_override is not None:
             divisor_override = arguments.size("divisor_override", divisor_override)
         self.divisor_override = divisor_override
-
-    def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
-        if self.divisor_override is not None:
-            return pool(masks.filled(x, kept))
-        return masks.means(pool, x, kept, self.count_include_pad)
+        self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
 
 class LpPooling(RegularPooling):
@@ -241,9 +237,6 @@ class LpPooling(RegularPooling):
         if getattr(p, "trainable", False) or getattr(p, "requires_grad", False):
             raise arguments.refusal("p", "is not trained, so it must be a number", p, TypeError)
         self.p = arguments.exponent(p)
-
-    def _masked(self, pool: Pool, x: Array, kept: Array) -> Array:
-        return pool(masks.filled(x, kept))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}  # for JSON

@@ -1,6 +1,5 @@
 """ROI align layers."""
 
-import math
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from keras_pooling import ops
 from keras_pooling.layers import masking, stock
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable
-from keras_pooling.ops import masks
+from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
@@ -33,17 +32,92 @@ _KERAS: Any = types.SimpleNamespace(
     arange=np.arange,
     small_index_dtype=lambda: "int32",
     cast=_cast,
+    both=keras.ops.logical_and,
     **{
         name: getattr(keras.ops, name)
         for name in ("concatenate", "expand_dims", "maximum", "min", "minimum", "where")
     },
 )
-"""As much of an array namespace as `roi.extents` and `roi.matrix` use, for a twin."""
+"""As much of an array namespace as `geometry/roi.py` uses, for a twin."""
 
 
-class ROIAlign(SpatialPooling):
-    _keywords = roi.Bins._fields
+class BoxPooling(SpatialPooling):
+    """A layer that is called on one or more maps, and then boxes."""
+
     autocast: bool
+    output_size: tuple[int, ...]
+    _maps = 1
+    _input_names = "[inputs, boxes]"
+
+    def __init__(self, data_format: str | None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        # Keras would round the boxes to 16 bits too, so `call` casts the maps itself.
+        self._casts_inputs, self.autocast = self.autocast, False
+        self.input_spec = None
+        self.supports_masking = True
+
+    def _dtype(self, inputs: Array) -> str:
+        dtype, given = super()._dtype(inputs), keras.backend.standardize_dtype(inputs.dtype)
+        return self.compute_dtype if self._casts_inputs and given in dtypes.FLOATS else dtype
+
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> Shape:
+        ranks = [len(shape) if hasattr(shape, "__len__") else None for shape in input_shape]
+        wanted = [*[self.rank + 2] * self._maps, 3]
+        if ranks != wanted or input_shape[-1][2] not in (None, 2 * self.rank):
+            rule = f"must be that of {self._input_names}, with {self.rank + 2} axes and with "
+            raise refusal("input_shape", f"{rule}(batch, count, {2 * self.rank})", input_shape)
+        shapes = [self._resized(self._checked(each), self.output_size) for each in input_shape[:-1]]
+        if any(entry.sizes_differ(shapes[0], shape) for shape in shapes):
+            raise refusal("input_shape", "must give the levels one batch and channels", input_shape)
+        return shapes[0][0], input_shape[-1][1], *shapes[0][1:]
+
+    def _shape(self, inputs: Any) -> Shape:
+        listed = isinstance(inputs, list | tuple)
+        if listed and not all(hasattr(x, "shape") for x in inputs):
+            rule = f"must be the tensors {self._input_names}. Pad each sample's boxes to one count with NaN"
+            raise refusal("inputs", rule, inputs, TypeError)
+        return self.compute_output_shape([x.shape for x in inputs] if listed else inputs.shape)
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return keras.KerasTensor(self._shape(inputs), self._dtype(inputs[0]))
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return masking.of_cells(mask[-1]) if mask is not None else None
+
+    def _pool(self, maps: list[Array], boxes: Array) -> Array:
+        raise NotImplementedError
+
+    def call(self, inputs: Sequence[Array], mask: Any = None) -> Array:
+        self._shape(inputs)
+        *of_maps, of_boxes = map(masking.of_cells, mask or [None] * len(inputs))
+        maps, boxes = [], inputs[-1]
+        for x, kept in zip(inputs, of_maps):
+            x = keras.ops.cast(x, self._dtype(x))
+            maps.append(x if kept is None else masks.filled(x, masking.cells(self, x, kept)))
+        y = self._pool(maps, boxes)
+        return (
+            y if of_boxes is None else masks.filled(y, of_boxes[(..., *[None] * (self.rank + 1))])
+        )
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        return shape[self._spatial]
+
+    def _by_matrices(self, x: Any, boxes: Any, bins: roi.Bins) -> Any:
+        """A twin: one product with a matrix for each axis. It takes more memory than the layer."""
+        cells, sizes = "xyz"[: self.rank], x.shape[self._spatial]
+        if None in sizes:
+            raise stock.NoTwin("the size of a level is unknown", stock.NEEDS_AN_INPUT)
+        extents = roi.extents(_KERAS, bins, [boxes], sizes)
+        held = f"b{cells}c" if self.data_format == "channels_last" else f"bc{cells}"
+        for cell, place, extent, n, m in zip(cells, "uvw", extents, sizes, self.output_size):
+            matrix = roi.matrix(_KERAS, extent, n, m, bins.sampling_ratio)
+            made = "bk" + held.lstrip("bk").replace(cell, place)
+            x, held = keras.ops.einsum(f"bk{place}{cell},{held}->{made}", matrix, x), made
+        return x
+
+
+class ROIAlign(BoxPooling):
+    _keywords = roi.Bins._fields
 
     def __init__(
         self,
@@ -81,62 +155,72 @@ class ROIAlign(SpatialPooling):
         super().__init__(data_format, **kwargs)
         bins = roi.bins(self.rank, output_size, spatial_scale, sampling_ratio, aligned)
         self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned = bins
-        # Keras would round the boxes to 16 bits too, so `call` casts the first input itself.
-        self._casts_inputs, self.autocast = self.autocast, False
-        self.input_spec = None
-        self.supports_masking = True
 
-    def _dtype(self, inputs: Array) -> str:
-        dtype, given = super()._dtype(inputs), keras.backend.standardize_dtype(inputs.dtype)
-        return self.compute_dtype if self._casts_inputs and given in dtypes.FLOATS else dtype
-
-    def compute_output_shape(self, input_shape: Sequence[Any]) -> Shape:
-        ranks = [len(shape) if hasattr(shape, "__len__") else None for shape in input_shape]
-        if ranks != [self.rank + 2, 3] or input_shape[1][2] not in (None, 2 * self.rank):
-            rule = f"must be that of [inputs, boxes], with {self.rank + 2} axes and with "
-            raise refusal("input_shape", f"{rule}(batch, count, {2 * self.rank})", input_shape)
-        batch, *rest = self._resized(self._checked(input_shape[0]), self.output_size)
-        return batch, input_shape[1][1], *rest
-
-    def _shape(self, inputs: Any) -> Shape:
-        listed = isinstance(inputs, list | tuple)
-        if listed and not all(hasattr(x, "shape") for x in inputs):
-            rule = "must be two tensors. Pad each sample's boxes to one count with NaN"
-            raise refusal("inputs", rule, inputs, TypeError)
-        return self.compute_output_shape([x.shape for x in inputs] if listed else inputs.shape)
-
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return keras.KerasTensor(self._shape(inputs), self._dtype(inputs[0]))
-
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return masking.of_cells(mask[1]) if mask is not None else None
-
-    def call(self, inputs: Sequence[Array], mask: Any = None) -> Array:
-        self._shape(inputs)
-        x, boxes = keras.ops.cast(inputs[0], self._dtype(inputs[0])), inputs[1]
-        of_cells, of_boxes = map(masking.of_cells, mask or (None, None))
-        if of_cells is not None:
-            x = masks.filled(x, masking.cells(self, x, of_cells))
-        if of_boxes is not None:
-            boxes = keras.ops.cast(boxes, dtypes.widened(self._dtype(x)))
-            boxes = masks.filled(boxes, of_boxes[..., None], math.nan)
-        return ops.roi_align(x, boxes, **self._arguments())
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return shape[self._spatial]
+    def _pool(self, maps: list[Array], boxes: Array) -> Array:
+        return ops.roi_align(maps[0], boxes, **self._arguments())
 
     def _stock_ops(self, call: stock.Call) -> Any:
-        """One product with a matrix for each axis. It takes more memory than the layer does."""
         x, boxes = call.inputs
-        cells, sizes = "xyz"[: self.rank], x.shape[self._spatial]
         bins = roi.Bins(self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
-        extents = roi.extents(_KERAS, bins, [keras.ops.cast(boxes, x.dtype)], sizes)
-        held = f"b{cells}c" if self.data_format == "channels_last" else f"bc{cells}"
-        for cell, place, extent, n, m in zip(cells, "uvw", extents, sizes, self.output_size):
-            matrix = roi.matrix(_KERAS, extent, n, m, self.sampling_ratio)
-            made = "bk" + held.lstrip("bk").replace(cell, place)
-            x, held = keras.ops.einsum(f"bk{place}{cell},{held}->{made}", matrix, x), made
-        return x
+        return self._by_matrices(x, keras.ops.cast(boxes, x.dtype), bins)
+
+
+class MultiScaleROIAlign(BoxPooling):
+    _keywords = ("output_size", *roi.Pyramid._fields, "sampling_ratio", "aligned")
+
+    def __init__(
+        self,
+        output_size: Sizes,
+        data_format: str | None = None,
+        *,
+        strides: Sequence[float],
+        canonical_size: float = 224,
+        canonical_stride: float = 16,
+        sampling_ratio: int | None = 2,
+        aligned: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """Pools each box on the pyramid's level that suits it. Call it on `[*levels, boxes]`.
+
+        `ops.multiscale_roi_align` has the rule. Boxes, masks and mixed precision are as for
+        `ROIAlign2D`, and the boxes are in the units of stride 1.
+
+        Args:
+            output_size: The number of bins, along all axes or along each.
+            data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+            strides: One rising number for each level.
+            canonical_size: The size of a box that takes the level of `canonical_stride`.
+            canonical_stride: The stride of that level.
+            sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 follow its size.
+            aligned: With `False`, boxes lie half a cell further on, and are at least a cell wide.
+            **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
+
+        Example:
+            >>> import keras
+            >>> from keras_pooling.layers import MultiScaleROIAlign2D
+            >>> levels = [keras.Input((n, n, 256)) for n in (128, 64, 32, 16)]
+            >>> layer = MultiScaleROIAlign2D(7, strides=(4, 8, 16, 32))
+            >>> layer([*levels, keras.Input((None, 4))]).shape
+            (None, None, 7, 7, 256)
+        """
+        super().__init__(data_format, **kwargs)
+        bins = roi.bins(self.rank, output_size, 1, sampling_ratio, aligned)
+        self.output_size, _, self.sampling_ratio, self.aligned = bins
+        pyramid = roi.pyramid(strides, canonical_size, canonical_stride)
+        self.strides, self.canonical_size, self.canonical_stride = pyramid
+        self._maps, self._input_names = len(self.strides), f"[{len(self.strides)} levels, boxes]"
+
+    def _pool(self, maps: list[Array], boxes: Array) -> Array:
+        return ops.multiscale_roi_align(maps, boxes, **self._arguments())
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        *maps, boxes = (keras.ops.cast(x, call.inputs[0].dtype) for x in call.inputs)
+        pyramid = roi.Pyramid(self.strides, self.canonical_size, self.canonical_stride)
+        reached, found = pyramid.reached(_KERAS, boxes, self.rank), []
+        for level, (x, stride) in enumerate(zip(maps, self.strides)):
+            bins = roi.Bins(self.output_size, 1 / stride, self.sampling_ratio, self.aligned)
+            found.append(self._by_matrices(x, roi.on_level(_KERAS, boxes, reached, level), bins))
+        return sum(found[1:], found[0])
 
 
 @saveable
@@ -156,5 +240,26 @@ class ROIAlign2D(ROIAlign):
 @saveable
 class ROIAlign3D(ROIAlign):
     """ROI align in 3-D."""
+
+    rank = 3
+
+
+@saveable
+class MultiScaleROIAlign1D(MultiScaleROIAlign):
+    """ROI align on a feature pyramid, in 1-D."""
+
+    rank = 1
+
+
+@saveable
+class MultiScaleROIAlign2D(MultiScaleROIAlign):
+    """ROI align on a feature pyramid, in 2-D."""
+
+    rank = 2
+
+
+@saveable
+class MultiScaleROIAlign3D(MultiScaleROIAlign):
+    """ROI align on a feature pyramid, in 3-D."""
 
     rank = 3

@@ -1,9 +1,9 @@
 """Pooling to a given output size, with torch's windows."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
-from keras_pooling.ops import entry
+from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
@@ -28,6 +28,7 @@ def adaptive_max_pool(
     return_indices: Literal[False] = False,
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT: ...
 @overload
 def adaptive_max_pool(
@@ -38,6 +39,7 @@ def adaptive_max_pool(
     return_indices: Literal[True],
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def adaptive_max_pool(
@@ -48,6 +50,7 @@ def adaptive_max_pool(
     return_indices: bool,
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any: ...
 @entry.op
 def adaptive_max_pool(
@@ -58,6 +61,7 @@ def adaptive_max_pool(
     return_indices: bool = False,
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any:
     """The maxima of `output_size` windows that cover the input, whatever its size.
 
@@ -71,6 +75,7 @@ def adaptive_max_pool(
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         propagate_nans: With `False`, NaN is skipped instead of winning.
         axes: As in `max_pool`.
+        mask: As in `max_pool`.
 
     Returns:
         The maxima, or `(maxima, indices)`.
@@ -81,9 +86,9 @@ def adaptive_max_pool(
         >>> ops.adaptive_max_pool(np.arange(5).reshape(1, 5, 1), 3).ravel().tolist()
         [1, 3, 4]
     """
-    source = entry.spatial(inputs, data_format, "AdaptiveMaxPooling", axes)
+    masked = masks.spatial(inputs, data_format, "AdaptiveMaxPooling", axes, mask)
     options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
-    return source.restored(source.maximum(_axes(source, output_size), **options))
+    return masked.maximum(_axes(masked.source, output_size), **options)
 
 
 @entry.op
@@ -92,11 +97,13 @@ def adaptive_average_pool(
     output_size: OptionalSizes,
     data_format: str | None = "channels_last",
     *,
+    propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT:
     """The means of the windows of `adaptive_max_pool`, whose arguments it takes."""
-    source = entry.spatial(inputs, data_format, "AdaptiveAveragePooling", axes)
-    return source.restored(source.average(_axes(source, output_size)))
+    masked = masks.spatial(inputs, data_format, "AdaptiveAveragePooling", axes, mask)
+    return masked.average(_axes(masked.source, output_size), propagate_nans=propagate_nans)
 
 
 def follows(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
@@ -112,34 +119,17 @@ def follows(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> 
     return True
 
 
-class OverStretches:
-    """Adaptive pooling of each sample's steps from its first kept one to its last. Not public."""
-
-    def __init__(
-        self, kept: Array, output_size: int, selects: bool, data_format: str, **options: bool
-    ) -> None:
-        self.selects, self.data_format, self.options = selects, data_format, options
-        rows = kept[..., 0] if data_format == "channels_last" else kept[:, 0]
-        self.windows = stretch_windows(rows, output_size)
-
-    def __call__(self, x: Array) -> Any:
-        return stretch_pool(x, self.windows, self.selects, self.data_format, **self.options)
-
-
-@entry.op
-def stretch_windows(kept: Array, output_size: int) -> Array:
-    """For `stretch_pool`: adaptive windows over each row's stretch of kept steps. Not public."""
-    _, xp, kept = entry.read(kept, "a layer", "mask")
-    return adaptive.over_stretches(xp, kept, output_size)
-
-
 @entry.op
 def stretch_pool(
-    inputs: Array, windows: Array, selects: bool, data_format: str, **options: Any
+    inputs: Array, output_size: int, selects: bool, data_format: str, mask: Array, **options: Any
 ) -> Any:
-    """The maxima, with the options of `adaptive_max_pool`, or else the means. Not public."""
-    source = entry.spatial(inputs, data_format, "AdaptivePooling")
-    axes = (adaptive.runtime_axis(source.xp, source.sizes[0], source.xp.shape(windows)[-1]),)
-    return (
-        source.maximum(axes, (windows,), **options) if selects else source.average(axes, (windows,))
-    )
+    """Adaptive pooling of each sample's steps from its first kept one to its last. Not public.
+
+    It gives the maxima, with the options of `adaptive_max_pool`, or else the means.
+    """
+    masked = masks.spatial(inputs, data_format, "AdaptivePooling", None, mask)
+    source, kept = masked.source, cast(Array, masked.kept)
+    rows = kept[..., 0] if source.first == 1 else kept[:, 0]
+    axes = (adaptive.runtime_axis(source.xp, source.sizes[0], output_size),)
+    tables = (adaptive.over_stretches(source.xp, rows, output_size),)
+    return (masked.maximum if selects else masked.average)(axes, tables, **options)

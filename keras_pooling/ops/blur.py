@@ -1,9 +1,10 @@
 """Blur, or anti-aliased, pooling (R. Zhang, arXiv 1904.11486)."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from keras_pooling.ops import entry
+from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT, Size
@@ -19,6 +20,7 @@ def blur_pool(
     *,
     pad_mode: str = "reflect",
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT:
     """Downsamples behind a binomial low-pass filter. In 2-D this is timm's `BlurPool2d`.
 
@@ -32,6 +34,7 @@ def blur_pool(
         pad_mode: `"reflect"` mirrors the axis about its end cells. `"replicate"` repeats them, and
             takes any size down to 1.
         axes: As in `max_pool`.
+        mask: As in `max_pool`.
 
     Returns:
         The weighted means, in the input's type if that is a float and otherwise in float32.
@@ -43,10 +46,15 @@ def blur_pool(
         [2.0, 3.0]
     """
     source = entry.spatial(inputs, data_format, "BlurPooling", axes)
-    xp, rules = source.xp, blur.rules(source.rank, pool_size, strides, pad_mode)
+    rules = blur.rules(source.rank, pool_size, strides, pad_mode)
+    masked = masks.Masked(source, masks.read(source, mask, with_axes=axes is not None))
+    return masked.mean(functools.partial(_blurred, source, rules), propagate_nans=True)
+
+
+def _blurred(source: entry.Input, rules: tuple[blur.Blur, ...], x: Array) -> Array:
+    xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(x))
     sizes = [blur.checked(xp, rules, a, n) for a, n in enumerate(source.sizes)]
-    dtype = dtypes.averaged(xp.dtype(source.x))
-    x = xp.cast(source.x, dtypes.widened(dtype))
+    x = xp.cast(x, dtypes.widened(dtype))
     if rules[0].replicates:
         for a, rule in enumerate(rules):
             before, after = rule.replicas(xp, sizes[a])
@@ -60,7 +68,7 @@ def blur_pool(
     for stage in blur.stages(rules):
         pairs = blur.axes(xp, stage, sizes)
         x, sizes = source._replace(x=x).average(pairs), [axis.output_size for axis in pairs]
-    return source.restored(xp.cast(x, dtype))
+    return xp.cast(x, dtype)
 
 
 def _replicated(xp: Arrays, x: Array, dim: int, before: Size, after: Size) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
-from keras_pooling.ops import backends, entry, seeds
+from keras_pooling.ops import backends, entry, masks, seeds
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
@@ -63,6 +63,7 @@ def fractional_max_pool(
     rounding: str = "floor",
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT: ...
 @overload
 def fractional_max_pool(
@@ -81,6 +82,7 @@ def fractional_max_pool(
     rounding: str = "floor",
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def fractional_max_pool(
@@ -99,6 +101,7 @@ def fractional_max_pool(
     rounding: str = "floor",
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any: ...
 @entry.op
 def fractional_max_pool(
@@ -117,6 +120,7 @@ def fractional_max_pool(
     rounding: str = "floor",
     propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any:
     """The maxima of randomly placed regions, which shrink the input by any factor.
 
@@ -140,6 +144,7 @@ def fractional_max_pool(
         rounding: `"nearest"` rounds `n / ratio` as the paper does, and a half upwards.
         propagate_nans: With `False`, NaN is skipped instead of winning.
         axes: As in `max_pool`. `per_sample` then needs axis 0 to be left alone.
+        mask: As in `max_pool`.
 
     Returns:
         The maxima, or `(maxima, indices)`.
@@ -150,11 +155,13 @@ def fractional_max_pool(
         >>> ops.fractional_max_pool(np.zeros((8, 25, 25, 3)), 2**0.5, seed=0).shape
         (8, 17, 17, 3)
     """
-    source = entry.spatial(inputs, data_format, "FractionalMaxPooling", axes)
+    masked = masks.spatial(inputs, data_format, "FractionalMaxPooling", axes, mask)
     target = pooling_ratio, output_size, boundaries, rounding
-    regions = _windows(source, target, pseudo_random, overlapping, seed, training, per_sample)
+    regions = _windows(
+        masked.source, target, pseudo_random, overlapping, seed, training, per_sample
+    )
     options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
-    return source.restored(source.maximum(*regions, **options))
+    return masked.maximum(*regions, **options)
 
 
 @entry.op
@@ -171,13 +178,17 @@ def fractional_average_pool(
     data_format: str | None = "channels_last",
     per_sample: bool = False,
     rounding: str = "floor",
+    propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT:
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
-    source = entry.spatial(inputs, data_format, "FractionalAveragePooling", axes)
+    masked = masks.spatial(inputs, data_format, "FractionalAveragePooling", axes, mask)
     target = pooling_ratio, output_size, boundaries, rounding
-    regions = _windows(source, target, pseudo_random, overlapping, seed, training, per_sample)
-    return source.restored(source.average(*regions))
+    regions = _windows(
+        masked.source, target, pseudo_random, overlapping, seed, training, per_sample
+    )
+    return masked.average(*regions, propagate_nans=propagate_nans)
 
 
 @entry.op

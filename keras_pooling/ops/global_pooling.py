@@ -1,6 +1,5 @@
 """Pooling of all of a sample's cells, or of those that a mask keeps."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arrays import Array, ArrayT, Size
+from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.geometry import adaptive
 
 
@@ -27,7 +26,8 @@ def global_max_pool(
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         mask: Bools, or zeros and ones, with the input's batch and spatial axes. If it lacks the
-            last spatial axes, it is a mask of whole frames.
+            last spatial axes, it is a mask of whole frames. It may also have all of the input's
+            axes, and broadcast to it.
         keepdims: Keeps the spatial axes, with one cell each.
         propagate_nans: With `False`, NaN is skipped instead of winning.
 
@@ -39,9 +39,8 @@ def global_max_pool(
         >>> ops.global_max_pool([[[-2], [-1], [0]]], mask=[[1, 1, 0]]).tolist()
         [[-1]]
     """
-    source = entry.spatial(inputs, data_format, "GlobalMaxPooling")
-    keepdims = arguments.flag("keepdims", keepdims)
-    return _shaped(source, extremum(source, masks.read(source, mask), propagate_nans), keepdims)
+    masked = masks.spatial(inputs, data_format, "GlobalMaxPooling", None, mask)
+    return extremum(masked, keepdims, propagate_nans=propagate_nans)
 
 
 @entry.op
@@ -54,30 +53,14 @@ def global_min_pool(
     propagate_nans: bool = True,
 ) -> ArrayT:
     """Each channel's minimum over the cells that a mask keeps. See `global_max_pool`."""
-    source = entry.spatial(inputs, data_format, "GlobalMinPooling")
-    keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
-    return _shaped(source, extremum(source, kept, propagate_nans, smallest=True), keepdims)
+    masked = masks.spatial(inputs, data_format, "GlobalMinPooling", None, mask)
+    return extremum(masked, keepdims, propagate_nans=propagate_nans, smallest=True)
 
 
-def extremum(
-    source: entry.Input, kept: Array | None, propagate_nans: Any = True, smallest: bool = False
-) -> Array:
-    xp, first, batch = source.xp, source.first, source.shape[0]
-    axes = tuple(adaptive.axis(xp, n, 1) for n in source.sizes)
-    x = source.x if kept is None else masks.filled_with_losers(source.x, kept, smallest)
-    y = source._replace(x=x).maximum(axes, propagate_nans=propagate_nans, smallest=smallest)
-    if kept is None:
-        return xp.reshape(y, (batch, source.channels))
-
-    def as_steps(x: Array, cells: Size, channels: Size) -> Array:
-        return xp.reshape(x, (batch, cells, channels) if first == 1 else (batch, channels, cells))
-
-    cells, channels, kept = math.prod(source.sizes), source.channels, _of_every_cell(source, kept)
-    left = as_steps(xp.max(masks.steps_left(as_steps(kept, cells, 1), first), first), 1, 1)
-    y = masks.finish_extrema(
-        as_steps(source.x, cells, channels), left, first, smallest, as_steps(y, 1, channels)
-    )
-    return xp.reshape(y, (batch, channels))
+def extremum(masked: masks.Masked, keepdims: Any = False, **options: Any) -> Array:
+    source, keepdims = masked.source, arguments.flag("keepdims", keepdims)
+    y = masked.maximum(tuple(adaptive.axis(source.xp, n, 1) for n in source.sizes), **options)
+    return y if keepdims else source.xp.reshape(y, (source.shape[0], source.channels))
 
 
 @entry.op
@@ -87,22 +70,22 @@ def global_average_pool(
     *,
     mask: Any = None,
     keepdims: bool = False,
+    propagate_nans: bool = True,
 ) -> ArrayT:
     """Each channel's mean over the cells that a mask keeps. See `global_max_pool`.
 
     The result has the input's type if that is a float, and is float32 otherwise.
     """
     # Stock ops read as fast as a kernel would, and a compiler fuses their gradient.
-    source = entry.spatial(inputs, data_format, "GlobalAveragePooling")
-    keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
-    xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(source.x))
-    if kept is None:
-        return _shaped(source, xp.mean(xp.cast(source.x, dtype), _dims(source)), keepdims)
-    x = xp.cast(source.x, dtypes.widened(dtype))
-    total, count = xp.where(kept, x, 0), xp.cast(_of_every_cell(source, kept), xp.dtype(x))
-    for dim in reversed(_dims(source)):
-        total, count = xp.sum(total, dim), xp.sum(count, dim)
-    return _shaped(source, xp.cast(total / xp.maximum(count, 1.0), dtype), keepdims)
+    masked = masks.spatial(inputs, data_format, "GlobalAveragePooling", None, mask)
+    source, xp, keepdims = masked.source, masked.source.xp, arguments.flag("keepdims", keepdims)
+
+    def mean(x: Array) -> Array:
+        return _shaped(
+            source, xp.mean(xp.cast(x, dtypes.averaged(xp.dtype(x))), _dims(source)), keepdims
+        )
+
+    return masked.mean(mean, propagate_nans)
 
 
 @entry.op
@@ -135,8 +118,8 @@ def generalized_mean_pool(
         >>> ops.generalized_mean_pool([[[1.0, 1.0], [7.0, 7.0]]], p=[1, 2]).round(6).tolist()
         [[4.0, 5.0]]
     """
-    source = entry.spatial(inputs, data_format, "GeneralizedMeanPooling")
-    keepdims, kept = arguments.flag("keepdims", keepdims), masks.read(source, mask)
+    masked = masks.spatial(inputs, data_format, "GeneralizedMeanPooling", None, mask)
+    source, kept, keepdims = masked.source, masked.kept, arguments.flag("keepdims", keepdims)
     xp, dims, dtype = source.xp, _dims(source), dtypes.averaged(source.xp.dtype(source.x))
     wide, epsilon = dtypes.widened(dtype), arguments.positive("epsilon", epsilon)
     x, p = xp.cast(source.x, wide), _exponent(source, p, wide)
@@ -150,12 +133,11 @@ def generalized_mean_pool(
     offset = _shaped(source, -p * xp.log(unit), True)
     powers = xp.module.exp(xp.multiply_add(xp.log(x), factor, offset))
     if kept is None:
-        y = unit * xp.mean(powers, dims) ** (1 / p)
-    else:
-        share = _share(source, kept, wide)
-        mean = xp.mean(powers * xp.cast(kept, wide), dims) / xp.where(share > 0, share, 1)
-        y = xp.where(share > 0, unit * xp.where(share > 0, mean, 1) ** (1 / p), 0)
-    return _shaped(source, xp.cast(y, dtype), keepdims)
+        return _shaped(source, xp.cast(unit * xp.mean(powers, dims) ** (1 / p), dtype), keepdims)
+    share = xp.mean(xp.cast(kept, wide), dims)
+    mean = xp.mean(powers * xp.cast(kept, wide), dims) / xp.where(share > 0, share, 1)
+    y = xp.cast(xp.zeroed(unit * xp.where(share > 0, mean, 1) ** (1 / p), share > 0), dtype)
+    return masked.restored(_shaped(source, y, keepdims), _shaped(source, share > 0, keepdims))
 
 
 def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
@@ -175,17 +157,6 @@ def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
 
 def _dims(source: entry.Input) -> tuple[int, ...]:
     return tuple(range(source.first, source.first + source.rank))
-
-
-def _of_every_cell(source: entry.Input, kept: Array) -> Array:
-    """Spreads a mask of frames over their cells."""
-    sizes = (*source.sizes, 1) if source.first == 1 else (1, *source.sizes)
-    return source.xp.broadcast(kept, (source.shape[0], *sizes))
-
-
-def _share(source: entry.Input, kept: Array, dtype: str) -> Array:
-    """How much of each sample is kept, as `(batch, 1)`."""
-    return source.xp.mean(source.xp.cast(kept, dtype), _dims(source))
 
 
 def _shaped(source: entry.Input, y: Array, keepdims: bool) -> Array:

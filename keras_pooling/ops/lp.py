@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import backends, entry
+from keras_pooling.ops import backends, entry, masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import Array, ArrayT
@@ -41,6 +41,7 @@ def lp_pool(
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT:
     """The norm `sum(abs(x) ** p) ** (1 / p)` of each window, with no overflow on the way.
 
@@ -54,6 +55,7 @@ def lp_pool(
         dilation_rate: Distance between the cells of a window.
         ceil_mode: As in `max_pool`.
         axes: As in `max_pool`.
+        mask: As in `max_pool`.
 
     Returns:
         The norms, in the input's type if that is a float and otherwise in float32. The gradient
@@ -70,6 +72,8 @@ def lp_pool(
     rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
+    if (kept := masks.read(source, mask, with_axes=axes is not None)) is not None:
+        x = xp.zeroed(x, kept)
     windows = Windows(source.first, source.sliding_axes(rules, padding))
 
     def run(primitive: Primitive, x: Array, windows: Windows) -> Array:

@@ -1,41 +1,161 @@
-"""The steps that make a masked cell count for nothing. None of them is public.
+"""Makes masked cells, and on request NaN, count for nothing. None of this is public.
 
-`kept` holds bools, and is shaped as the input with one channel. The layers call these functions
-under `torch.compile`, so those that are not ops themselves use only ops and operators.
+`kept` holds bools. It has the input's axes, with one channel or with all of them.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from keras_pooling.ops import entry
-from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arguments import refusal
-from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry.tables import along
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Mode
+from keras_pooling.ops.core.windows import Axis, Draw, Windows
+from keras_pooling.ops.geometry.stock_windows import is_global
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
 
+_JUST_ABOVE_ONE = 1 + 2**-6
+"""Even in bfloat16."""
 
-def read(source: entry.Input, mask: Any) -> Array | None:
-    """Reads a `mask` argument as `kept`. A mask of frames covers each whole frame."""
+
+class Masked(NamedTuple):
+    """A checked input, and which of its cells count."""
+
+    source: entry.Input
+    kept: Array | None
+    is_masked_array: bool = False
+    """Whether the caller gave a `numpy.ma.MaskedArray`, and so gets one back."""
+
+    def maximum(
+        self,
+        axes: tuple[Axis, ...],
+        tables: Sequence[Array] = (),
+        draw: Draw | None = None,
+        **options: Any,
+    ) -> Any:
+        """As `Input.maximum`, with the axes of the caller's array."""
+        source, kept = self.source, self.kept
+        if kept is None:
+            return source.restored(source.maximum(axes, tables, draw, **options))
+
+        def pool(x: Array, **options: Any) -> Any:
+            if not options and is_global(Windows(source.first, axes)):
+                cells = source.xp.max(_as_rows(source, x), source.first)
+                return cells[(slice(None),) * source.first + (None,) * source.rank]
+            return source._replace(x=x).maximum(axes, tables, draw, **options)
+
+        return self.restored(*_extrema(source, kept, pool, options))
+
+    def average(
+        self,
+        axes: tuple[Axis, ...],
+        tables: Sequence[Array] = (),
+        draw: Draw | None = None,
+        *,
+        divisor: int | None = None,
+        counts_padding: bool = False,
+        propagate_nans: Any = True,
+    ) -> Array:
+        """As `Input.average`, with the axes of the caller's array."""
+
+        def pool(x: Array) -> Array:
+            return self.source._replace(x=x).average(axes, tables, draw, divisor=divisor)
+
+        return self.mean(pool, propagate_nans, divisor is None, counts_padding)
+
+    def mean(
+        self, pool: Pool, propagate_nans: Any, divides: bool = True, counts_padding: bool = False
+    ) -> Array:
+        """Runs any weighted mean on the cells that count. A sum `divides` by nothing."""
+        xp, x, kept = self.source.xp, self.source.x, self.kept
+        dtype, wide = dtypes.averaged(xp.dtype(x)), dtypes.summed(xp.dtype(x))
+        skips = not arguments.flag("propagate_nans", propagate_nans)
+        skips = skips and xp.dtype(x) in dtypes.FLOATS and not xp.context.runtime
+        if kept is None and not skips:
+            return self.source.restored(pool(x))
+
+        def share_of(flags: Array) -> Array:
+            is_exact = wide == "float32" and xp.context.mode is Mode.EAGER  # and saves a copy
+            return pool(flags if is_exact else xp.cast(flags, wide))
+
+        counted = xp.equal(x, x) if skips else kept
+        counted = xp.both(counted, kept) if skips and kept is not None else counted
+        y, share = pool(xp.zeroed(xp.cast(x, wide), counted)), share_of(counted)
+        is_number = reached = share > 0
+        if counts_padding and divides:
+            share = share + (1 - share_of(xp.either(counted, ~counted)))
+        y = y / xp.where(is_number, share, 1) if divides else y
+        if skips and kept is None:
+            y = xp.where(is_number, y, np.nan)
+        elif skips:
+            reached = share_of(kept) > 0
+            y = xp.where(xp.either(is_number, ~reached), y, np.nan)
+        return self.restored(xp.cast(y, dtype), reached)
+
+    def restored(self, results: Any, reached: Array | None) -> Any:
+        """Gives a result, or the first of a pair, the kind and the axes of the caller's array."""
+        if not self.is_masked_array:
+            return self.source.restored(results)
+        y, *indices = results if isinstance(results, tuple) else (results,)
+        y = self.source.restored(np.ma.array(y, mask=~np.broadcast_to(reached, y.shape)))
+        return (y, self.source.restored(indices[0])) if indices else y
+
+
+def spatial(inputs: Any, data_format: Any, layer: str, axes: Any, mask: Any) -> Masked:
+    """As `entry.spatial`, for an op that takes a mask and NumPy's masked arrays."""
+    if not isinstance(inputs, np.ma.MaskedArray):
+        source = entry.spatial(inputs, data_format, layer, axes)
+        return Masked(source, read(source, mask, with_axes=axes is not None))
+    source, kept, _ = spatial(inputs.data, data_format, layer, axes, mask)
+    own: Any = read(source, ~np.ma.getmaskarray(inputs), with_axes=True)
+    return Masked(source, own if kept is None else own & kept, is_masked_array=True)
+
+
+def read(source: entry.Input, mask: Any, with_axes: bool | None = None) -> Array | None:
+    """Reads a `mask` argument as `kept`. A mask of frames covers each whole frame.
+
+    Given whether the call has `axes`, it also takes a mask that broadcasts to the input.
+    """
     if mask is None:
         return None
     xp, mask = source.xp, source.companion("mask", mask)
-    given, wanted = xp.shape(mask), (source.shape[0], *source.sizes)
-    if not 2 <= len(given) <= len(wanted) or entry.sizes_differ(given, wanted):
-        shown = tuple(size if type(size) is int else None for size in wanted)
-        raise ValueError(
-            f"`mask` must have the input's batch and spatial axes, here {shown}. "
-            f"Received: mask.shape={tuple(mask.shape)}"
-        )
+    whole = (source.arrangement or source).shape
+    added = missing_axes(xp.shape(mask), whole, source.first, with_axes)
     if xp.dtype(mask) != "bool":
         known = xp.host(mask)
         if known is not None and ((known != 0) & (known != 1)).any():
             raise refusal("mask", "must hold bools, or zeros and ones", known)
         mask = xp.cast(mask, "bool")
-    mask = mask[(..., *[None] * (len(wanted) - len(given)))]
-    return mask[..., None] if source.first == 1 else mask[:, None]
+    mask = mask[added]
+    if source.arrangement:
+        return source.arrangement.batched(xp, xp.broadcast(mask, whole))
+    shape, dim = list(whole), -1 if source.first == 1 else 1
+    shape[dim] = xp.shape(mask)[dim]
+    return mask if source.rank == 1 and len(added) > 1 else xp.broadcast(mask, shape)
+
+
+def missing_axes(
+    given: Sequence[Any], whole: Sequence[Any], first: int, with_axes: bool | None
+) -> tuple[Any, ...]:
+    """Checks a mask's shape against the input's, and returns the index that gives it every axis."""
+    shown = tuple(n if type(n) is int else None for n in whole)
+    wanted = (shown[0], *shown[first : first + len(shown) - 2])
+    if len(given) == len(whole) and with_axes is not None:
+        if not any(type(m) is type(n) is int and m not in (1, n) for m, n in zip(given, whole)):
+            return (...,)
+    elif not with_axes and 2 <= len(given) <= len(wanted) and not entry.sizes_differ(given, wanted):
+        frames = (None,) * (len(wanted) - len(given))
+        return (..., *frames, None) if first == 1 else (slice(None), None, ..., *frames)
+    rules = [f"have the input's batch and spatial axes, here {wanted}"] * (not with_axes)
+    rules += [f"have all of the input's axes and broadcast to {shown}"] * (with_axes is not None)
+    shape = tuple(n if type(n) is int else None for n in given)
+    raise ValueError(f"`mask` must {', or '.join(rules)}. Received: mask.shape={shape}")
 
 
 @entry.op
@@ -53,78 +173,75 @@ def filled(x: Array, kept: Array, value: float = 0) -> Array:
     return xp.where(kept, x, value if dtype in dtypes.FLOATS else xp.asarray(value, dtype))
 
 
-def extrema(pool: Pool, x: Array, kept: Array, dim: int, smallest: bool = False) -> Any:
-    """Runs a 1-D max pooling, or with `smallest` a min pooling, on the kept steps."""
-    left = steps_left(kept, dim)
-    left = -_listed(pool(-left))[0] if smallest else _listed(pool(left))[0]
-    found = _listed(pool(filled_with_losers(x, kept, smallest)))
-    return finish_extrema(x, left, dim, smallest, *found)
+def cells_left(source: entry.Input, kept: Array) -> Array:
+    """For each kept cell, the number of cells from it to the sample's end; 0 for a masked one.
 
-
-def _listed(results: Any) -> tuple[Array, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
-@entry.op
-def filled_with_losers(x: Array, kept: Array, smallest: bool) -> Array:
-    _, xp, x = entry.read(x, "a layer")
-    return filled(x, kept, dtypes.loser(xp.dtype(x), smallest))
-
-
-@entry.op
-def steps_left(kept: Array, dim: int) -> Array:
-    """For each kept step, the number of steps from it to the end; 0 for a masked one.
-
-    Its maximum over a window tells whether the window has a kept step, and which is the first.
+    Its maximum over a window tells whether the window has a kept cell, and which is the first.
     """
-    _, xp, kept = entry.read(kept, "a layer")
-    steps, dtype = xp.shape(kept)[dim], xp.small_index_dtype()
-    return xp.cast(kept, dtype) * along(xp, steps - xp.arange(steps), dim, 3, dtype)
+    xp, count = source.xp, math.prod(source.sizes)
+    dtype = "int64" if type(count) is int and count >= AXIS_LIMIT else xp.small_index_dtype()
+    left = xp.cast(count - xp.arange(count), dtype)
+    shape = (1, *source.sizes, 1) if source.first == 1 else (1, 1, *source.sizes)
+    return xp.cast(kept, dtype) * xp.reshape(left, shape)
 
 
-@entry.op
-def finish_extrema(
-    x: Array, left: Array, dim: int, smallest: bool, y: Array, indices: Array | None = None
-) -> Any:
-    """Corrects the extrema `y` of `x`, which were taken with a losing value in its masked steps.
+def _as_rows(source: entry.Input, x: Array) -> Array:
+    """Joins the spatial axes into one."""
+    shape, stop = source.xp.shape(x), source.first + source.rank
+    return source.xp.reshape(
+        x, (*shape[: source.first], math.prod(shape[source.first : stop]), *shape[stop:])
+    )
 
-    If a window's kept steps all have that value too, a masked step may have won, though the first
+
+def _loser(source: entry.Input, kept: Array, smallest: bool) -> Any:
+    """A value that beats no kept cell. An export takes it from the data, to suit a quantiser."""
+    xp, dtype = source.xp, source.xp.dtype(source.x)
+    if dtype not in dtypes.FLOATS:
+        return xp.asarray(dtypes.loser(dtype, smallest), dtype)
+    if xp.context.mode is not Mode.EXPORTABLE:
+        return dtypes.loser(dtype, smallest)
+    x = xp.constant(source.x)
+    magnitudes = xp.zeroed(abs(x), kept if xp.context.runtime else xp.both(kept, xp.equal(x, x)))
+    largest = xp.max(_as_rows(source, magnitudes), source.first)
+    largest = largest[(slice(None),) * source.first + (None,) * source.rank]
+    return largest * (_JUST_ABOVE_ONE if smallest else -_JUST_ABOVE_ONE)
+
+
+def _extrema(source: entry.Input, kept: Array, pool: Pool, options: Any) -> tuple[Any, Array]:
+    """The results of pooling with a losing value in the masked cells, and which windows have any.
+
+    If a window's kept cells do not beat that value, a masked cell may have won, though the first
     kept one is due the index and the gradient. It also gets the gradient of a NaN, which a
-    framework's own op may give to any cell. `left` holds each window's maximum of `steps_left`.
+    framework's own op may give to any cell.
     """
-    _, xp, x = entry.read(x, "a layer")
-    shape, loser = xp.shape(x), dtypes.loser(xp.dtype(x), smallest)
-    first_kept = xp.asarray(shape[dim], xp.dtype(left)) - xp.maximum(left, 1)
-    if indices is not None:
-        tied = xp.equal(y, xp.asarray(loser, xp.dtype(y)))
-        indices = xp.where(xp.both(tied, left > 0), xp.cast(first_kept, xp.dtype(indices)), indices)
-    if xp.dtype(x) in dtypes.FLOATS:
-        rows = xp.reshape(first_kept, (shape[0], xp.shape(left)[dim]))
-        decided = y < loser if smallest else y > loser
-        y = xp.where(decided, y, xp.take(x, rows, dim) + xp.constant(y))
+    xp, x, smallest = source.xp, source.x, options.get("smallest", False)
+    loser, floating = _loser(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
+    found = pool(xp.where(kept, x, loser), **{"smallest": smallest, **options})
+    y, *indices = found if isinstance(found, tuple) else (found,)
+    if floating and xp.context.runtime and not indices:
+        reached = pool(xp.cast(kept, xp.dtype(x))) > 0
+        return xp.zeroed(y, reached), reached
+    left = pool(cells_left(source, kept))
+    first_kept = xp.asarray(math.prod(source.sizes), xp.dtype(left)) - xp.maximum(left, 1)
+    if indices:
+        tied = xp.both(xp.equal(y, xp.asarray(loser, xp.dtype(y))), left > 0)
+        indices = [xp.where(tied, xp.cast(first_kept, xp.dtype(indices[0])), indices[0])]
+    if floating:
+        taken = xp.reshape(_at(source, _as_rows(source, first_kept)), xp.shape(y))
+        y = xp.where(y < loser if smallest else y > loser, y, taken + xp.constant(y))
     y = filled(y, left > 0)
-    return y if indices is None else (y, indices)
+    return (y, *indices) if indices else y, left > 0
 
 
-def means(pool: Pool, x: Array, kept: Array, counts_padding: bool = False) -> Array:
-    """Runs an average pooling on the kept steps."""
-    weights = _for_sums(kept, x)
-    share = pool(weights)
-    reached = share > 0
-    if counts_padding:
-        share = share + (1 - pool(weights * 0 + 1))
-    return _as_mean(pool(filled(_for_sums(x, x), kept)) / filled(share, reached, 1), x)
+def _at(source: entry.Input, positions: Array) -> Array:
+    """The input's values at flat positions, which the channels may share."""
+    xp, rows, dim = source.xp, _as_rows(source, source.x), source.first
+    if positions.shape[3 - dim] == 1:
+        return xp.take(rows, positions[:, :, 0] if dim == 1 else positions[:, 0], dim)
+    if dim == 1:
+        return xp.gather(rows, positions)
+    return _swapped(xp, xp.gather(_swapped(xp, rows), _swapped(xp, positions)))
 
 
-@entry.op
-def _for_sums(x: Array, like: Array) -> Array:
-    """`x` in the type in which `like` is summed."""
-    _, xp, x = entry.read(x, "a layer")
-    return xp.cast(x, dtypes.summed(xp.dtype(like)))
-
-
-@entry.op
-def _as_mean(y: Array, like: Array) -> Array:
-    """`y` in the type of a mean of `like`."""
-    _, xp, y = entry.read(y, "a layer")
-    return xp.cast(y, dtypes.averaged(xp.dtype(like)))
+def _swapped(xp: Arrays, rows: Array) -> Array:
+    return xp.transpose(rows, (0, 2, 1))

@@ -1,6 +1,5 @@
 """Spatial pyramid pooling (K. He and others, arXiv 1406.4729)."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +46,7 @@ def spatial_pyramid_pool(
             gives 0.
         follow_mask: Lays the windows over each sample's own stretch, from its first kept step to
             its last, so that the amount of padding changes nothing.
-        propagate_nans: With `False`, maxima skip NaN.
+        propagate_nans: With `False`, NaN is skipped.
 
     Returns:
         `(batch, cells * channels)`: level by level, cells row-major, channels last.
@@ -64,15 +63,13 @@ def spatial_pyramid_pool(
     options = {"propagate_nans": arguments.flag("propagate_nans", propagate_nans)}
     if mask is not None and source.rank > 1:
         raise refusal("mask", "is for 1-D inputs alone", mask)
-    kept = masks.read(source, mask)
+    masks.read(source, mask)  # refuses a mask that differs between the channels
 
-    def pool(level: Sequence[Any]) -> masks.Pool:
-        if follows and kept is not None:
-            return adaptive.OverStretches(kept, level[0], selects, data_format, **options)
-        windows: Any = {"output_size": level, "data_format": data_format}
-        if selects:
-            return functools.partial(adaptive.adaptive_max_pool, **windows, **options)
-        return functools.partial(adaptive.adaptive_average_pool, **windows)
+    def pool(x: Array, level: Sequence[Any]) -> Array:
+        if follows and mask is not None:
+            return adaptive.stretch_pool(x, level[0], selects, data_format, mask, **options)
+        op: Any = adaptive.adaptive_max_pool if selects else adaptive.adaptive_average_pool
+        return op(x, level, data_format, mask=mask, **options)
 
     def flattened(y: Array) -> Array:
         if source.first == 2:
@@ -81,14 +78,9 @@ def spatial_pyramid_pool(
         return xp.reshape(y, (batch, math.prod(rest)))
 
     with arguments.renamed(output_size="levels"):
-        if kept is None:
-            if selects and (width := _shared_width(levels, source.sizes[-1])):
-                x = pool((*[None] * (source.rank - 1), width))(x)
-            pooled = [pool(level)(x) for level in levels]
-        elif selects:
-            pooled = [masks.extrema(pool(level), x, kept, source.first) for level in levels]
-        else:
-            pooled = [masks.means(pool(level), x, kept) for level in levels]
+        if selects and mask is None and (width := _shared_width(levels, source.sizes[-1])):
+            x = pool(x, (*[None] * (source.rank - 1), width))
+        pooled = [pool(x, level) for level in levels]
     return xp.concatenate([flattened(y) for y in pooled], 1)
 
 

@@ -1,13 +1,31 @@
 """Max, min and average pooling over regular windows."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
-from keras_pooling.ops import entry
+from keras_pooling.ops import entry, lazy, masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import ArrayT
 from keras_pooling.ops.geometry import sliding
+
+
+def _pool(
+    layer: str,
+    reduce: Callable[..., Any],
+    inputs: Any,
+    data_format: Any,
+    axes: Any,
+    mask: Any,
+    *windows: Any,
+) -> Any:
+    """`windows` are the arguments of `sliding.rules`."""
+    if lazy.is_dask(inputs):
+        return lazy.pool(reduce, inputs, data_format, axes, mask, windows)
+    masked = masks.spatial(inputs, data_format, layer, axes, mask)
+    rules = sliding.rules(masked.source.rank, *windows)
+    return reduce(masked, masked.source.sliding_axes(rules, padding=windows[2]))
 
 
 @overload
@@ -23,6 +41,7 @@ def max_pool(
     propagate_nans: bool = True,
     return_indices: Literal[False] = False,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT: ...
 @overload
 def max_pool(
@@ -37,6 +56,7 @@ def max_pool(
     propagate_nans: bool = True,
     return_indices: Literal[True],
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def max_pool(
@@ -51,6 +71,7 @@ def max_pool(
     propagate_nans: bool = True,
     return_indices: bool,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any: ...
 @entry.op
 def max_pool(
@@ -65,11 +86,13 @@ def max_pool(
     propagate_nans: bool = True,
     return_indices: bool = False,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any:
     """The maximum of each window. The first maximum wins and alone gets the gradient.
 
     Args:
-        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis. A masked array
+            of NumPy's gives a masked array, and a Dask array a Dask array.
         pool_size: Cells in a window.
         strides: Distance between windows. `None` means `pool_size`.
         padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts: one int, one int per axis, or a
@@ -82,6 +105,9 @@ def max_pool(
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         axes: One to three axes to pool, in rising order, of an array of any rank. Negative ones
             count from the end. The array needs no batch or channel axis, and takes no layout.
+        mask: Bools, or zeros and ones, that keep the cells where they are true. It has the batch
+            and spatial axes, or all of the input's axes and broadcasts to it; with `axes`, only
+            the second. A window with no kept cell gives 0.
 
     Returns:
         The maxima in the input's type, or `(maxima, indices)`.
@@ -94,10 +120,10 @@ def max_pool(
         >>> ops.max_pool([1, 5, 3, 2, 4], 2, ceil_mode=True, axes=0).tolist()
         [5, 3, 4]
     """
-    source = entry.spatial(inputs, data_format, "MaxPooling", axes)
-    rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
     options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
-    return source.restored(source.maximum(source.sliding_axes(rules, padding), **options))
+    reduce = functools.partial(masks.Masked.maximum, **options)
+    windows = pool_size, strides, padding, dilation_rate, ceil_mode
+    return _pool("MaxPooling", reduce, inputs, data_format, axes, mask, *windows)
 
 
 @overload
@@ -113,6 +139,7 @@ def min_pool(
     propagate_nans: bool = True,
     return_indices: Literal[False] = False,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT: ...
 @overload
 def min_pool(
@@ -127,6 +154,7 @@ def min_pool(
     propagate_nans: bool = True,
     return_indices: Literal[True],
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 @overload
 def min_pool(
@@ -141,6 +169,7 @@ def min_pool(
     propagate_nans: bool = True,
     return_indices: bool,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any: ...
 @entry.op
 def min_pool(
@@ -155,6 +184,7 @@ def min_pool(
     propagate_nans: bool = True,
     return_indices: bool = False,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> Any:
     """The minimum of each window, with the arguments of `max_pool`.
 
@@ -167,12 +197,10 @@ def min_pool(
         >>> ops.min_pool(np.array([0, 5, 255, 2], "uint8"), 2, axes=0).tolist()
         [0, 2]
     """
-    source = entry.spatial(inputs, data_format, "MinPooling", axes)
-    rules = sliding.rules(source.rank, pool_size, strides, padding, dilation_rate, ceil_mode)
     options: Any = {"propagate_nans": propagate_nans, "return_indices": return_indices}
-    return source.restored(
-        source.maximum(source.sliding_axes(rules, padding), **options, smallest=True)
-    )
+    reduce = functools.partial(masks.Masked.maximum, **options, smallest=True)
+    windows = pool_size, strides, padding, dilation_rate, ceil_mode
+    return _pool("MinPooling", reduce, inputs, data_format, axes, mask, *windows)
 
 
 @entry.op
@@ -187,7 +215,9 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     divisor_override: int | None = None,
+    propagate_nans: bool = True,
     axes: Sizes | None = None,
+    mask: Any = None,
 ) -> ArrayT:
     """The mean of each window's real cells. Windows are placed as in `max_pool`.
 
@@ -201,7 +231,9 @@ def average_pool(
         ceil_mode: As in `max_pool`.
         count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
         divisor_override: Divides every sum by this instead; 1 gives sum pooling.
+        propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
         axes: As in `max_pool`.
+        mask: As in `max_pool`. A masked cell is not counted in the divisor.
 
     Returns:
         The means, in the input's type if that is a float and otherwise in float32.
@@ -213,11 +245,13 @@ def average_pool(
         >>> ops.average_pool(x, 2, 1, "same").ravel().tolist()
         [1.5, 2.0]
     """
-    source = entry.spatial(inputs, data_format, "AveragePooling", axes)
-    rules = sliding.rules(
-        source.rank, pool_size, strides, padding, dilation_rate, ceil_mode, count_include_pad
-    )
     if divisor_override is not None:
         divisor_override = arguments.size("divisor_override", divisor_override)
-    y = source.average(source.sliding_axes(rules, padding), divisor=divisor_override)
-    return source.restored(y)
+    reduce = functools.partial(
+        masks.Masked.average,
+        divisor=divisor_override,
+        counts_padding=arguments.flag("count_include_pad", count_include_pad),
+        propagate_nans=propagate_nans,
+    )
+    windows = pool_size, strides, padding, dilation_rate, ceil_mode, count_include_pad
+    return _pool("AveragePooling", reduce, inputs, data_format, axes, mask, *windows)

@@ -1,5 +1,6 @@
 """ROI align (K. He and others, arXiv 1703.06870), on one map or on a feature pyramid."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -62,6 +63,76 @@ def roi_align(
     return _restored(source, source.xp.fused(_on_one_map, bins, _channels_last(source), *parts))
 
 
+@entry.op
+def multiscale_roi_align(
+    levels: Sequence[ArrayT],
+    boxes: Any,
+    output_size: Sizes,
+    data_format: str | None = "channels_last",
+    *,
+    strides: Sequence[float],
+    canonical_size: float = 224,
+    canonical_stride: float = 16,
+    sampling_ratio: int | None = 2,
+    aligned: bool = True,
+) -> ArrayT:
+    """`roi_align` of each box on the level of a feature pyramid that suits its size.
+
+    A box's size is the geometric mean of its extents. It takes the level with the largest stride
+    that is at most `canonical_stride * size / canonical_size`, or else the first level (T.-Y. Lin
+    and others, arXiv 1612.03144). For strides that double, that is torchvision's rule.
+
+    Args:
+        levels: The feature maps, finest first. They share their batch, channels and type.
+        boxes: As in `roi_align`, in the units of stride 1, such as the image's pixels.
+        output_size: The number of bins, along all axes or along each.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        strides: One rising number for each level.
+        canonical_size: The size of a box that takes the level of `canonical_stride`.
+        canonical_stride: The stride of that level.
+        sampling_ratio: As in `roi_align`.
+        aligned: As in `roi_align`.
+
+    Returns:
+        What `roi_align` gives for each box on its level, with `spatial_scale=1 / stride`.
+
+    Example:
+        >>> import numpy as np
+        >>> from keras_pooling import ops
+        >>> levels = [np.full((1, 64, 64, 1), 8.0), np.full((1, 32, 32, 1), 16.0)]
+        >>> boxes = [[[0, 0, 100, 100], [0, 0, 224, 224]]]
+        >>> ops.multiscale_roi_align(levels, boxes, 1, strides=(8, 16)).ravel().tolist()
+        [8.0, 16.0]
+    """
+    pyramid = roi.pyramid(strides, canonical_size, canonical_stride)
+    sources = _read_levels(levels, data_format, len(pyramid.strides))
+    finest, xp = sources[0], sources[0].xp
+    bins = roi.bins(finest.rank, output_size, 1 / pyramid.strides[0], sampling_ratio, aligned)
+    parts = _read_boxes(finest, boxes)
+    finest.check_fits("output_size", output_size, (xp.shape(parts[0])[1], *bins.output_size))
+    _check_cells("levels", sources)
+    maps = [_channels_last(source) for source in sources]
+    return _restored(finest, xp.fused(_on_a_pyramid, (bins, pyramid), *maps, *parts))
+
+
+def _read_levels(levels: Any, data_format: Any, count: int) -> list[entry.Input]:
+    if not isinstance(levels, list | tuple) or len(levels) != count:
+        rule = f"must be a list with an array for each of the {count} `strides`"
+        raise refusal(
+            "levels", rule, levels, ValueError if isinstance(levels, list | tuple) else TypeError
+        )
+    with arguments.renamed(inputs="levels"):
+        sources = [entry.spatial(x, data_format, "MultiScaleROIAlign") for x in levels]
+    kinds = {(each.xp.module, each.xp.dtype(each.x), each.rank) for each in sources}
+    shared = [(each.shape[0], each.channels) for each in sources]
+    if len(kinds) > 1 or any(entry.sizes_differ(shared[0], each) for each in shared):
+        rule = "must share their framework, type, rank, batch and channels"
+        raise refusal(
+            "levels", rule, [(each.xp.dtype(each.x), tuple(each.x.shape)) for each in sources]
+        )
+    return sources
+
+
 def _check_cells(name: str, sources: Sequence[entry.Input]) -> None:
     cells = sum(math.prod(source.sizes) for source in sources)
     if type(cells) is int and cells >= AXIS_LIMIT:
@@ -111,3 +182,30 @@ def _on_one_map(xp: Arrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
     if form := sampling.by_rows(xp, bins, parts[0], math.prod(sizes)):
         return form(xp, bins, sampling.Source(_rows(xp, x), boxes))
     return sampling.by_matrices(xp, bins, x, boxes)
+
+
+def _on_a_pyramid(xp: Arrays, options: tuple[roi.Bins, roi.Pyramid], *arrays: Array) -> Array:
+    """Treats the levels as one list of rows, in which each box has its own sizes and offset."""
+    bins, pyramid = options
+    maps, parts = arrays[: len(pyramid.strides)], arrays[len(pyramid.strides) :]
+    reached = pyramid.reached(xp, sum(parts[1:], parts[0]), len(bins.output_size))
+    sizes, scales = [xp.shape(x)[1:-1] for x in maps], [1 / each for each in pyramid.strides]
+    *offsets, cells = itertools.accumulate(map(math.prod, sizes), initial=0)
+    form = sampling.by_rows(xp, bins, parts[0], cells)
+    if form is None:
+        found = []
+        for level, (x, scale) in enumerate(zip(maps, scales)):
+            own = roi.on_level(xp, parts[0], reached, level)
+            found.append(_on_one_map(xp, bins._replace(spatial_scale=scale), x, own, *parts[1:]))
+        return sum(found[1:], found[0])
+
+    def of_each_box(values: Sequence[Any], dtype: str = xp.small_index_dtype()) -> Array:
+        chosen = xp.asarray(values[0], dtype)
+        for large_enough, value in zip(reached, values[1:]):
+            chosen = xp.where(xp.expand_dims(large_enough, 3), xp.asarray(value, dtype), chosen)
+        return chosen
+
+    own_sizes = [of_each_box(axis) for axis in zip(*sizes)]
+    boxes = roi.extents(xp, bins, parts, own_sizes, of_each_box(scales, xp.dtype(parts[0])))
+    rows = xp.concatenate([_rows(xp, x) for x in maps], 1)
+    return form(xp, bins, sampling.Source(rows, boxes, of_each_box(offsets)))

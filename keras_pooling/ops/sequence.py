@@ -199,17 +199,17 @@ class _Steps:
 
     @property
     def max(self) -> Array:
-        return global_pooling.extremum(self.source, self.kept)
+        return global_pooling.extremum(masks.Masked(self.source, self.kept))
 
     @property
     def min(self) -> Array:
-        return global_pooling.extremum(self.source, self.kept, smallest=True)
+        return global_pooling.extremum(masks.Masked(self.source, self.kept), smallest=True)
 
     @property
     def first(self) -> Array:
         if self.kept is None:
             return self._step(0)
-        left = self.xp.max(masks.steps_left(self.kept, self.dim), self.dim)
+        left = self.xp.max(masks.cells_left(self.source, self.kept), self.dim)
         steps = self.xp.asarray(self.source.sizes[0], self.index)
         return self._own_step(steps - self.xp.maximum(left, 1), left > 0)
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from keras_pooling.ops import adaptive
+from keras_pooling.ops import entry
+from keras_pooling.ops.geometry import adaptive
 from tests import conformance, reference
 
 STEPS = 70
@@ -10,10 +11,17 @@ STRETCHES = [slice(*ends) for ends in [(0, 70), (3, 41), (59, 70), (30, 33), (69
 KEPT = np.array([np.isin(np.arange(STEPS), np.r_[own]) for own in STRETCHES])
 
 
+def pool(op, x, kept, output_size, data_format="channels_last"):
+    """The primitive alone. The op also fills the masked steps, which would hide its faults."""
+    source, (_, own, kept) = entry.spatial(x, data_format, "it"), entry.read(kept, "it")
+    axes = (adaptive.runtime_axis(source.xp, source.sizes[0], output_size),)
+    tables = (adaptive.over_stretches(own, kept, output_size),)
+    return (source.maximum if "max" in op else source.average)(axes, tables)
+
+
 class Stretched(conformance.Case):
     def __call__(self, x, kept=KEPT):
-        windows = adaptive.stretch_windows(kept, self.options["output_size"])
-        return adaptive.stretch_pool(x, windows, "max" in self.op, self.options["data_format"])
+        return pool(self.op, x, kept, **self.options)
 
     def expected(self, x=None):
         x, last = self.x if x is None else x, self.options["data_format"] == "channels_last"

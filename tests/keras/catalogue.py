@@ -9,7 +9,7 @@ import numpy as np
 
 import keras_pooling
 from keras_pooling import layers, ops
-from tests import reference
+from tests import reference, roi_reference
 from tests.frameworks import EAGER, JAX, JIT
 
 FRAMEWORK = next(adapter for adapter in EAGER if adapter.name == keras.backend.backend())
@@ -78,7 +78,14 @@ ARGUMENTS = {
     "AttentionPooling1D": dict(units=3, mode=("std", "mean"), return_scores=True),
     "ROIAlign1D": dict(output_size=4, sampling_ratio=None, aligned=False),
     "ROIAlign2D": dict(output_size=(2, 4), spatial_scale=0.5),
-    "ROIAlign3D": dict(output_size=2, sampling_ratio=1),
+    "ROIAlign3D": dict(output_size=2, sampling_ratio=1, spatial_scale=(1, 0.5, 1)),
+    "MultiScaleROIAlign1D": dict(output_size=3, strides=(1, 2), canonical_size=64, aligned=False),
+    "MultiScaleROIAlign2D": dict(
+        output_size=2, strides=(1, 3), canonical_size=4, canonical_stride=1
+    ),
+    "MultiScaleROIAlign3D": dict(
+        output_size=1, strides=(2, 4), canonical_size=32, sampling_ratio=1
+    ),
 }
 ATTENTION = [np.sin(np.arange(np.prod(s)) * 2).reshape(s) / 4 for s in ((CHANNELS, 3), 3, (3, 1))]
 """The weights of `AttentionPooling1D`."""
@@ -121,7 +128,8 @@ class Case(NamedTuple):
             first_cell = x[(slice(None), *[0] * self.rank, slice(1))]
             # LiteRT's converter would make `cell * 0` a constant with an empty batch.
             zeros = keras.ops.minimum(keras.ops.abs(keras.ops.cast(first_cell, "float32")), 0)
-            return [x, zeros[:, None] + self._boxes(x)]
+            levels = _levels(x, layout) if "MultiScale" in self.name else [x]
+            return [*levels, zeros[:, None] + self._boxes(x)]
         if "Unpooling" not in self.name:
             return x
         pool = getattr(layers, f"MaxPooling{self.rank}D")
@@ -155,7 +163,12 @@ class Case(NamedTuple):
                 return ops.max_unpool(*pooled, SIZES[self.rank], **options)
             if "ROI" in self.name:
                 each_sample = boxes(self.rank).repeat(len(x), 0)
-                return reference.roi_align(x, each_sample, **options).values.astype(mean_dtype)
+                if "MultiScale" in self.name:
+                    result = roi_reference.multiscale_roi_align(
+                        _levels(x, layout), each_sample, **options
+                    )
+                    return result.values.astype(mean_dtype)
+                return roi_reference.roi_align(x, each_sample, **options).values.astype(mean_dtype)
             if "Sequence" in self.name:
                 return reference.sequence_pool(x, **options).astype(mean_dtype)
             if "Attention" in self.name:
@@ -168,6 +181,11 @@ class Case(NamedTuple):
                 return _global(self.name, x, **options)
             words = re.findall("[A-Z][a-z]+", self.name.replace("Pooling", "Pool"))
             return getattr(ops, "_".join(words).lower())(x, **options)
+
+
+def _levels(x, layout):
+    """`x`, and a second level that lacks its first row."""
+    return [x, x[:, 1:] if layout == "channels_last" else x[:, :, 1:]]
 
 
 def _pyramid(x, levels, data_format, mode="max"):

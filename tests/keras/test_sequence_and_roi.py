@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers, ops, to_keras
-from tests import reference
+from tests import reference, roi_reference
 from tests.keras.catalogue import ATTENTION, host, tied
 
 KEPT = np.array([[1, 1, 1, 0, 0, 0], [0, 0, 1, 0, 1, 1], [0] * 6], bool)
@@ -75,7 +75,7 @@ def test_mixed_precision_leaves_the_boxes_alone(policy):
 def test_masked_boxes_give_zeros_and_their_mask_travels_on():
     boxes = np.array([[[1, 4], [-1, -1]]] * 3, "float32")
     pooled = layers.ROIAlign1D(2, aligned=False)([X, keras.layers.Masking(-1)(boxes)])
-    wanted = reference.roi_align(X, boxes[:, :1], 2, aligned=False).values
+    wanted = roi_reference.roi_align(X, boxes[:, :1], 2, aligned=False).values
     np.testing.assert_allclose(host(pooled), np.concatenate([wanted, 0 * wanted], 1), atol=1e-5)
     mean = layers.GlobalAveragePooling2D()(pooled)
     np.testing.assert_allclose(host(mean), wanted.mean((1, 2)), atol=1e-5)

@@ -11,7 +11,7 @@ import torch
 from benchmarks.counts import eager_torch, tensorflow_graph
 from keras_pooling import ops, use_engine
 from keras_pooling.ops.core.context import Context, Mode
-from tests import reference
+from tests import roi_reference
 from tests.conformance import FLOATS, Case, agree, check, data, inf, nan, numpy_dtype, random_cases
 from tests.frameworks import GRAPH, JIT, TENSORFLOW, TORCH, XLA
 
@@ -81,7 +81,7 @@ def test_roi_align_needs_no_branch_to_keep_nan_in_its_bins(sampling_ratio, gpu):
     x[0, 0, 0] = nan
     boxes = np.float32([[[0, 0, 6, 6], [-9, -9, 11, 8], [nan, 0, 1, 1]]])
     (y,) = gpu.call(lambda x, b: ops.roi_align(x, b, 3, sampling_ratio=sampling_ratio), x, boxes)
-    wanted = reference.roi_align(x, boxes, 3, sampling_ratio=sampling_ratio)
+    wanted = roi_reference.roi_align(x, boxes, 3, sampling_ratio=sampling_ratio)
     agree("bins", y, wanted.values, 1e-5)
 
 

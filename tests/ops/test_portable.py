@@ -20,7 +20,6 @@ from benchmarks.counts import tensorflow_graph
 from benchmarks.counts.eager_torch import as_on_a_gpu
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import torch_nn
-from keras_pooling.ops import adaptive
 from keras_pooling.ops.backends.torch import context as torch_context
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import HOST
@@ -136,10 +135,7 @@ def test_no_gradient_scatters_with_a_traced_mask(case, compiler):
 def test_windows_pile_up_in_every_way_on_stretches_of_every_length(op):
     x, kept = data(np.random.default_rng(0), (12, 12, 2), "float32"), np.tri(12, dtype=bool)
     for length in range(1, 27):
-        windows = adaptive.stretch_windows(kept, length)
-        pool = functools.partial(
-            adaptive.stretch_pool, windows=windows, selects="max" in op, data_format="channels_last"
-        )
+        pool = functools.partial(stretches.pool, op, kept=kept, output_size=length)
         dy = data(np.random.default_rng(length), (12, length, 2), "float32")
         with use_engine("portable"):
             _, dx = TORCH.vjp(pool, dy, x)

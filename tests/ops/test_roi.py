@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import ops
-from tests import reference
+from tests import roi_reference
 from tests.conformance import data, inf, nan, numpy_dtype
 from tests.frameworks import EAGER, GRAPH, JAX, JIT, NUMPY, TENSORFLOW, TORCH, XLA
 
@@ -30,7 +30,7 @@ def example(rank, kind="distinct", seed=0):
 
 
 def check(adapter, x, boxes, **options):
-    wanted = reference.roi_align(x, boxes, **options)
+    wanted = roi_reference.roi_align(x, boxes, **options)
 
     def pool(x, boxes):
         return ops.roi_align(x, boxes, **options)
@@ -97,7 +97,7 @@ def test_a_size_that_is_a_multiple_of_the_bins_takes_no_extra_sample(adapter):
     x = data(np.random.default_rng(0), (1, 200, 1), "float32")
     boxes = np.array([[[0.25, 0.25 + 7 * g] for g in range(1, 28)]], "float32")
     (y,) = adapter.call(lambda *a: ops.roi_align(*a, 7, sampling_ratio=None), x, boxes)
-    wanted = reference.roi_align(x, boxes, 7, sampling_ratio=None).values
+    wanted = roi_reference.roi_align(x, boxes, 7, sampling_ratio=None).values
     np.testing.assert_allclose(y, wanted, atol=1e-4)
 
 
@@ -162,7 +162,7 @@ def test_coordinates_keep_their_precision_whatever_the_input(adapter, dtype):
 @each_sampling
 def test_second_derivatives_and_no_gradient_for_boxes(adapter, ratio):
     x, boxes = example(2)
-    linear = reference.roi_align(x, boxes, 2, sampling_ratio=ratio)
+    linear = roi_reference.roi_align(x, boxes, 2, sampling_ratio=ratio)
 
     def pool(x, boxes):
         return ops.roi_align(x, boxes, 2, sampling_ratio=ratio)
@@ -196,7 +196,7 @@ def test_one_program_takes_any_number_of_boxes(compiler, ratio):
         program = tf.function(pool, specs, jit_compile=compiler == "xla")
     for count in (12, 5):
         (y,) = adapter.call(program, x, boxes[:, :count])
-        wanted = reference.roi_align(x, boxes[:, :count], (3, 2), sampling_ratio=ratio)
+        wanted = roi_reference.roi_align(x, boxes[:, :count], (3, 2), sampling_ratio=ratio)
         np.testing.assert_allclose(y, wanted.values, atol=1e-5)
 
 

@@ -14,8 +14,18 @@ from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
 
 
+def _is_lazy(x: Any) -> bool:
+    return hasattr(x, "__dask_graph__") and x.__dask_graph__() is not None
+
+
 def adopt(x: Any) -> np.ndarray:
     if type(x) is not np.ndarray:
+        if any(map(_is_lazy, x[:1] if isinstance(x, list | tuple) else [x])):
+            rule = (
+                "is lazy, and only `max_pool`, `min_pool` and `average_pool` take a Dask array "
+                "(an xarray's `.data`). Call `.compute()`, or pool its chunks with `map_blocks`"
+            )
+            raise refusal("inputs", rule, type(x), TypeError)
         if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
             raise refusal("inputs", "must have no masked cells: fill them first", x, TypeError)
         try:

@@ -134,6 +134,10 @@ class Arrays(Protocol):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array: ...
 
+    def zeroed(self, x: Array, kept: Array) -> Array:
+        """The floats `x` with 0 wherever they are not kept, even in the place of NaN."""
+        return self.where(kept, x, 0.0)
+
     def equal(self, x: Any, y: Any) -> Any:
         """`x == y`, which in a `tf.compat.v1` graph would ask whether the two are one object."""
         return x == y

@@ -30,7 +30,8 @@ class Context(NamedTuple):
     """Whether the program is spread over several devices."""
     sees_accelerator: bool = False
     """Whether TensorFlow may place new ops on a GPU or TPU."""
-    for_onnx: bool = False
+    runtime: Literal["ONNX", "LiteRT", None] = None
+    """The runtime that the trace is known to be for. Only finite input matters there."""
     training: bool = False
     """Whether a layer makes the call with `training=True`. Only TensorFlow records this."""
     wants_gradient: bool = False
@@ -48,6 +49,10 @@ class Context(NamedTuple):
     """Why no kernel of ours can reach the tensor's memory, if none can."""
     probe_program: Callable[[], str | None] | None = None
     """Finds out why this program cannot call the CPU kernels. It compiles, so it is called late."""
+
+    @property
+    def for_onnx(self) -> bool:
+        return self.runtime == "ONNX"
 
     @property
     def description(self) -> str:

@@ -5,6 +5,8 @@ the end of a long axis as at its beginning. Whether a sample lies in range, and 
 bin takes, is decided without dividing by a constant, which XLA would round otherwise.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 _OUT_OF_RANGE = -8.0
+_SLACK = 1e-6
+"""A box of exactly a level's size takes that level, however its size is rounded."""
 _JUST_BELOW_ONE = 1 - 2.0**-22
 _LARGEST = 2.0**100
 """Coordinates are cut to this, so that no size overflows. Their samples are far out of range."""
@@ -48,6 +52,40 @@ def _scales(given: Any, rank: int) -> float | tuple[float, ...]:
     return scales[0] if len(set(scales)) == 1 else scales
 
 
+class Pyramid(NamedTuple):
+    """The arguments of `multiscale_roi_align` that give each box its level."""
+
+    strides: tuple[float, ...]
+    canonical_size: float
+    canonical_stride: float
+
+    def reached(self, xp: Arrays, boxes: Array, rank: int) -> list[Array]:
+        """For each level but the first, which boxes are large enough for it: `(batch, boxes, 1)`."""
+        unit = self.canonical_stride / self.canonical_size * (1 + _SLACK)
+        extents = xp.maximum(boxes[:, :, rank:] - boxes[:, :, :rank], 0.0) * unit
+        volume = math.prod(extents[:, :, a : a + 1] for a in range(rank))
+        return [volume >= stride**rank for stride in self.strides[1:]]
+
+
+def pyramid(strides: Any, canonical_size: Any, canonical_stride: Any) -> Pyramid:
+    read = tuple(arguments.positive("strides", each) for each in arguments.items(strides) or ())
+    if not read or any(a >= b for a, b in itertools.pairwise(read)):
+        raise refusal("strides", "must be a sequence of rising numbers", strides)
+    return Pyramid(
+        read,
+        arguments.positive("canonical_size", canonical_size),
+        arguments.positive("canonical_stride", canonical_stride),
+    )
+
+
+def on_level(xp: Arrays, boxes: Array, reached: Sequence[Array], level: int) -> Array:
+    """The boxes of one level. The others become empty, and lie out of range."""
+    own = reached[level - 1] if level else None
+    if level < len(reached):
+        own = ~reached[level] if own is None else xp.both(own, ~reached[level])
+    return boxes if own is None else xp.where(own, boxes, -_LARGEST)
+
+
 class Extent(NamedTuple):
     """The boxes along one axis. Each field is `(batch, boxes, 1, 1)`, or broadcasts to that."""
 
@@ -71,12 +109,12 @@ def _ceil(xp: Arrays, x: Array) -> Array:
 
 
 def extents(
-    xp: Arrays, bins: Bins, parts: Sequence[Array], sizes: Sequence[Size], factor: Any = None
+    xp: Arrays, bins: Bins, parts: Sequence[Array], sizes: Sequence[Size], own_scale: Any = None
 ) -> list[Extent]:
     """The boxes along each axis. One that is not finite is moved out of range.
 
-    They are the sum of `parts`: the boxes as rounded, and perhaps what was rounded off. `factor`
-    is a further scale of at most 1 for each box.
+    They are the sum of `parts`: the boxes as rounded, and perhaps what was rounded off. With
+    `own_scale`, each box has a scale of its own, which is at most that of the bins.
     """
     rank, dtype, index = len(bins.output_size), xp.dtype(parts[0]), xp.small_index_dtype()
     scales = np.broadcast_to(bins.spatial_scale, rank).tolist()
@@ -87,7 +125,7 @@ def extents(
     whole, *parts = (xp.expand_dims(part, 3) for part in (whole, *parts))
     made = []
     for a, (n, scale) in enumerate(zip(sizes, scales)):
-        scale = scale if factor is None else factor * scale
+        scale = scale if own_scale is None else own_scale
         starts, ends = ([part[:, :, at : at + 1] for part in parts] for at in (a, rank + a))
         lengths = [end - start for start, end in zip(starts, ends)]
         size, starts = sum(lengths[1:], lengths[0]) * scale, [start * scale for start in starts]

@@ -43,7 +43,7 @@ def of_call(x: Array | None) -> Context:
         _platform(jax.local_devices()[0]),
         Mode.EXPORTABLE if who in (Caller.ONNX_EXPORTER, Caller.JAX2TF) else Mode.COMPILED,
         gpus=_gpus(jax.local_devices()),
-        for_onnx=who is Caller.ONNX_EXPORTER,
+        runtime="ONNX" if who is Caller.ONNX_EXPORTER else None,
         provisional=True,
         obstacle=unstable.obstacle(),
     )

@@ -58,7 +58,7 @@ def _in_graph(context: Context) -> Context:
         mode=Mode.COMPILED if who is Caller.KERAS_LOOP or in_replica else Mode.EXPORTABLE,
         compiler="XLA" if context.obstacle or unstable.under_xla() else None,
         distributed=distributed,
-        for_onnx=who is Caller.ONNX_EXPORTER,
+        runtime="ONNX" if who is Caller.ONNX_EXPORTER else None,
         training=_training.get(),
         probe_program=_op_obstacle,
     )

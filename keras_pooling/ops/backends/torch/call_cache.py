@@ -43,12 +43,14 @@ def recorded(call: Call, x: torch.Tensor) -> Sequence[torch.Tensor]:
     return made
 
 
-def bound(op: Callable[..., Any], **arguments: Any) -> Callable[[Any], Any]:
+def bound(op: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
     """As `functools.partial`, for an op whose steps depend on no tensor's values."""
     return functools.partial(_pool, op, arguments)
 
 
-def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any) -> Any:
+def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any, **more: Any) -> Any:
+    if more:
+        return op(x, **arguments, **more)
     if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor or x.is_nested:
         return op(x, **arguments)
     facts = context.of_call(x)

@@ -47,7 +47,7 @@ def of_call(x: torch.Tensor | None) -> Context:
     return _eager(*facts, holds_values, obstacle)._replace(
         mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
         compiler=compiler,
-        for_onnx=not stays and torch.onnx.is_in_onnx_export(),
+        runtime="ONNX" if not stays and torch.onnx.is_in_onnx_export() else None,
     )
 
 

@@ -1,0 +1,113 @@
+"""Regular pooling of Dask arrays, block by block. Dask is imported once one of them is seen.
+
+The blocks are cut where windows start, and each borrows from the next the cells that its last
+window still needs. So every window lies in one block, and only the outer blocks have padding.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_pooling.ops import entry, masks, routing
+from keras_pooling.ops.arrangement import read_axes
+from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.geometry.sliding import Sliding
+
+Rules = tuple[Sliding, ...]
+_LONG_ENOUGH = 2**30
+"""Every window fits an axis of this length. A Dask array's may be longer than any table."""
+
+
+def is_dask(x: Any) -> bool:
+    return type(x).__name__ == "Array" and type(x).__module__.startswith("dask.")
+
+
+def pool(
+    reduce: Callable[..., Any],
+    x: Any,
+    data_format: Any,
+    axes: Any,
+    mask: Any,
+    windows: Sequence[Any],
+) -> Any:
+    """`reduce(masked, axes)` pools one block. `windows` are the arguments of `sliding.rules`."""
+    import dask.array
+
+    if np.isnan(x.size):
+        raise refusal("inputs", "must have known chunks: call `compute_chunk_sizes()`", x)
+    cell = np.zeros([1] * x.ndim, x.dtype)
+    source = entry.spatial(cell, data_format, "Pooling", axes)
+    dims = (
+        range(source.first, source.first + source.rank) if axes is None else read_axes(axes, x.ndim)
+    )
+    rules = sliding.rules(source.rank, *windows)
+    sliding.axes(HOST, rules, tuple(min(x.shape[dim], _LONG_ENOUGH) for dim in dims))  # may refuse
+    if 0 in [x.shape[dim] for dim in dims]:
+        raise refusal("inputs", "must have at least one cell on each spatial axis", x)
+    run = functools.partial(_pool_block, reduce, routing.requested(), tuple(dims))
+    meta = run([Sliding(1, 1)] * source.rank, np.ma.array(cell) if np.ma.isMA(x._meta) else cell)
+    if isinstance(meta, tuple):
+        raise refusal("return_indices", "is not for Dask arrays: compute the input first", True)
+
+    operands, chunks, pooled, depth = [x], list(x.chunks), list(x.chunks), {}
+    if mask is not None:
+        mask = dask.array.asarray(mask)
+        added = masks.missing_axes(mask.shape, x.shape, source.first, axes is not None)
+        operands.append(dask.array.broadcast_to(mask[added], x.shape))
+    rules = tuple(_with_known_padding(rule, x.shape[dim]) for rule, dim in zip(rules, dims))
+    for rule, dim in zip(rules, dims):
+        chunks[dim], pooled[dim] = _cut(rule, x.chunks[dim])
+        depth[dim] = (0, _borrowed(rule) if len(chunks[dim]) > 1 else 0)
+    operands = [each.rechunk(tuple(chunks)) for each in operands]
+    if any(after for _, after in depth.values()):
+        overlap = dask.array.overlap.overlap
+        operands = [overlap(each, depth, "none", allow_rechunk=False) for each in operands]
+    counts = [len(chunks[dim]) for dim in dims]
+    block = functools.partial(_pool_block_at, run, list(zip(rules, dims, counts)))
+    options = {"chunks": tuple(pooled), "meta": meta[(slice(0),) * x.ndim], "token": "pool"}
+    return dask.array.map_blocks(block, *operands, **options)
+
+
+def _with_known_padding(rule: Sliding, n: int) -> Sliding:
+    if rule.pads is not None:
+        return rule
+    return rule._replace(pads=rule.padding(HOST, n, rule.output_size(n)), ceil_mode=False)
+
+
+def _borrowed(rule: Sliding) -> int:
+    return max(rule.dilated_size - rule.stride, 0)
+
+
+def _cut(rule: Any, chunks: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The chunks of an axis and of its result. Each cut moves back to where a window starts."""
+    n, before, least = sum(chunks), rule.pads[0], max(_borrowed(rule), 1)
+    count, cuts, windows = rule.output_size(n), [0], [0]
+    for end in itertools.accumulate(chunks[:-1]):
+        window = (end + before) // rule.stride
+        cut = window * rule.stride - before
+        if window < count and cuts[-1] + least <= cut <= n - least:
+            cuts.append(cut)
+            windows.append(window)
+    return tuple(np.diff([*cuts, n]).tolist()), tuple(np.diff([*windows, count]).tolist())
+
+
+def _pool_block_at(run: Callable[..., Any], axes: Any, *blocks: Any, block_id: Any = None) -> Any:
+    rules = []
+    for rule, dim, count in axes:
+        is_first, is_last = block_id[dim] == 0, block_id[dim] == count - 1
+        pads = rule.pads[0] if is_first else 0, rule.pads[1] if is_last else 0
+        rules.append(rule._replace(pads=pads, ceil_mode=rule.ceil_mode and is_last))
+    return run(rules, *blocks)
+
+
+def _pool_block(
+    reduce: Callable[..., Any], engine: str, dims: Any, rules: Any, x: Any, mask: Any = None
+) -> Any:
+    with routing.use_engine(engine):
+        masked = masks.spatial(x, "channels_last", "Pooling", dims, mask)
+        return reduce(masked, sliding.axes(HOST, tuple(rules), masked.source.sizes))
