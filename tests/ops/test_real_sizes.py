@@ -1,48 +1,14 @@
-"""The ops without windows, on millions of cells and on numbers far from 1."""
+"""Weights, coordinates and integers far from 1, beyond what `test_checklist.py` asks of all ops."""
+
+import functools
 
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 
 from keras_pooling import ops
+from tests import roi_reference
 from tests.conformance import agree, signal
-from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH, XLA
-
-PHOTOGRAPH, SIGNAL = (1, 3000, 4000, 3), (1, 12_000_000, 2)
-LEVEL = 200.1
-
-
-def kept(x):
-    return x[..., 0] > 0
-
-
-MEANS = {
-    "average": (ops.global_average_pool, (PHOTOGRAPH, SIGNAL)),
-    "masked average": (lambda x: ops.global_average_pool(x, mask=kept(x)), (SIGNAL,)),
-    "generalised": (ops.generalized_mean_pool, (PHOTOGRAPH,)),
-    "sequence": (ops.sequence_pool, (SIGNAL,)),
-    "weighted": (lambda x: ops.sequence_pool(x, weights=x[..., 0]), (SIGNAL,)),
-    "by position": (lambda x: ops.sequence_pool(x, "position_weighted_mean"), (SIGNAL,)),
-}
-
-
-@pytest.mark.parametrize("name", MEANS)
-@pytest.mark.parametrize("adapter", [NUMPY, TORCH, JIT, GRAPH, XLA, "unknown sizes"], ids=str)
-def test_the_mean_of_millions_of_cells_does_not_drift(name, adapter):
-    pool, shapes = MEANS[name]
-    for shape in shapes:
-        x, wanted = np.full(shape, LEVEL, "float32"), LEVEL
-        if name == "generalised":  # its powers of equal cells would all be 1
-            x[0, 0, 0] = 2 * LEVEL
-            wanted = LEVEL * (1 + 7 / (3000 * 4000)) ** (1 / 3)
-        if adapter == "unknown sizes":
-            spec = tf.TensorSpec((*[None] * (x.ndim - 1), shape[-1]))
-            y = tf.function(pool, [spec], autograph=False)(x).numpy()
-        else:
-            (y,) = adapter.call(pool, x)
-        agree(name, y, np.full(y.shape, wanted), 2e-5 * LEVEL)
-
+from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH
 
 DIFFERENTIABLE = pytest.mark.parametrize("adapter", [TENSORFLOW, JIT, TORCH], ids=str)
 
@@ -87,9 +53,20 @@ def test_the_deviation_of_integers_that_float32_cannot_hold(adapter, dtype, valu
     agree("deviation", y, np.array([[wanted]]), 1e-6 * wanted)
 
 
-@pytest.mark.parametrize("sampling_ratio", [2, None])
-def test_roi_align_keeps_its_precision_under_autocast(sampling_ratio):
-    x, boxes = torch.full((1, 12, 12, 2), 257.0), torch.tensor([[[1.0, 2, 9, 10]]])
-    with torch.autocast("cpu"):
-        y = ops.roi_align(x, boxes, 3, sampling_ratio=sampling_ratio)
-    agree("bins", y.numpy(), np.full(y.shape, 257.0), 1e-3)
+@pytest.mark.parametrize("adapter", [NUMPY, GRAPH, JIT, TORCH], ids=str)
+@pytest.mark.parametrize("ratio", [2, None])
+@pytest.mark.parametrize("dtype", ["int32", "float64"])
+def test_a_box_at_the_end_of_a_long_signal(adapter, ratio, dtype):
+    """Past `2**24`, float32 holds neither its coordinates nor its cells' positions."""
+    x, tail = np.zeros((1, 20_000_000, 1), "float32"), signal([3, -1, 4, 1, -5, 9, 2, -6])
+    x[:, -8:], boxes = tail, np.array([[[1, 6], [3, 9]]], dtype)
+    pool = functools.partial(ops.roi_align, output_size=2, sampling_ratio=ratio)
+    (y,) = adapter.call(lambda x: pool(x, boxes + (x.shape[1] - 8)), x)
+    agree("bins", y, roi_reference.roi_align(tail, boxes, 2, sampling_ratio=ratio).values, 1e-5)
+
+
+def test_the_generalised_mean_of_a_photograph_with_one_bright_cell():
+    x = np.full((1, 3000, 4000, 1), 200, "uint8")
+    x[0, 0, 0] = 250
+    wanted = 200 * (1 + (1.25**3 - 1) / x.size) ** (1 / 3)
+    agree("mean", ops.generalized_mean_pool(x), np.array([[wanted]]), 1e-3)

@@ -1,4 +1,4 @@
-"""Forward mode, batching and rematerialisation, as each framework spells them."""
+"""What the windowed ops owe each framework's transforms beyond `test_checklist.py`."""
 
 import jax
 import numpy as np
@@ -44,30 +44,6 @@ def close(got, wanted):
 
 
 @pytest.mark.parametrize("adapter", [JIT, TORCH], ids=str)
-@on(CORE)
-def test_jvp_hessian_and_vmap(case, adapter, engine):
-    transforms = jax if adapter is JIT else torch.func
-
-    def loss(x):
-        return (case(x) ** 2).sum() / 2
-
-    def transformed(x, v, stacked):
-        return [
-            transforms.jvp(case, (x,), (v,))[1],
-            transforms.hessian(loss)(x),
-            transforms.vmap(case, 2)(stacked),
-            transforms.vmap(transforms.grad(loss), 2)(stacked),
-        ]
-
-    tangent, hessian, mapped, slopes = adapter.call(transformed, X, V, np.stack([X, V], 2))
-    matrix, results = jacobian(case), [case.expected(x) for x in (X, V)]
-    close(tangent, matrix @ V.ravel())
-    close(hessian, matrix.T @ matrix)
-    close(mapped, [result.values for result in results])
-    close(slopes, [result.gradient(result.values) for result in results])
-
-
-@pytest.mark.parametrize("adapter", [JIT, TORCH], ids=str)
 def test_vmap_over_seeds(adapter, engine):
     transforms = jax if adapter is JIT else torch.func
     seeds = np.array([[1, 0], [1, 1], [2, 0]], "int32")
@@ -77,18 +53,6 @@ def test_vmap_over_seeds(adapter, engine):
 
     (found,) = adapter.call(mapped, X, seeds)
     close(found, [ops.fractional_max_pool(X, 1.5, seed=seed) for seed in seeds])
-
-
-@on(CORE)
-def test_jax_checkpoint_inside_scan(case, engine):
-    def slopes(stacked):
-        def step(total, x):
-            return total + (jax.checkpoint(case)(x) ** 2).sum() / 2, None
-
-        return jax.grad(lambda stacked: jax.lax.scan(step, 0.0, stacked)[0])(stacked)
-
-    (found,) = JIT.call(slopes, np.stack([X, V]))
-    close(found, [result.gradient(result.values) for result in map(case.expected, (X, V))])
 
 
 @on(CORE + REST)
@@ -130,17 +94,6 @@ def test_torch_results_may_be_changed_in_place(case, engine):
     x = torch.tensor(X, requires_grad=True)
     case(x).mul_(3).sum().backward()
     close(x.grad, 3 * jacobian(case).sum(0))
-
-
-@on(CORE)
-def test_tensorflow_forward_mode_and_jacobian(case, engine):
-    x = tf.Variable(X)
-    with tf.autodiff.ForwardAccumulator(x, tf.constant(V)) as forward:
-        y = case(x)
-    close(forward.jvp(y), jacobian(case) @ V.ravel())
-    with tf.GradientTape() as tape:
-        y = case(x)
-    close(tape.jacobian(y, x), jacobian(case))
 
 
 @on(CORE)

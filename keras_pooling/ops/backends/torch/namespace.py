@@ -10,7 +10,7 @@ import torch
 from keras_pooling.ops.backends.torch import constants, context, sparse
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
-from keras_pooling.ops.core.context import Context
+from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
 
 _SIGN = -(2**63)
@@ -157,9 +157,12 @@ class TorchArrays(NumPyLike):
         return x.sum(axis)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        if self.context.holds_values and torch.is_autocast_enabled(self.device.type):
-            with torch.autocast(self.device.type, enabled=False):
-                return a @ b
+        # Autocast and TF32 would round float32, in the backward pass too, but leave float64 alone.
+        device, is_export = self.device.type, self.context.mode is Mode.EXPORTABLE
+        if (device == "cuda" and not is_export) or (
+            device == "cpu" and torch.is_autocast_enabled(device)
+        ):
+            return (a.double() @ b.double()).to(a.dtype)
         return a @ b
 
     def max(self, x: Array, axis: int) -> Array:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from keras_pooling.ops.backends.torch import context
+
 
 class Product(torch.autograd.Function):
     """Adds `weights[i] * rows[sources[i]]` to row `targets[i]` of `count`. `targets` is sorted."""
@@ -29,6 +31,9 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
         sources, targets, weights = ctx.saved_tensors
+        if not context.of_call(dy).holds_values:  # a batch of gradients, which no bag takes
+            terms = dy.index_select(0, targets) * weights[:, None]
+            return dy.new_zeros((ctx.count, dy.shape[1])).index_add(0, sources, terms), *[None] * 4
         sources, order = sources.sort(stable=True)
         dx = Product.apply(dy, targets[order], sources, weights[order], ctx.count)
         return dx, None, None, None, None
