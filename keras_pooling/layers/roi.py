@@ -32,10 +32,11 @@ _KERAS: Any = types.SimpleNamespace(
     arange=np.arange,
     small_index_dtype=lambda: "int32",
     cast=_cast,
+    isnan=lambda x: keras.ops.not_equal(x, x),
     both=keras.ops.logical_and,
     **{
         name: getattr(keras.ops, name)
-        for name in ("concatenate", "expand_dims", "maximum", "min", "minimum", "where")
+        for name in ("concatenate", "expand_dims", "maximum", "minimum", "sum", "where")
     },
 )
 """As much of an array namespace as `geometry/roi.py` uses, for a twin."""
@@ -95,9 +96,9 @@ class BoxPooling(SpatialPooling):
             x = keras.ops.cast(x, self._dtype(x))
             maps.append(x if kept is None else masks.filled(x, masking.cells(self, x, kept)))
         y = self._pool(maps, boxes)
-        return (
-            y if of_boxes is None else masks.filled(y, of_boxes[(..., *[None] * (self.rank + 1))])
-        )
+        if of_boxes is None:
+            return y
+        return masks.filled(y, keras.ops.expand_dims(of_boxes, tuple(range(2, self.rank + 3))))
 
     def _needed_sizes(self, shape: Shape) -> Shape:
         return shape[self._spatial]

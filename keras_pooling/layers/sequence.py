@@ -13,9 +13,6 @@ from keras_pooling.ops import masks, sequence
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
 
-_NEVER_ATTENDED = -1e30
-"""The logit of a masked step. With minus infinity, a wholly masked sample would give NaN."""
-
 
 class StepPooling(masking.WholePooling):
     """A layer that gives `(batch, modes * channels)`."""
@@ -177,13 +174,17 @@ class AttentionPooling1D(StepPooling):
         if mask is not None:  # NaN in a masked step must not reach the kernel's gradient
             x = masks.filled(x, masks.cells(x, mask, "channels_last"))
         hidden = keras.ops.tanh(keras.ops.matmul(x, self.kernel) + self.bias)
-        logits = keras.ops.matmul(hidden, self.query)[..., 0]
+        logits = keras.ops.matmul(hidden, self.query)[:, :, 0]
         logits = keras.ops.cast(logits, dtypes.widened(self.compute_dtype))
         if mask is None:
             scores = keras.ops.softmax(logits)
         else:
-            logits = masks.filled(logits, mask, _NEVER_ATTENDED)
-            scores = masks.filled(keras.ops.softmax(logits), mask)
+            # A very low logit for the masked steps would leave a quantiser no room for the others.
+            steps = keras.ops.expand_dims(keras.ops.stop_gradient(logits), 2)
+            logits = masks.filled(logits - ops.global_max_pool(steps, mask=mask), mask)
+            powers = masks.filled(keras.ops.exp(logits), mask)
+            total = keras.ops.sum(powers, 1, keepdims=True)
+            scores = powers / masks.filled(total, total > 0, 1)
         y = ops.sequence_pool(x, self._modes, weights=scores)
         return (y, keras.ops.cast(scores, self.compute_dtype)) if self.return_scores else y
 

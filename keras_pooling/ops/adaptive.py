@@ -129,7 +129,7 @@ def stretch_pool(
     """
     masked = masks.spatial(inputs, data_format, "AdaptivePooling", None, mask)
     source, kept = masked.source, cast(Array, masked.kept)
-    rows = kept[..., 0] if source.first == 1 else kept[:, 0]
+    rows = kept[:, :, 0] if source.first == 1 else kept[:, 0]
     axes = (adaptive.runtime_axis(source.xp, source.sizes[0], output_size),)
     tables = (adaptive.over_stretches(source.xp, rows, output_size),)
     return (masked.maximum if selects else masked.average)(axes, tables, **options)

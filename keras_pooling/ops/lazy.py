@@ -58,7 +58,7 @@ def pool(
     if mask is not None:
         mask = dask.array.asarray(mask)
         added = masks.missing_axes(mask.shape, x.shape, source.first, axes is not None)
-        operands.append(dask.array.broadcast_to(mask[added], x.shape))
+        operands.append(dask.array.broadcast_to(dask.array.expand_dims(mask, added), x.shape))
     rules = tuple(_with_known_padding(rule, x.shape[dim]) for rule, dim in zip(rules, dims))
     for rule, dim in zip(rules, dims):
         chunks[dim], pooled[dim] = _cut(rule, x.chunks[dim])

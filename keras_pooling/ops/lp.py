@@ -86,7 +86,12 @@ def lp_pool(
             y = norms(xp, x, windows, p, functools.partial(run, Primitive.MAX))
         else:
             # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
-            magnitudes = source._replace(x=xp.where(x < 0, -x, xp.where(xp.equal(x, 0), 0, x)))
+            x = (
+                abs(x)
+                if xp.context.runtime
+                else xp.where(x < 0, -x, xp.where(xp.equal(x, 0), 0, x))
+            )
+            magnitudes = source._replace(x=x)
             y = (
                 magnitudes.average(windows.axes, divisor=1)
                 if p == 1

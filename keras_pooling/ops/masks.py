@@ -3,6 +3,7 @@
 `kept` holds bools. It has the input's axes, with one channel or with all of them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -132,26 +133,25 @@ def read(source: entry.Input, mask: Any, with_axes: bool | None = None) -> Array
         if known is not None and ((known != 0) & (known != 1)).any():
             raise refusal("mask", "must hold bools, or zeros and ones", known)
         mask = xp.cast(mask, "bool")
-    mask = mask[added]
+    mask = functools.reduce(xp.expand_dims, added, mask)
     if source.arrangement:
         return source.arrangement.batched(xp, xp.broadcast(mask, whole))
     shape, dim = list(whole), -1 if source.first == 1 else 1
     shape[dim] = xp.shape(mask)[dim]
-    return mask if source.rank == 1 and len(added) > 1 else xp.broadcast(mask, shape)
+    return mask if source.rank == 1 and added else xp.broadcast(mask, shape)
 
 
 def missing_axes(
     given: Sequence[Any], whole: Sequence[Any], first: int, with_axes: bool | None
-) -> tuple[Any, ...]:
-    """Checks a mask's shape against the input's, and returns the index that gives it every axis."""
+) -> tuple[int, ...]:
+    """Checks a mask's shape against the input's, and returns the axes that it lacks."""
     shown = tuple(n if type(n) is int else None for n in whole)
     wanted = (shown[0], *shown[first : first + len(shown) - 2])
     if len(given) == len(whole) and with_axes is not None:
         if not any(type(m) is type(n) is int and m not in (1, n) for m, n in zip(given, whole)):
-            return (...,)
+            return ()
     elif not with_axes and 2 <= len(given) <= len(wanted) and not entry.sizes_differ(given, wanted):
-        frames = (None,) * (len(wanted) - len(given))
-        return (..., *frames, None) if first == 1 else (slice(None), None, ..., *frames)
+        return (len(given) if first == 1 else 1, *range(len(given) + 1, len(whole)))
     rules = [f"have the input's batch and spatial axes, here {wanted}"] * (not with_axes)
     rules += [f"have all of the input's axes and broadcast to {shown}"] * (with_axes is not None)
     shape = tuple(n if type(n) is int else None for n in given)

@@ -81,7 +81,7 @@ def spatial_pyramid_pool(
         if selects and mask is None and (width := _shared_width(levels, source.sizes[-1])):
             x = pool(x, (*[None] * (source.rank - 1), width))
         pooled = [pool(x, level) for level in levels]
-    return xp.concatenate([flattened(y) for y in pooled], 1)
+    return xp.joined([flattened(y) for y in pooled])
 
 
 def _shared_width(levels: Levels, width: Any) -> int | None:

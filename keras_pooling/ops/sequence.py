@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from operator import floordiv, mod
 from typing import Any
 
-import numpy as np
-
 from keras_pooling.ops import entry, global_pooling, masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
@@ -63,8 +61,7 @@ def sequence_pool(
     xp, dtype = source.xp, source.xp.dtype(source.x)
     dtype = dtype if set(modes) <= set(SELECTING) else dtypes.averaged(dtype)
     steps = _Steps(source, masks.read(source, mask), _read_weights(source, weights))
-    parts = [xp.cast(getattr(steps, name), dtype) for name in modes]
-    return xp.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+    return xp.joined([xp.cast(getattr(steps, name), dtype) for name in modes])
 
 
 def _read_weights(source: entry.Input, weights: Any) -> Array | None:
@@ -78,7 +75,7 @@ def _read_weights(source: entry.Input, weights: Any) -> Array | None:
             f"`weights` must be (batch, steps) of an input of shape {tuple(source.x.shape)}. "
             f"Received: weights.shape={tuple(weights.shape)}"
         )
-    return weights[..., None] if source.first == 1 else weights[:, None]
+    return source.xp.expand_dims(weights, 3 - source.first)
 
 
 def _difference(xp: Arrays, a: Array, b: Array) -> Array:
@@ -125,9 +122,7 @@ class _Steps:
         """The largest magnitude among the steps, or 1 if that is of no use. It has no gradient."""
         xp = self.xp
         largest = xp.expand_dims(xp.max(abs(xp.constant(x)), self.dim), self.dim)
-        return xp.where(
-            xp.both(largest > 0, largest <= float(np.finfo(self.dtype).max)), largest, 1.0
-        )
+        return xp.where(xp.both(largest > 0, xp.is_finite(largest)), largest, 1.0)
 
     def _weighted_mean(self, x: Array) -> Array:
         """`x` is 0 in the masked steps."""
@@ -191,9 +186,9 @@ class _Steps:
         xp, ranks = self.xp, self._positions
         if self.kept is not None:
             rows = xp.cumsum(
-                xp.cast(self.kept[..., 0] if self.dim == 1 else self.kept[:, 0], self.index)
+                xp.cast(self.kept[:, :, 0] if self.dim == 1 else self.kept[:, 0], self.index)
             )
-            ranks = rows[..., None] if self.dim == 1 else rows[:, None]
+            ranks = xp.expand_dims(rows, 3 - self.dim)
         total = self._total(self._values * xp.cast(ranks, self.dtype))
         return self._mean_of(total) * (2 / (self._length + 1))
 

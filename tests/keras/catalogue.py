@@ -184,8 +184,8 @@ class Case(NamedTuple):
 
 
 def _levels(x, layout):
-    """`x`, and a second level that lacks its first row."""
-    return [x, x[:, 1:] if layout == "channels_last" else x[:, :, 1:]]
+    """`x`, and a second level of every other row."""
+    return [x, x[:, ::2] if layout == "channels_last" else x[:, :, ::2]]
 
 
 def _pyramid(x, levels, data_format, mode="max"):

@@ -23,6 +23,8 @@ class Shaped(Protocol):
 if TYPE_CHECKING:
     import typing_extensions
 
+    from keras_pooling.ops.core.windows import Windows
+
     ArrayT = typing_extensions.TypeVar("ArrayT", bound=Shaped, default=np.ndarray)
 else:
     ArrayT = TypeVar("ArrayT", bound=Shaped)
@@ -132,6 +134,19 @@ class Arrays(Protocol):
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
         return self.module.concat(parts, axis=axis)
 
+    def joined(self, parts: Sequence[Array]) -> Array:
+        """Puts results of different ranges side by side, along their second axis."""
+        if len(parts) == 1:
+            return parts[0]
+        if self.context.runtime == "LiteRT" and self.dtype(parts[0]) == "float32":
+            # Its quantiser would hand the range of all back to the input of each, up to a product.
+            return self.concatenate([part * 0.5 for part in parts], 1) * 2.0
+        return self.concatenate(parts, 1)
+
+    def is_finite(self, x: Array) -> Array:
+        """For magnitudes. A quantiser cannot take the infinity that they are compared with."""
+        return x >= 0 if self.context.runtime else x < np.inf
+
     def where(self, condition: Array, x: Any, y: Any) -> Array: ...
 
     def zeroed(self, x: Array, kept: Array) -> Array:
@@ -205,6 +220,14 @@ class Arrays(Protocol):
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         """The transpose of `gather`, for a middle axis of `size`."""
 
+    def own_pooling(self, selects: bool, x: Array, windows: "Windows") -> Array | None:
+        """The runtime's own maximum or average of undilated regular windows, if it has them."""
+        return None
+
+    def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
+        """`(i * step + offset) // divisor` for each `i` below `count`, with no overflow."""
+        return (self.arange(count) * step + offset) // divisor
+
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         """`y[b, i]` is the sum over `t` of `weights[b, i, t] * rows[b, cells[b, i, t]]`.
 
@@ -227,9 +250,14 @@ class Arrays(Protocol):
         """Whether the values of `x` can set the length of a loop, with no wait for a device."""
         return self.host(x) is not None
 
-    def linear_sum(self, term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
-        """`sum_of` for terms that are linear in `x`, and a count that `counts_by` allows."""
-        return self.sum_of(lambda number: term(number, x), int(count))
+    def linear_sum(
+        self, term: Callable[..., Array], count: Array, x: Array, constants: Any
+    ) -> Array:
+        """`sum_of` for a `term(number, x, constants)` that is linear in `x`.
+
+        `count` is one that `counts_by` allows. `constants` holds the other arrays that it reads.
+        """
+        return self.sum_of(lambda number: term(number, x, constants), int(count))
 
     def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
         """Adds `rows[b, i]` to row `targets[b, i]` of `size` rows of zeros."""

@@ -32,6 +32,10 @@ class Context(NamedTuple):
     """Whether TensorFlow may place new ops on a GPU or TPU."""
     runtime: Literal["ONNX", "LiteRT", None] = None
     """The runtime that the trace is known to be for. Only finite input matters there."""
+    exported: bool = False
+    """Whether TensorFlow's graph is known to go to a file, which may be converted later."""
+    open_sizes: bool = False
+    """Whether a TorchScript trace has to serve other sizes than the batch's."""
     training: bool = False
     """Whether a layer makes the call with `training=True`. Only TensorFlow records this."""
     wants_gradient: bool = False

@@ -13,9 +13,8 @@ from keras_pooling.ops.geometry.tables import runtime_table
 @dataclass(frozen=True)
 class Adaptive:
     def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
-        i = xp.arange(output_size)
-        start = i * input_size // output_size
-        count = ((i + 1) * input_size + (output_size - 1)) // output_size - start
+        start = xp.quotients(output_size, input_size, 0, output_size)
+        count = xp.quotients(output_size + 1, input_size, output_size - 1, output_size)[1:] - start
         return Table(start, count, count)
 
 

@@ -19,7 +19,8 @@ class MirroredPairs:
 
     def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
         start = xp.minimum(xp.maximum(xp.arange(output_size) * self.stride - 1, 0), input_size - 2)
-        return Table(start, start * 0 + 2, start * 0 + 2)
+        count = xp.minimum(start + 2, 2)  # LiteRT's converter would lose the size of `start * 0`
+        return Table(start, count, count)
 
 
 Step: TypeAlias = Sliding | MirroredPairs

@@ -104,11 +104,29 @@ def _quotient(xp: Arrays, n: Size, ratio: float, parts: int = 1) -> Size:
     ratio = float(np.float32(ratio))
     if type(n) is not int and not xp.dynamic_sizes:
         return _symbolic_quotient(xp, n, ratio, parts)
+    if xp.context.runtime == "LiteRT":
+        return _integer_quotient(xp, n, ratio, parts)
     # A float64 quotient rounds to the float32 one, even where a compiler multiplies by the
     # reciprocal. Without the floor between the casts, tf2onnx would skip the rounding one.
     quotient = xp.cast(xp.asarray(n, "float32"), "float64") / xp.asarray(ratio / parts, "float64")
-    m = xp.minimum(xp.cast(xp.module.floor(xp.cast(quotient, "float32")), "int64"), n * parts)
+    m = xp.minimum(xp.cast(xp.module.floor(xp.cast(quotient, "float32")), xp.index), n * parts)
     return int(m) if xp is HOST else m
+
+
+def _integer_quotient(xp: Arrays, n: Size, ratio: float, parts: int) -> Size:
+    """The float32 rule up to `2**24` cells, for LiteRT, which lacks float64 and divides only int32.
+
+    A multiple of an odd number is divided by multiplying it with that number's inverse.
+    """
+    top, bottom = (ratio / parts).as_integer_ratio()
+    if bottom == 1 or top == 1:
+        return n * bottom // top
+    scaled, modulus = xp.cast(n, "int64") * bottom, xp.asarray(2**31, "int64")
+    rest = scaled % top
+    floor = xp.cast((scaled - rest) % modulus * pow(top, -1, 2**31) % modulus, xp.index)
+    powers = xp.asarray(2 ** np.arange(31), xp.index)
+    leading_bit = xp.cast(xp.max(powers * xp.cast(powers <= floor, xp.index), 0), "int64")
+    return floor + xp.cast((top - rest) * 2**24 < leading_bit * top, xp.index)
 
 
 def _symbolic_quotient(xp: Arrays, n: Size, ratio: float, parts: int) -> Size:
@@ -148,6 +166,9 @@ def drawn(
     `leading` has the sizes of the axes that make up the batch. The first counts the samples.
     """
     axes = _axes_for(xp, goal, sizes, draw.overlapping)
+    if xp.context.runtime == "LiteRT" and not all(axis.static for axis in axes):
+        rule = 'draws its regions, which LiteRT cannot at unknown sizes. Use `inference="even"`'
+        raise refusal("seed", rule, seeds)
     if draw.per_sample:
         batch = math.prod(leading[1:], start=leading[0])
         ip = namespace(xp, seeds) if type(batch) is int else xp
@@ -172,7 +193,7 @@ class Even:
 def even_edges(xp: Arrays, n: Size, m: Size) -> Array:
     """They are NumPy arrays if both sizes are known, so that their products have 64 bits."""
     ip = HOST if type(n) is int and type(m) is int else xp
-    return (ip.arange(m + 1) * (2 * n) + m) // (2 * m)
+    return ip.quotients(m + 1, n, m // 2, m)
 
 
 def even(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:

@@ -118,11 +118,11 @@ def extents(
     """
     rank, dtype, index = len(bins.output_size), xp.dtype(parts[0]), xp.small_index_dtype()
     scales = np.broadcast_to(bins.spatial_scale, rank).tolist()
-    finite = xp.module.abs(parts[0]) <= float(np.finfo(dtype).max)
-    whole = xp.expand_dims(xp.min(xp.cast(finite, dtype), 2), 2) > 0
+    parts = [xp.expand_dims(part, 3) for part in parts]
+    # With a test for NaN as its condition, even tf2onnx makes a true select.
+    broken = xp.isnan(xp.expand_dims(xp.sum(parts[0] - parts[0], 2), 2))
     limit = min(_LARGEST / max(scales), _LARGEST)
-    parts = [_clip(xp, xp.where(whole, part, 0.0), -limit, limit) for part in parts]
-    whole, *parts = (xp.expand_dims(part, 3) for part in (whole, *parts))
+    parts = [_clip(xp, xp.where(broken, 0.0, part), -limit, limit) for part in parts]
     made = []
     for a, (n, scale) in enumerate(zip(sizes, scales)):
         scale = scale if own_scale is None else own_scale
@@ -133,7 +133,7 @@ def extents(
         origin = xp.module.floor(_clip(xp, sum(starts[1:], starts[0]), 0.0, last))
         start = sum(starts[1:], starts[0] - origin)
         start, size = (start - 0.5, size) if bins.aligned else (start, xp.maximum(size, 1.0))
-        start = xp.where(whole, start, _OUT_OF_RANGE)
+        start = xp.where(broken, _OUT_OF_RANGE, start)
         made.append(Extent(xp.cast(origin, index), start, size, xp.asarray(n, index)))
     return made
 
@@ -191,7 +191,7 @@ def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Arr
         nearest = xp.module.floor(size / m + 0.5)
         g = xp.maximum(nearest + xp.cast(nearest * m < size, xp.dtype(size)), 0.0)
     else:
-        g = size * 0 + g
+        g = xp.minimum(xp.module.abs(size), 0.0) + g
     place = xp.where(size < 0, m - 1 - place, place)  # a reversed box is read from its low end
     start, size = start + xp.minimum(size, 0.0), xp.module.abs(size)
     total, low, end = xp.maximum(g * m, 1.0), box.position_of(xp, 0), box.position_of(xp, box.cells)

@@ -27,16 +27,21 @@ class Sliding(NamedTuple):
     def dilated_size(self) -> int:
         return (self.window_size - 1) * self.dilation + 1
 
+    @property
+    def padding_at_any_size(self) -> tuple[int, int]:
+        """The padding under which "valid" windows are these, for all but "same"."""
+        before, after = self.pads or (0, 0)
+        if self.ceil_mode:  # round up, but start no window past the input
+            after = min(after + self.stride - 1, self.dilated_size - 1)
+        return before, after
+
     def output_size(self, n: Size) -> Size:
         # No numerator here is negative in a valid case: ONNX rounds integer division to zero.
-        stride = self.stride
         if self.pads is None:
-            return (n + (stride - 1)) // stride
-        before, after = self.pads
-        room = before + after - self.dilated_size
-        if self.ceil_mode:  # round up, but start no window past the input
-            room = min(room + stride - 1, before - 1)
-        return (n + (room + stride)) // stride
+            return (n + (self.stride - 1)) // self.stride
+        return (
+            n + (sum(self.padding_at_any_size) - self.dilated_size + self.stride)
+        ) // self.stride
 
     def padding(self, xp: Arrays, n: Size, output_size: Size) -> tuple[Size, Size]:
         if self.pads is not None:

@@ -24,7 +24,7 @@ class StockAxis(NamedTuple):
     after: int
 
 
-def _ordinary(windows: Windows, dilated: bool = False) -> list[Sliding] | None:
+def ordinary(windows: Windows, dilated: bool = False) -> list[Sliding] | None:
     """The rules, if all are small enough for an op that visits every cell."""
     found = []
     for axis in windows.axes:
@@ -43,7 +43,7 @@ def explicit(windows: Windows, dilated: bool = False) -> list[StockAxis] | None:
 
     `dilated` says whether the op takes a dilation.
     """
-    found = _ordinary(windows, dilated)
+    found = ordinary(windows, dilated)
     if found is None or not all(axis.static for axis in windows.axes):
         return None
     made = []
@@ -75,7 +75,7 @@ def is_global(windows: Windows) -> bool:
 
 def named_padding(windows: Windows) -> str | None:
     """Which of "valid" and "same" gives these windows, if either does."""
-    found = _ordinary(windows)
+    found = ordinary(windows)
     if found is None:
         return None
 

@@ -3,90 +3,155 @@
 import re
 import subprocess
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
-from keras_pooling import to_keras
-from tests.keras.catalogue import CASES, samples
+from keras_pooling import layers, to_keras
+from tests.keras.catalogue import CASES, samples, tied
 from tests.keras.export import runtimes, zoo
 
 TWIN, FIXED, UNKNOWN = FORMS = "twin", "fixed sizes", "unknown sizes"
 INPUTS = samples("channels_last")
+INPUTS[0][0, 8:], INPUTS[0][1, 2:5] = 0, 0  # masked steps
+LARGER = [tied((2, *(n + 3 + a for a, n in enumerate(x.shape[1:-1])), x.shape[-1])) for x in INPUTS]
+INT8_ERROR = 0.02
+"""As a share of a result's range."""
+
+
+class Default(NamedTuple):
+    """A layer as most people make it."""
+
+    name: str
+    make: Callable
+
+    @property
+    def rank(self):
+        return int(self.name[-2])
+
+    def apply(self, x, layout):
+        keras.utils.set_random_seed(0)
+        return self.make()(keras.layers.Masking()(x) if self.name.startswith("Masked") else x)
+
+
+def _defaults(prefix, **arguments):
+    return [
+        Default(prefix + name, lambda name=name, given=given: getattr(layers, name)(*given))
+        for name, given in arguments.items()
+    ]
+
+
+LAYERS = [
+    *CASES,
+    *_defaults(
+        "Default",
+        MaxPooling2D=(2,),
+        MaxPooling3D=(2,),
+        MinPooling2D=(3, 2, 1),
+        AveragePooling2D=(3, 2, "same"),
+        FractionalMaxPooling2D=(1.4,),
+        FractionalAveragePooling1D=(2**0.5,),
+        BlurPooling2D=(),
+    ),
+    *_defaults(
+        "Masked",
+        MaxPooling1D=(2,),
+        AveragePooling1D=(2,),
+        AdaptiveMaxPooling1D=(3,),
+        GlobalMaxPooling1D=(),
+        GlobalAveragePooling1D=(),
+        SequencePooling1D=(("mean", "max"),),
+        AttentionPooling1D=(3,),
+    ),
+]
+ONE_SIZE = ("FractionalAveragePooling1D", "MaxUnpooling3D")
+"""Their arguments fix the size of their input."""
 
 
 def _network(cases, form):
-    inputs, outputs = [], []
-    for x in INPUTS:
-        sizes = [None] * (x.ndim - 2) if form == UNKNOWN else x.shape[1:-1]
-        inputs.append(keras.Input((*sizes, x.shape[-1]), name=f"input_{x.ndim - 2}d"))
+    """Each layer has an input of its own, since a quantiser ties a pooling's two ranges."""
+    inputs, outputs, cases = [], [], sorted(cases, key=lambda case: case.name.lower())
     for case in cases:
-        y = keras.tree.flatten(case.apply(inputs[case.rank - 1], "channels_last"))
+        _, *sizes, channels = INPUTS[case.rank - 1].shape
+        sizes = [None] * case.rank if form == UNKNOWN else sizes
+        inputs.append(keras.Input((*sizes, channels), name=case.name.lower()))
+        y = keras.tree.flatten(case.apply(inputs[-1], "channels_last"))
         outputs += [(f"{case.name}_{number}".lower(), part) for number, part in enumerate(y)]
-    ranks = sorted({case.rank for case in cases})
-    model = keras.Model([inputs[rank - 1] for rank in ranks], dict(sorted(outputs)))
-    return model, [INPUTS[rank - 1] for rank in ranks]
+    batches = INPUTS, *[LARGER] * (form == UNKNOWN)
+    model = keras.Model(inputs, dict(sorted(outputs)))
+    return model, [[batch[case.rank - 1] for case in cases] for batch in batches]
 
 
-def check(route, form, cases, folder):
-    """`route(folder, model, inputs)` exports and runs. It returns None if it can only convert."""
-    model, inputs = _network(cases, form)
-    wanted = zoo.expected(model, inputs)
-    if form == TWIN:
-        model = to_keras(model)
-        zoo.expected(model, inputs)  # Keras exports only a model that has been called
-    if (found := route(folder, model, inputs)) is None:
-        return
-    found = found if isinstance(found, dict) else dict(zip(sorted(wanted), found, strict=True))
-    assert found.keys() == wanted.keys()
-    for name, y in wanted.items():
-        tolerance = 0.04 * max(abs(y).max(), 6) if route is int8 and y.dtype.kind == "f" else 1e-4
-        np.testing.assert_allclose(found[name], y, 1e-5, tolerance, err_msg=name)
+def faults(route, form, cases, folder):
+    """The outputs that differ from Python's, at unknown sizes for two batches.
+
+    `route(folder, model, batches)` exports, and returns a function that runs the file. It returns
+    None if it can only convert.
+    """
+    cases = [case for case in cases if form != UNKNOWN or case.name not in ONE_SIZE]
+    source, batches = _network(cases, form)
+    model = to_keras(source) if form == TWIN else source
+    zoo.expected(model, batches[0])  # Keras exports only a model that has been called
+    run, wrong = route(folder, model, batches), []
+    for inputs in batches if run else ():
+        found, wanted = run(inputs), zoo.expected(source, inputs)
+        found = found if isinstance(found, dict) else dict(zip(sorted(wanted), found, strict=True))
+        assert found.keys() == wanted.keys()
+        for name, y in wanted.items():
+            rounds = route in (int8, quantised_onnx) and y.dtype.kind == "f"
+            # A result that is much narrower than its input still carries the input's rounding.
+            allowed = (
+                INT8_ERROR * max(np.ptp(y), np.ptp(inputs[0])) if rounds else 1e-4 + 1e-5 * abs(y)
+            )
+            actual = (
+                zoo.host(found[name])
+                if keras.ops.is_tensor(found[name])
+                else np.asarray(found[name])
+            )
+            if actual.shape != y.shape or not (abs(actual - y) <= allowed).all():
+                error = abs(actual - y).max() if actual.shape == y.shape else actual.shape
+                wrong.append(f"{name} of shape {y.shape}: {error}")
+    return wrong
 
 
 def cases_but(pattern):
-    return [case for case in CASES if not (pattern and re.search(pattern, case.name))]
+    return [case for case in LAYERS if not (pattern and re.search(pattern, case.name))]
 
 
-def saved_model(folder, model, inputs):
+def saved_model(folder, model, batches):
     import tensorflow as tf
 
     model.export(folder / "model", verbose=False)
     loaded = tf.saved_model.load(folder / "model")
-    return loaded.serve(inputs)
+    return lambda inputs: loaded.serve(inputs)
 
 
-def onnx(folder, model, inputs):
-    return runtimes.Onnx(folder, model)(inputs)
+def onnx(folder, model, batches):
+    return runtimes.Onnx(folder, model)
 
 
-def litert(folder, model, inputs):
-    return runtimes.LiteRT(folder, model)(inputs)
+def quantised_onnx(folder, model, batches):
+    return runtimes.Onnx(folder, model).quantised(batches)
 
 
-def int8(folder, model, inputs):
-    """Fails if any tensor holds floats."""
+def litert(folder, model, batches):
+    return runtimes.LiteRT(folder, model)
+
+
+def int8(folder, model, batches):
+    """Keras's own export, with the converter's settings for integers alone."""
     import tensorflow as tf
-    from ai_edge_litert.interpreter import Interpreter
 
-    model.export(folder / "model", verbose=False)
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(folder / "model"), ["serving_default"])
-    feed = dict(zip((x.name for x in model.inputs), inputs))
-    converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    converter.representative_dataset = lambda: [feed]
-    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
-    converter.inference_input_type = converter.inference_output_type = tf.int8
-    interpreter = Interpreter(model_content=converter.convert())
-    assert all(np.dtype(t["dtype"]).kind != "f" for t in interpreter.get_tensor_details())
-    runner = interpreter.get_signature_runner()
-    for name, details in runner.get_input_details().items():
-        scale, zero = details["quantization"]
-        feed[name] = np.round(feed[name] / scale + zero).clip(-128, 127).astype("int8")
-    found = runner(**feed)
-    for name, details in runner.get_output_details().items():
-        scale, zero = details["quantization"]
-        found[name] = (found[name].astype(float) - zero) * (scale or 1)
-    return found
+    names = [x.name for x in model.inputs]
+    return runtimes.LiteRT(
+        folder,
+        model,
+        optimizations=[tf.lite.Optimize.DEFAULT],
+        representative_dataset=lambda: [dict(zip(names, batch)) for batch in batches],
+        target_spec={"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]},
+    )
 
 
 ON_OPENVINO = """
@@ -98,22 +163,27 @@ np.savez("outputs.npz", **keras.saving.load_model("model.keras").predict_on_batc
 """
 
 
-def openvino(folder, model, inputs):
+def openvino(folder, model, batches):
     model.save(folder / "model.keras")
-    np.savez(folder / "inputs.npz", *inputs)
-    subprocess.run([sys.executable, "-c", ON_OPENVINO], cwd=folder, check=True)
-    return dict(np.load(folder / "outputs.npz"))
+
+    def run(inputs):
+        np.savez(folder / "inputs.npz", *inputs)
+        subprocess.run([sys.executable, "-c", ON_OPENVINO], cwd=folder, check=True)
+        return dict(np.load(folder / "outputs.npz"))
+
+    return run
 
 
-def torch_export(folder, model, inputs):
+def torch_export(folder, model, batches):
     import torch
 
-    shapes = [([{0: torch.export.Dim.DYNAMIC}] * len(inputs),)]  # as `*args` holds them
+    shapes = [([{0: torch.export.Dim.DYNAMIC}] * len(model.inputs),)]  # as `*args` holds them
     model.export(folder / "model.pt2", format="torch", verbose=False, dynamic_shapes=shapes)
-    return zoo.host(torch.export.load(folder / "model.pt2").module()([*map(torch.tensor, inputs)]))
+    loaded = torch.export.load(folder / "model.pt2").module()
+    return lambda inputs: loaded([*map(torch.tensor, inputs)])
 
 
-def jax_export(folder, model, inputs):
+def jax_export(folder, model, batches):
     import jax
 
     scope, specs = jax.export.SymbolicScope(), []
@@ -121,4 +191,4 @@ def jax_export(folder, model, inputs):
         names = [size or f"{x.name}_{dim}" for dim, size in enumerate(x.shape)]
         shape = jax.export.symbolic_shape(", ".join(map(str, names)), scope=scope)
         specs.append(jax.ShapeDtypeStruct(shape, "float32"))
-    return jax.export.export(jax.jit(lambda inputs: model(inputs)))(specs).call(inputs)
+    return jax.export.export(jax.jit(lambda inputs: model(inputs)))(specs).call

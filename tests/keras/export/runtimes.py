@@ -26,7 +26,7 @@ class Onnx:
         import onnx
         import onnxruntime
 
-        path = str(folder / "model.onnx")
+        path = self.path = str(folder / "model.onnx")
         model.export(path, format="onnx", verbose=False, **options)
         graph = onnx.load(path).graph
         self.ops, self.work = [node.op_type for node in graph.node], []
@@ -43,29 +43,23 @@ class Onnx:
         names = [argument.name for argument in self.session.get_inputs()]
         return self.session.run(None, dict(zip(names, inputs, strict=True)))
 
+    def quantised(self, batches, **options):
+        """Replaces the file by ONNX Runtime's static quantisation of it."""
+        import onnx
+        import onnxruntime
+        from onnxruntime import quantization
 
-def quantised_onnx(folder, x):
-    """The nodes and the result of `Onnx`'s file after ONNX Runtime's static quantisation."""
-    import onnx
-    import onnxruntime
-    from onnxruntime import quantization
+        names = [argument.name for argument in self.session.get_inputs()]
+        feeds = (dict(zip(names, batch, strict=True)) for batch in batches)
 
-    source, path = folder / "model.onnx", folder / "int8.onnx"
-    feed = {onnx.load(source).graph.input[0].name: x}
+        class Reader(quantization.CalibrationDataReader):
+            def get_next(self):
+                return next(feeds, None)
 
-    class Reader(quantization.CalibrationDataReader):
-        batches = iter([feed])
-
-        def get_next(self):
-            return next(self.batches, None)
-
-    unsigned = quantization.QuantType.QUInt8
-    options = {"activation_type": unsigned, "weight_type": unsigned}
-    quantization.quantize_static(
-        source, path, Reader(), quantization.QuantFormat.QOperator, **options
-    )
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return [node.op_type for node in onnx.load(path).graph.node], session.run(None, feed)[0]
+        quantization.quantize_static(self.path, self.path, Reader(), **options)
+        self.ops = [node.op_type for node in onnx.load(self.path).graph.node]
+        self.session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
+        return self
 
 
 class Int8:
@@ -108,14 +102,14 @@ class Int8:
 class LiteRT:
     """A model in LiteRT's interpreter. `ops` names the nodes of its main graph."""
 
-    def __init__(self, folder, model):
+    def __init__(self, folder, model, **options):
         import tensorflow as tf
         from ai_edge_litert import schema_py_generated as schema
         from ai_edge_litert.interpreter import Interpreter
 
         path = folder / "model.tflite"
         built_in = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
-        model.export(path, format="litert", verbose=False, target_spec=built_in)
+        model.export(path, format="litert", verbose=False, **{"target_spec": built_in, **options})
         graph = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
         names = {
             code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()

@@ -16,7 +16,7 @@ from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.geometry.tables import along
 
-_LONGEST_SUM = 4096
+_LONGEST_SUM = 1024
 """XLA makes a sum of products a dot product, which on the CPU drifts if it is longer."""
 _PIECE = 32
 """This many results' taps stay in the cache."""
@@ -174,8 +174,10 @@ class JaxArrays(NumPyLike):
         is_static = not any(map(jax.export.is_symbolic_dim, x.shape))
         return is_static and self.context.device == "cpu" and not self.context.for_onnx
 
-    def linear_sum(self, term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
-        return loops.linear_sum(term, count, x)
+    def linear_sum(
+        self, term: Callable[..., Array], count: Array, x: Array, constants: Any
+    ) -> Array:
+        return loops.linear_sum(lambda number, x: term(number, x, constants), count, x)
 
     def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
         return jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=size))(rows, targets)

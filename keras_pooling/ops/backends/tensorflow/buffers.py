@@ -35,6 +35,7 @@ def run(
     if engine == "numba":
         from keras_pooling.ops.backends.tensorflow import native
 
+        native.register()  # the gradient of an eager call may be the first that is traced
         made = native.call(primitive, windows, args, sizes, types)
     else:
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.callers import Caller, caller
+from keras_pooling.ops.backends.callers import RUNTIMES, Caller, caller
 from keras_pooling.ops.backends.tensorflow import unstable
 from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.context import Context, Mode
@@ -58,7 +58,8 @@ def _in_graph(context: Context) -> Context:
         mode=Mode.COMPILED if who is Caller.KERAS_LOOP or in_replica else Mode.EXPORTABLE,
         compiler="XLA" if context.obstacle or unstable.under_xla() else None,
         distributed=distributed,
-        runtime="ONNX" if who is Caller.ONNX_EXPORTER else None,
+        runtime=RUNTIMES.get(who),
+        exported=who not in (Caller.KERAS_LOOP, Caller.OTHER),
         training=_training.get(),
         probe_program=_op_obstacle,
     )

@@ -55,18 +55,17 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
     def pool(x: tf.Tensor) -> Any:
         (y,) = buffers.run("numba", Primitive.NORM, windows, x, ())
 
-        @tapes.custom_gradient
-        def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> Any:
-            def second_derivative(direction: tf.Tensor) -> Any:
-                return tapes.pulled_back(gradient_by_formula, [x, dy], direction)
-
-            return buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (y, x))[
-                0
-            ], second_derivative
-
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            dy = tapes.shaped(dy, y.shape)
-            return kernel_gradient(outer, dy)
+            cells, norms = tapes.local([outer, y])
+
+            @tapes.custom_gradient
+            def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> Any:
+                (dx,) = buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (norms, x))
+                return dx, lambda direction: tapes.pulled_back(
+                    gradient_by_formula, [x, dy], direction
+                )
+
+            return kernel_gradient(cells, tapes.shaped(dy, y.shape))
 
         return y, gradient
 

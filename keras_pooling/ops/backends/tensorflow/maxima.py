@@ -40,7 +40,7 @@ def values(
             return portable.with_nans(xp, own_maxima, x)
         return own_maxima(_comparable(xp, x, windows))
 
-    if 0 in x.shape:
+    if 0 in x.shape or xp.context.runtime:
         return by_selects(x)
     if is_reduction(xp, windows):
         return by_reduction(lambda x: whole.maxima(xp, x, windows))

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import sparse, tapes
+from keras_pooling.ops.backends.tensorflow import pooling_ops, sparse, tapes
 from keras_pooling.ops.backends.tensorflow.context import device_of
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.host import NumPyLike
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
+from keras_pooling.ops.geometry import stock_windows
 
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
@@ -42,9 +44,14 @@ class TensorFlowArrays(NumPyLike):
 
     def shape(self, x: Array) -> tuple[Size, ...]:
         return tuple(
-            tf.cast(tf.shape(x)[axis], tf.int64) if size is None else size
+            tf.cast(tf.shape(x)[axis], self.index) if size is None else size
             for axis, size in enumerate(x.shape)
         )
+
+    @property
+    def index(self) -> str:  # type: ignore[override]
+        """LiteRT divides int32 alone."""
+        return "int32" if self.context.exported and not self.context.for_onnx else "int64"
 
     @property
     def under_xla(self) -> bool:
@@ -86,13 +93,15 @@ class TensorFlowArrays(NumPyLike):
         if not tf.is_symbolic_tensor(holds):
             return super().require(holds, size, error)
         if self.under_xla:  # XLA drops assertions, but refuses to compile a negative size
-            return tf.where(holds, self.asarray(size, "int64"), -1)
+            return tf.where(holds, self.asarray(size, self.index), -1)
+        if self.context.runtime:  # its converter drops assertions too
+            return size
         with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[str(error())])]):
-            return tf.identity(self.asarray(size, "int64"))
+            return tf.identity(self.asarray(size, self.index))
 
     def dynamic_size(self, value: Any) -> Size | None:
         scalar = tf.is_symbolic_tensor(value) and value.dtype.is_integer and value.shape.rank == 0
-        return tf.cast(value, tf.int64) if scalar else None
+        return tf.cast(value, self.index) if scalar else None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
         if not tf.is_tensor(x):
@@ -103,7 +112,7 @@ class TensorFlowArrays(NumPyLike):
         return tf.cast(x, tf.uint8) if x.dtype == tf.bool else super().ordered(x)
 
     def arange(self, stop: Size) -> Array:
-        return with_shape(tf.cast(tf.range(*_dimensions([stop])), tf.int64), [stop])
+        return with_shape(tf.cast(tf.range(*_dimensions([stop])), self.index), [stop])
 
     def constant(self, x: Array) -> Array:
         return tf.stop_gradient(x)
@@ -116,19 +125,13 @@ class TensorFlowArrays(NumPyLike):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         dtype = (x if tf.is_tensor(x) else y).dtype.name
-        if not self._may_be_converted:
-            return tf.where(condition, self.asarray(x, dtype), self.asarray(y, dtype))
-        # tf2onnx selects by multiplying with 0 and 1, which turns infinities into NaN, unless it
-        # sees a NaN in a constant operand or a test for NaN as the condition.
-        floating, known = dtype in dtypes.FLOATS, tf.get_static_value(condition)
-        if floating and known is not None and not tf.is_tensor(y):
-            y = np.where(known, np.nan, y)
         parts = [condition, self.asarray(x, dtype), self.asarray(y, dtype)]
-        if max(part.shape.rank for part in parts) > _MOST_SELECT_AXES:
+        if self._may_be_converted and max(part.shape.rank for part in parts) > _MOST_SELECT_AXES:
             return self._flat_where(parts)
-        if floating and known is None:
-            parts[0] = self.isnan(tf.where(condition, np.nan, 0.0))
         return tf.where(*parts)
+
+    def zeroed(self, x: Array, kept: Array) -> Array:
+        return x * tf.cast(kept, x.dtype) if self.context.runtime else super().zeroed(x, kept)
 
     def _flat_where(self, parts: list[Array]) -> Array:
         """`where` for operands that are scalars or all of one rank."""
@@ -182,8 +185,8 @@ class TensorFlowArrays(NumPyLike):
         return mean(x)
 
     def _is_open(self, x: Array, axes: Sequence[int]) -> bool:
-        """Whether a sum may turn out to be long. ONNX's own ops are left to its runtime."""
-        return not self.context.for_onnx and any(x.shape[axis] is None for axis in axes)
+        """Whether a sum may turn out to be long. A runtime's own ops are left to it."""
+        return not self.context.runtime and any(x.shape[axis] is None for axis in axes)
 
     def sum(self, x: Array, axis: int) -> Array:
         length, shape = x.shape[axis] or 0, self.shape(x)
@@ -256,7 +259,7 @@ class TensorFlowArrays(NumPyLike):
 
     def _flat(self, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(cells)
-        rows = tf.reshape(self.arange(outer), [-1, 1, 1]) * size + tf.cast(cells, tf.int64)
+        rows = tf.reshape(self.arange(outer), [-1, 1, 1]) * size + tf.cast(cells, self.index)
         return rows * inner + self.arange(inner)
 
     def gather(self, x: Array, cells: Array) -> Array:
@@ -265,8 +268,29 @@ class TensorFlowArrays(NumPyLike):
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(x)
         flat = tf.reshape(self._flat(cells, size), [-1])
-        total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
+        x, count = tf.reshape(x, [-1]), outer * size * inner
+        if self.context.for_onnx:  # tf2onnx makes a `Unique` of a segment sum
+            total = tf.tensor_scatter_nd_add(tf.zeros([count], x.dtype), flat[:, None], x)
+        else:
+            total = tf.math.unsorted_segment_sum(x, flat, count)
         return self.reshape(total, (outer, size, inner))
+
+    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
+        is_plain = windows.divisor is None and not stock_windows.counts_padding(windows)
+        if not (is_plain and pooling_ops.take(x, windows)):
+            return None
+        return pooling_ops.pool(self, tf.nn.max_pool if selects else tf.nn.avg_pool, x, windows)
+
+    def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
+        if self.index == "int64":
+            return super().quotients(count, step, offset, divisor)
+        # LiteRT has remainders in int64. A quotient gains an extra 1 where the remainder falls.
+        step, offset, divisor = (self.asarray(each, "int32") for each in (step, offset, divisor))
+        i, rest = self.arange(count), step % divisor
+        products = tf.cast(i, tf.int64) * tf.cast(rest, tf.int64) + tf.cast(offset, tf.int64)
+        remainders = tf.cast(products % tf.cast(divisor, tf.int64), tf.int32)
+        falls = tf.cast(remainders < rest, tf.int32) * tf.minimum(i, 1)
+        return i * (step // divisor) + offset // divisor + tf.cumsum(falls)
 
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         if self.under_xla:
@@ -285,7 +309,7 @@ class TensorFlowArrays(NumPyLike):
             return tf.while_loop(
                 lambda number, _: number < count,
                 lambda number, total: (number + 1, with_shape(total + term(number), total.shape)),
-                (tf.constant(1, tf.int64), total),
+                (tf.constant(1, self.index), total),
                 parallel_iterations=1,
                 maximum_iterations=tf.cast(count, tf.int32),
             )[1]
@@ -295,12 +319,32 @@ class TensorFlowArrays(NumPyLike):
         return total
 
     def counts_by(self, x: Array) -> bool:
-        # The gradient of a loop under XLA needs a bound, and the converters lack `searchsorted`.
-        return not (self.context.sees_accelerator or self.under_xla or self._may_be_converted)
+        # The converters lack `searchsorted`.
+        return not (self.context.sees_accelerator or self.context.exported)
 
-    def linear_sum(self, term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
-        count = tf.cast(count, tf.int64) if self.tracing() else int(count)
-        return self.sum_of(lambda number: term(number, x), count)
+    def linear_sum(
+        self, term: Callable[..., Array], count: Array, x: Array, constants: Any
+    ) -> Array:
+        if tf.executing_eagerly():
+            return super().linear_sum(term, count, x, constants)
+
+        # TensorFlow's own gradient of a loop needs a bound under XLA, and lacks forward mode.
+        @tapes.custom_gradient
+        def total(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+            def transposed(number: Any, dy: Array, kept: Any) -> Array:
+                zeros = tf.zeros_like(kept[0])
+                return tapes.pulled_back(lambda x: term(number, x, kept[1]), [zeros], dy)[0]
+
+            def gradient(dy: Array) -> Array:
+                given = count, (x, constants)
+                steps, kept = tf.nest.pack_sequence_as(given, tapes.local(tf.nest.flatten(given)))
+                return self.linear_sum(transposed, steps, tapes.shaped(dy, y.shape), kept)
+
+            fixed, steps = tf.stop_gradient(x), self.cast(count, self.index)
+            y = self.sum_of(lambda number: term(number, fixed, constants), steps)
+            return y, gradient
+
+        return total(x)
 
     def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
         batch, _, channels = self.shape(rows)

@@ -6,9 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry import grids, stock_windows
 
@@ -39,14 +38,14 @@ def channels_last(pooling: Callable[[Array, Windows], Array], x: Array, windows:
     return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)])
 
 
-def pool(xp: TensorFlowArrays, op: Callable[..., Array], x: Array, windows: Windows) -> Array:
+def pool(xp: Arrays, op: Callable[..., Array], x: Array, windows: Windows) -> Array:
     """`op` is `tf.nn.max_pool` or `tf.nn.avg_pool`."""
     if windows.first == 2:
         return channels_last(lambda x, windows: pool(xp, op, x, windows), x, windows)
     padding = str(stock_windows.named_padding(windows)).upper()
     rules: list[Any] = [axis.rule for axis in windows.axes]
     sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
-    if windows.rank < 3 or xp.under_xla or xp.context.for_onnx:
+    if windows.rank < 3 or xp.context.compiler == "XLA" or xp.context.for_onnx:
         return op(x, sizes, strides, padding)
     # LiteRT has no 3-D pooling, and the CPU's 3-D gradient is wrong for ties. So planes are pooled
     # first, and then the depth.
@@ -58,7 +57,7 @@ def pool(xp: TensorFlowArrays, op: Callable[..., Array], x: Array, windows: Wind
     return xp.reshape(y, (batch, *windows.output_sizes, channels))
 
 
-def maxima_on_grid(xp: TensorFlowArrays, x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
+def maxima_on_grid(xp: Arrays, x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
     if x.shape.rank == 4 and dim in (1, 2):  # the op's own layout
         size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.window_size, grid.stride))
         return tf.nn.max_pool2d(x, size, stride, "VALID")

@@ -24,7 +24,7 @@ def by_gathers(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
         return tf.matmul(tf.expand_dims(weights[:, :, part], 2), taken)
 
     y = xp.reshape(xp.sum_of(term, -(-taps // _TAPS_AT_ONCE)), (batch, count, channels))
-    return xp.where(weights[:, :, :1] > 0, y, 0)
+    return y if xp.context.runtime else xp.where(weights[:, :, :1] > 0, y, 0)
 
 
 def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
@@ -35,7 +35,7 @@ def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
     )
     targets = tf.where(weights[:, 0] > 0)
     sources, weights = (tf.gather(a, targets[:, 0]) for a in (sources, weights))
-    pairs = tf.stack([tf.broadcast_to(targets, tf.shape(sources)), sources], 2)
+    pairs = tf.stack([tf.broadcast_to(targets, tf.shape(sources)), tf.cast(sources, tf.int64)], 2)
     shape = tf.stack([xp.asarray(batch * n, "int64") for n in (count, size)])
     matrix = tf.reshape(pairs, (-1, 2)), tf.reshape(weights, [-1]), shape
     y = _product(xp.reshape(rows, (batch * size, channels)), *matrix, transposed=False)
@@ -43,7 +43,7 @@ def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
 
 
 def _flat(xp: Arrays, cells: Array, size: Array) -> Array:
-    return tf.cast(cells, tf.int64) + tf.reshape(xp.arange(xp.shape(cells)[0]) * size, (-1, 1, 1))
+    return tf.cast(cells, xp.index) + tf.reshape(xp.arange(xp.shape(cells)[0]) * size, (-1, 1, 1))
 
 
 def _product(rows: Array, *matrix: Array, transposed: bool) -> Array:

@@ -13,6 +13,7 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.engines.portable.slices import UNROLLED
 from keras_pooling.ops.geometry import grids, stock_windows
 from keras_pooling.ops.geometry.tables import drawn_ahead, tables_of
@@ -25,6 +26,8 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[tf.Tensor]:
+    if (y := exported.run(xp, primitive, windows, operands[0], runtime_tables)) is not None:
+        return [y]
     if portable.finds_minima(primitive, windows):
         return portable.minima(run, xp, primitive, windows, operands, runtime_tables)
     x, reduces = operands[0], primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)

@@ -31,7 +31,8 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def local(arrays: Sequence[Any]) -> list[Any]:
     """Brings tensors into the graph of a gradient, since its own gradient can reach no further."""
-    return [tf.identity(x) if tf.is_symbolic_tensor(x) else x for x in arrays]
+    in_graph = not tf.executing_eagerly()
+    return [tf.identity(x) if in_graph and tf.is_tensor(x) else x for x in arrays]
 
 
 def shaped(dy: Any, shape: Any) -> tf.Tensor:

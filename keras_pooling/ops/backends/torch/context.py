@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from keras_pooling.ops.backends import callers
 from keras_pooling.ops.backends.torch import unstable
 from keras_pooling.ops.core.context import Context, Mode
 
@@ -44,10 +45,12 @@ def of_call(x: torch.Tensor | None) -> Context:
         return _eager(*facts, holds_values, obstacle)
     stays = compiler == "torch.compile" and _under_dynamo.get() and unstable.is_plain_tensor(x)
     stays = stays and not transformed
+    for_onnx = not stays and torch.onnx.is_in_onnx_export()
     return _eager(*facts, holds_values, obstacle)._replace(
         mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
         compiler=compiler,
-        runtime="ONNX" if not stays and torch.onnx.is_in_onnx_export() else None,
+        runtime="ONNX" if for_onnx else None if stays else callers.RUNTIMES.get(callers.caller()),
+        open_sizes=for_onnx and compiler == "torch.jit" and callers.opens_sizes(),
     )
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import constants, context, sparse
+from keras_pooling.ops.backends.torch import constants, context, onnx_ops, sparse
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
+from keras_pooling.ops.core.windows import Windows
 
 _SIGN = -(2**63)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -33,14 +34,19 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 class TorchArrays(NumPyLike):
     def __init__(self, device: torch.device, context: Context) -> None:
         super().__init__(torch, context)
-        self.device = device
+        self.device, self.dynamic_sizes = device, context.open_sizes
 
     @property
     def jit_tracing(self) -> bool:
         return self.context.compiler == "torch.jit"
 
+    @property
+    def pins(self) -> bool:
+        """Whether a TorchScript trace takes all sizes but the batch's as fixed."""
+        return self.jit_tracing and not self.context.open_sizes
+
     def shape(self, x: Array) -> tuple[Size, ...]:
-        if self.jit_tracing:  # sizes are tensors here; all but the batch are taken as fixed
+        if self.pins:  # sizes are tensors here
             return (*x.shape[:1], *map(int, x.shape[1:]))
         return tuple(x.shape)
 
@@ -67,15 +73,21 @@ class TorchArrays(NumPyLike):
         # A trace cannot raise. Callers keep what they could not check within bounds.
         return size if isinstance(holds, torch.Tensor) else super().require(holds, size, error)
 
+    def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
+        if isinstance(size, torch.Tensor):  # Keras traces an open size as 1
+            return size.clamp(min=1)
+        return super().require_size(size, error)
+
     def positive(self, size: Size) -> Size:
-        return torch.sym_max(size, 0)
+        return size.clamp(min=0) if isinstance(size, torch.Tensor) else torch.sym_max(size, 0)
 
     def fixed(self, size: Size) -> Size:
         follows = isinstance(size, torch.SymInt) and self.context.compiler != "torch.export"
-        return size if follows else int(size)
+        return size if follows or self.dynamic_sizes else int(size)
 
     def dynamic_size(self, value: Any) -> Size | None:
-        return value if isinstance(value, torch.SymInt) else None
+        is_traced = self.dynamic_sizes and isinstance(value, torch.Tensor)
+        return value if is_traced or isinstance(value, torch.SymInt) else None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
         keeps = self.context.device != "cpu" and not (self.tracing() or self.context.transformed)
@@ -116,7 +128,7 @@ class TorchArrays(NumPyLike):
         return torch.where(x < 0, x, x) if self.context.compiler == "torch.compile" else x
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
-        return torch.reshape(pinned(x) if self.jit_tracing else x, tuple(shape))
+        return torch.reshape(pinned(x) if self.pins else x, tuple(shape))
 
     def expand_dims(self, x: Array, axis: int) -> Array:
         return x.unsqueeze(axis)
@@ -129,6 +141,9 @@ class TorchArrays(NumPyLike):
 
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         dtype = getattr(x, "dtype", None)
+        if self.context.compiler == "torch.export":  # Core ML takes no Python number here
+            like = x if isinstance(x, torch.Tensor) else y
+            x, y = (a if isinstance(a, torch.Tensor) else like.new_full((), a) for a in (x, y))
         if dtype not in _SIGNED:
             return torch.where(condition, x, y)
         x, y = (self.asarray(part, name_of(dtype)).view(_SIGNED[dtype]) for part in (x, y))
@@ -146,7 +161,7 @@ class TorchArrays(NumPyLike):
         return super().at_least(x, floor) if self.tracing() else x.clamp(min=floor)
 
     def multiply_add(self, x: Array, factor: Array, term: Array) -> Array:
-        return torch.addcmul(term, x, factor)
+        return x * factor + term if self.tracing() else torch.addcmul(term, x, factor)
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
         if self.context.device == "cuda" and not self.tracing():  # its kernel sums in float32
@@ -178,7 +193,7 @@ class TorchArrays(NumPyLike):
         # LiteRT gathers by int32 alone, and torch takes that for cells that the samples share.
         narrow = cells.ndim == 1 and not self.context.transformed
         cells = self.asarray(cells, "int32" if narrow else "int64")
-        if self.jit_tracing:
+        if self.pins:
             x = pinned(x)
         if x.dtype in _SIGNED:
             return self.take(x.view(_SIGNED[x.dtype]), cells, axis).view(x.dtype)
@@ -190,6 +205,8 @@ class TorchArrays(NumPyLike):
         return x.gather(axis, cells.reshape(shape).expand(full))
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
+        if self.dynamic_sizes:
+            return self.take(x, self.arange(count) * every + first, axis)
         # Indexing makes an `alias` of a whole axis, which batched gradients cannot take.
         return torch.ops.aten.slice(x, axis, first, first + (count - 1) * every + 1, every)
 
@@ -200,6 +217,12 @@ class TorchArrays(NumPyLike):
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
+        if self.dynamic_sizes:  # at the size of the trace itself, the margin may not fit
+            for axis, margin in enumerate(margins, first):
+                last = x.shape[axis] - 1
+                cells = last - (last - (self.arange(last + 1 + 2 * margin) - margin).abs()).abs()
+                x = self.take(x, cells.clamp(min=0), axis)
+            return x
         # The gradient of torch's `pad` scatters. On a CPU that is repeatable, and twice as fast.
         if self.records(x) and self.context.device != "cpu":
             for axis, margin in enumerate(margins, first):
@@ -223,6 +246,9 @@ class TorchArrays(NumPyLike):
         if x.dtype in _SIGNED:
             return self.scatter(x.long(), cells, size).to(x.dtype)
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
+
+    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
+        return onnx_ops.pooling(selects, x, windows)
 
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         plain = not (self.tracing() or self.context.transformed) and self.context.holds_values

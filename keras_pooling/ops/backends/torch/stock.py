@@ -15,7 +15,7 @@ from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.engines.portable import gathers
+from keras_pooling.ops.engines.portable import exported, gathers
 from keras_pooling.ops.engines.portable.slices import UNROLLED
 from keras_pooling.ops.geometry import grids, stock_windows, torch_windows
 from keras_pooling.ops.geometry.tables import tables_of
@@ -32,7 +32,12 @@ def run(
     runtime_tables: Sequence[Array],
 ) -> Sequence[torch.Tensor]:
     x = operands[0]
-    if xp.jit_tracing and not stock_windows.fits_any_size(windows):
+    if (
+        xp.jit_tracing
+        and (y := exported.run(xp, primitive, windows, x, runtime_tables)) is not None
+    ):
+        return [y]
+    if xp.pins and not stock_windows.fits_any_size(windows):
         x = pinned(x)
     if pool := on_own_op(xp, primitive, windows, x, runtime_tables):
         return [pool(x)]
@@ -72,7 +77,7 @@ def on_own_op(
     def pool_in_its_type(x: torch.Tensor) -> torch.Tensor:
         x = x if dtype == work else xp.cast(x, work)
         x = -x if windows.smallest else x
-        if windows.skip_nans and not xp.context.for_onnx:  # there, NaN is left to the runtime
+        if windows.skip_nans and not xp.context.runtime:
             x = torch.where(x.isnan(), -np.inf, x)
         y = -pool(x) if windows.smallest else pool(x)
         return y if xp.dtype(y) == result else xp.cast(y, result)

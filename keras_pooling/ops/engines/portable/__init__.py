@@ -81,6 +81,7 @@ def _order_reversed(xp: Arrays, x: Array) -> Array:
 def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners: bool) -> State:
     """The maxima and, on request, the winners."""
     ndim, floating = len(x.shape), xp.dtype(x) in dtypes.FLOATS
+    floating = floating and not xp.context.runtime
     if floating and windows.skip_nans:
         x, floating = xp.where(xp.isnan(x), -np.inf, x), False
     # An unfolded axis finds its winners but not their exact values, which are then gathered.
@@ -115,7 +116,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
         if sliced := sliced_axes[a]:
             state = slices.reduce(xp, state, dim, sliced, (dtypes.loser(xp.dtype(x)), 0), join)
-        elif unfolds(axis):
+        elif unfolds(axis) or (xp.context.runtime and (axis.window_size or 0) <= UNROLLED):
+            # Each select would be quantised by itself, and break ties by its rounding.
             state = _first_maximum(
                 xp, [side_by_side(xp, s, dim, axis, table) for s in state], dim + 1, floating
             )

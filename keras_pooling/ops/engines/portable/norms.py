@@ -1,6 +1,5 @@
 """Lp norms of windows in stock ops, scaled so that no power overflows or vanishes."""
 
-import math
 from collections.abc import Callable
 
 from keras_pooling.ops.core.arrays import Array, Arrays
@@ -16,7 +15,7 @@ _LARGEST_RATIO = 100
 
 
 def _usable(xp: Arrays, scale: Array) -> Array:
-    return xp.both(scale > 0, scale < math.inf)
+    return xp.both(scale > 0, xp.is_finite(scale))
 
 
 def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array:
@@ -38,7 +37,7 @@ def norms(
         scale = maxima(scale, Windows(dim, (axis,)))
         old_unit, unit = unit, _unit(xp, scale)
         if not gathers.unfolds(axis) and (axis.window_size or 0) > slices.UNROLLED:
-            finite = old_scale < math.inf
+            finite = xp.is_finite(old_scale)
             if total is None:
                 total = _powers(xp, xp.where(finite, x, 0) / _unit(xp, old_scale), p)
             runs = xp.where(finite, old_scale, 0), xp.where(finite, total, 0)
@@ -46,7 +45,7 @@ def norms(
             continue
         beside = (slice(None),) * (dim + 1) + (None,)
         # A run that is not finite is left out, or its zero gradient would turn to NaN.
-        old = xp.where((scale < math.inf)[beside], _unfolded(xp, old_unit, dim, axis, table), 0)
+        old = xp.where(xp.is_finite(scale)[beside], _unfolded(xp, old_unit, dim, axis, table), 0)
         if total is None:
             powers = _powers(xp, old / unit[beside], p)
         else:

@@ -91,7 +91,8 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
     lanes = 1 + cells // (_STEPS_AN_INPUT * width**rank * (1 + xp.positive(results - 1)))
     step_size, last = results * lanes, xp.asarray(results - 1, index)
 
-    def step(number: Any, rows: Array) -> Array:
+    def step(number: Any, rows: Array, constants: Any) -> Array:
+        all_boxes, offset, reaches, along, tiles, stops, last = constants
         slots = xp.cast(xp.arange(step_size), index)
         numbers = slots + xp.asarray(number * step_size, index)
         found = xp.cast(xp.rank_in(stops, numbers), index)
@@ -105,7 +106,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
             return xp.take(flat, at, 1)[:, :, None, None]
 
         tile = taken(tiles - stops, result) + numbers[:, None, None]
-        boxes, rest = [roi.Extent(*map(taken, box)) for box in source.boxes], result
+        boxes, rest = [roi.Extent(*map(taken, box)) for box in all_boxes], result
         taps: list[tuple[Array, Array]] = []
         for a, m in reversed(list(enumerate(bins.output_size))):
             place, rest = rest % m, rest // m
@@ -119,7 +120,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
             weights = xp.where((found <= last)[:, :, None, None], weights, 0.0)
             positions = boxes[a].position_of(xp, run[:, :, :, :width])
             taps.insert(0, roi.without_zeros(xp, boxes[a], positions, weights))
-        y = _weighted(xp, Source(rows, boxes, taken(source.offset)), taps)
+        y = _weighted(xp, Source(rows, boxes, taken(offset)), taps)
         y = xp.added_rows(
             y, result * xp.asarray(lanes, index) + slots % xp.asarray(lanes, index), step_size
         )
@@ -127,7 +128,8 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
 
     most = xp.max(xp.reshape(xp.concatenate([stops * 0 + 1, stops], 1), (-1,)), 0)
     steps = (most - 1) // xp.asarray(1 + xp.positive(step_size - 1), index) + 1
-    y = xp.linear_sum(step, steps, source.rows)
+    constants = source.boxes, source.offset, reaches, along, tiles, stops, last
+    y = xp.linear_sum(step, steps, source.rows, constants)
     return xp.reshape(y, (batch, count, *bins.output_size, channels))
 
 
@@ -135,6 +137,8 @@ def by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent
     """Samples `x`, whose channels are last."""
     axes = zip(boxes, xp.shape(x)[1:], bins.output_size)
     matrices = [roi.matrix(xp, box, n, m, bins.sampling_ratio) for box, n, m in axes]
+    if xp.context.runtime:
+        return _product(xp, x, matrices)
     dtype = xp.dtype(x)
     largest = float(np.finfo(dtype).max)
     finite = xp.module.abs(x) <= largest
@@ -166,6 +170,8 @@ def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
         return xp.reshape(xp.matmul(last, x), (batch, count, *bins, channels))
     lines, rows = math.prod(sizes), math.prod(bins[:-1])
     x, step_size = xp.reshape(x, (batch, lines, width, channels)), max(rows, _FEWEST_LINES)
+    at_once = xp.context.runtime and type(lines) is not int  # a loop would not convert
+    step_size, steps = (lines, 1) if at_once else (step_size, (lines + step_size - 1) // step_size)
 
     def step(number: Any) -> Array:
         wanted = xp.arange(step_size) + number * step_size
@@ -180,5 +186,5 @@ def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
         part = xp.reshape(part, (batch, count, bins[-1], step_size, channels))
         return xp.matmul(weights * xp.cast(wanted <= taken, xp.dtype(x)), part)
 
-    y = xp.sum_of(step, (lines + step_size - 1) // step_size)
+    y = xp.sum_of(step, steps)
     return xp.reshape(xp.transpose(y, (0, 1, 3, 2, 4)), (batch, count, *bins, channels))

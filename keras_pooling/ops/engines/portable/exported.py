@@ -1,0 +1,108 @@
+"""Maxima and averages in a file for another runtime, which owes Python only finite input.
+
+Regular windows are the runtime's own op. Others are gathered side by side, one axis at a time.
+Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.engines.portable import gathers
+from keras_pooling.ops.geometry import grids, sliding, stock_windows
+from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.geometry.tables import divided, tables_of
+
+_MOST_COPIES = 16
+"""Windows that hold each cell more often than this are left to forms that copy less."""
+
+
+def run(
+    xp: Arrays, primitive: Primitive, windows: Windows, x: Array, runtime_tables: Sequence[Array]
+) -> Array | None:
+    """The result, or None if this is no export for a runtime, or not one that is written here."""
+    selects, given = primitive is Primitive.MAX, xp.dtype(x)
+    is_pooling = primitive is Primitive.SUM or (selects and given in dtypes.FLOATS)
+    if not (xp.context.runtime and is_pooling) or any(
+        type(n) is int and not n for n in xp.shape(x)
+    ):
+        return None
+    x = xp.cast(x, dtypes.summed(given))
+    y = _pooled(xp, selects, -x if windows.smallest else x, windows, runtime_tables)
+    return None if y is None else xp.cast(-y if windows.smallest else y, dtypes.averaged(given))
+
+
+def _pooled(
+    xp: Arrays, selects: bool, x: Array, windows: Windows, runtime_tables: Sequence[Array]
+) -> Array | None:
+    if stock_windows.is_global(windows) and windows.divisor is None:
+        dims: Any = tuple(range(windows.first, windows.stop))
+        y = xp.max(x, dims) if selects else xp.mean(x, dims)
+        return y[(slice(None),) * windows.first + (None,) * windows.rank]
+    windows, runtime_tables = grids.regularised(windows, runtime_tables)
+    if (y := _by_op(xp, selects, x, windows)) is not None:
+        return y
+    if any(map(_overlaps_much, windows.axes)):
+        return None
+    tables = tables_of(xp, windows, runtime_tables)
+    for a in reversed(range(windows.rank)):
+        dim, axis, table = windows.first + a, windows.axes[a], tables[a]
+        if (
+            selects
+            and isinstance(table.start, np.ndarray)
+            and axis.static
+            and table.start.ndim == 1
+        ):
+            y = _on_grid(xp, x, windows, a, table)
+        if selects:
+            x = xp.max(gathers.side_by_side(xp, x, dim, axis, table), dim + 1) if y is None else y
+        else:
+            cells, real = gathers.unfold(xp, x, dim, axis, table)
+            x = xp.sum(cells * xp.cast(real, xp.dtype(x)), dim + 1)
+        y = None
+    return x if selects else divided(xp, windows, x, tables)
+
+
+def _overlaps_much(axis: Axis) -> bool:
+    if axis.static:
+        return (axis.window_size or 1) * axis.output_size > _MOST_COPIES * axis.input_size
+    return (
+        isinstance(axis.rule, Sliding) and axis.rule.window_size > _MOST_COPIES * axis.rule.stride
+    )
+
+
+def _by_op(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | None:
+    """A maximum whose padding the op lacks gets copies of its end cells, which do no harm."""
+    if len(x.shape) != windows.rank + 2 or not stock_windows.ordinary(windows):
+        return None
+    y = xp.own_pooling(selects, x, windows)
+    rules: list[Any] = [axis.rule for axis in windows.axes]
+    if y is not None or not selects or any(rule.pads is None for rule in rules):
+        return y
+    axes = []
+    for dim, (rule, axis) in enumerate(zip(rules, windows.axes), windows.first):
+        before, after = rule.padding_at_any_size
+        ends = (x[(slice(None),) * dim + (end,)] for end in (slice(1), slice(-1, None)))
+        parts = [next(ends)] * before + [x] + [next(ends)] * after
+        x = xp.concatenate(parts, dim) if before or after else x
+        valid = Sliding(rule.window_size, rule.stride)
+        axes.append(axis._replace(rule=valid, input_size=axis.input_size + (before + after)))
+    return xp.own_pooling(selects, x, windows._replace(axes=tuple(axes)))
+
+
+def _on_grid(xp: Arrays, x: Array, windows: Windows, a: int, table: Table) -> Array | None:
+    """Gathers the known windows of one axis into regular ones, and pools those."""
+    dim, grid = windows.first + a, grids.for_maxima(windows.axes[a], table)
+    if not np.array_equal(grid.cells, np.arange(windows.axes[a].input_size)):
+        x = xp.take(x, grid.cells, dim)
+    rules = [Sliding(1, 1)] * windows.rank
+    rules[a] = Sliding(grid.window_size, grid.stride)
+    sizes = xp.shape(x)[windows.first : windows.stop]
+    axes = sliding.axes(HOST if windows.static else xp, tuple(rules), sizes)
+    return _by_op(xp, True, x, Windows(windows.first, axes))
