@@ -96,6 +96,42 @@ def contest(case, rounds):
     return [Result(case.name, step, timing.race(runs[step], rounds)) for step in runs]
 
 
+def on_a_pyramid(rounds):
+    """Four levels beside `roi_align` of the same boxes on the largest, which is the peer here."""
+    from benchmarks import contestants
+
+    case, strides = CASES[1], (4, 8, 16, 32)
+    levels = [noise((1, *(4 * n // s for n in case.sizes), 256), "float32") for s in strides]
+    boxes, dy = 4 * random_boxes(case), noise((1, case.size, BINS, BINS, 256), "float32")
+
+    def pyramid(*x):
+        return ops.multiscale_roi_align(x[:-1], x[-1], BINS, strides=strides)
+
+    def largest(*x):
+        return ops.roi_align(x[0], x[-1], BINS, spatial_scale=1 / 4)
+
+    def on_tensorflow(pool):
+        graph = contestants.on_tensorflow(pool)
+        return graph._replace(
+            forward=graph.forward.python_function, both=graph.both.python_function
+        )
+
+    frameworks = {
+        "torch": lambda pool: contestants.on_torch(pool, "cpu"),
+        "JAX": lambda pool: contestants.on_jax(pool, "cpu"),
+        "TensorFlow, eager": on_tensorflow,
+        "TensorFlow, in a graph": contestants.on_tensorflow,
+    }
+    for name, make in frameworks.items():
+        runs = {FORWARD: {}, BOTH: {}}
+        for key, entry in ((OURS, make(pyramid)), ("peer", make(largest))):
+            x, own_dy, *rest = map(entry.tensor, (levels[0], dy, *levels[1:], boxes))
+            runs[FORWARD][key] = functools.partial(entry.forward, x, *rest)
+            runs[BOTH][key] = functools.partial(entry.both, x, own_dy, *rest)
+        for step, pair in runs.items():
+            yield Result(f"four levels on {name}", step, timing.interleave(pair, rounds))
+
+
 def memory(case):
     """Peak memory of a forward pass beyond its input and output, at ten times the boxes too."""
     for count in (case.size, 10 * case.size):
@@ -109,6 +145,7 @@ def memory(case):
 def main():
     parser = options.parser("benchmarks.roi", __doc__)
     parser.add_argument("--memory", action="store_true", help="measure memory instead of time")
+    parser.add_argument("--pyramid", action="store_true", help="time four levels beside one")
     given = parser.parse_args()
     chosen = options.chosen(CASES, given.only)
     if not machine.is_child():
@@ -119,6 +156,13 @@ def main():
         for case in chosen:
             memory(case)
         return None
+    if given.pyramid:
+        table = Table(["peer"])
+        for result in on_a_pyramid(given.rounds):
+            table.add(result)
+        return table.write(
+            given.out / "pyramid-default.csv", machine.conditions(allocator="default")
+        )
     table = Table(["peer"], tuple(entries(chosen[0])))
     for case in chosen:
         for result in contest(case, given.rounds):

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import keras_pooling
-from benchmarks import cases, machine, timing
+from benchmarks import cases, growth, machine, timing
+from benchmarks.results import Rows
 from keras_pooling import ops
 
 POOLS = {
@@ -55,6 +56,14 @@ def size(rounds):
             small, large = _race(runs, rounds).values()
             what = f"{name}, {shapes[0]}: {small * 1e3:.1f} ms, then {large * 1e3:.1f} ms"
             report(what, large / small, "times")
+
+
+def every_op(rounds):
+    """Every op at ten times its input, its window and its boxes. Memory is in the first inputs."""
+    table = Rows()
+    for row in growth.rows(peak, rounds):
+        table.append(row)
+    table.write(Path("out/growth.csv"), machine.conditions())
 
 
 def width(rounds):
@@ -180,7 +189,8 @@ def huge(rounds):
 
 
 SECTIONS = {
-    section.__name__: section for section in (size, width, tiny, start, first_fit, memory, long_run)
+    section.__name__: section
+    for section in (size, every_op, width, tiny, start, first_fit, memory, long_run)
 }
 
 

@@ -75,7 +75,8 @@ class BoxPooling(SpatialPooling):
     def _shape(self, inputs: Any) -> Shape:
         listed = isinstance(inputs, list | tuple)
         if listed and not all(hasattr(x, "shape") for x in inputs):
-            rule = f"must be the tensors {self._input_names}. Pad each sample's boxes to one count with NaN"
+            rule = f"must be the tensors {self._input_names}. "
+            rule += "Pad each sample's boxes to one count with NaN"
             raise refusal("inputs", rule, inputs, TypeError)
         return self.compute_output_shape([x.shape for x in inputs] if listed else inputs.shape)
 

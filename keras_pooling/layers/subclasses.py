@@ -68,7 +68,7 @@ class Rebuilt:
     """
 
     def get_config(self: Any) -> dict[str, Any]:
-        kind = type(self).__bases__[1]
+        kind: Any = type(self).__bases__[1]
         if isinstance(self, keras.Sequential):
             graph, plain = self, keras.Sequential(name=self.name)
         else:

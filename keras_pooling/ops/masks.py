@@ -6,7 +6,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class Masked(NamedTuple):
         self, pool: Pool, propagate_nans: Any, divides: bool = True, counts_padding: bool = False
     ) -> Array:
         """Runs any weighted mean on the cells that count. A sum `divides` by nothing."""
-        xp, x, kept = self.source.xp, self.source.x, self.kept
+        xp, x, kept = self.source.xp, self.source.x, cast(Array, self.kept)
         dtype, wide = dtypes.averaged(xp.dtype(x)), dtypes.summed(xp.dtype(x))
         skips = not arguments.flag("propagate_nans", propagate_nans)
         skips = skips and xp.dtype(x) in dtypes.FLOATS and not xp.context.runtime
@@ -99,7 +99,7 @@ class Masked(NamedTuple):
             y = xp.where(xp.either(is_number, ~reached), y, np.nan)
         return self.restored(xp.cast(y, dtype), reached)
 
-    def restored(self, results: Any, reached: Array | None) -> Any:
+    def restored(self, results: Any, reached: Array) -> Any:
         """Gives a result, or the first of a pair, the kind and the axes of the caller's array."""
         if not self.is_masked_array:
             return self.source.restored(results)

@@ -1,5 +1,6 @@
 """Spatial pyramid pooling (K. He and others, arXiv 1406.4729)."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -71,7 +72,8 @@ def spatial_pyramid_pool(
         op: Any = adaptive.adaptive_max_pool if selects else adaptive.adaptive_average_pool
         return op(x, level, data_format, mask=mask, **options)
 
-    def flattened(y: Array) -> Array:
+    def flattened(level: Sequence[int], x: Array) -> Array:
+        y = pool(x, level)
         if source.first == 2:
             y = xp.transpose(y, (0, *range(2, len(y.shape)), 1))
         batch, *rest = xp.shape(y)
@@ -80,8 +82,7 @@ def spatial_pyramid_pool(
     with arguments.renamed(output_size="levels"):
         if selects and mask is None and (width := _shared_width(levels, source.sizes[-1])):
             x = pool(x, (*[None] * (source.rank - 1), width))
-        pooled = [pool(x, level) for level in levels]
-    return xp.joined([flattened(y) for y in pooled])
+        return xp.joined([functools.partial(flattened, level) for level in levels], x)
 
 
 def _shared_width(levels: Levels, width: Any) -> int | None:

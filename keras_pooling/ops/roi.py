@@ -168,6 +168,8 @@ def _read_boxes(source: entry.Input, boxes: Any) -> list[Array]:
             f"{tuple(source.x.shape)}. Received: boxes.shape={tuple(boxes.shape)}"
         )
     dtype, given, parts = dtypes.summed(source.xp.dtype(source.x)), own.dtype(boxes), [boxes]
+    if source.xp.context.for_onnx and source.xp.context.framework != "JAX":
+        dtype = "float64"  # which ONNX Runtime's quantiser leaves alone
     if dtype == "float32" and any(type(n) is not int or n > _LONGEST_ROUNDED for n in source.sizes):
         if given == "float64":
             parts = [rounded := own.cast(own.cast(boxes, dtype), given), boxes - rounded]

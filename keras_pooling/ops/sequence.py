@@ -60,8 +60,14 @@ def sequence_pool(
         raise refusal("mode", f"must be among {WEIGHTED} if there are `weights`", mode)
     xp, dtype = source.xp, source.xp.dtype(source.x)
     dtype = dtype if set(modes) <= set(SELECTING) else dtypes.averaged(dtype)
-    steps = _Steps(source, masks.read(source, mask), _read_weights(source, weights))
-    return xp.joined([xp.cast(getattr(steps, name), dtype) for name in modes])
+    kept, weights = masks.read(source, mask), _read_weights(source, weights)
+    steps = _Steps(source, kept, weights)
+
+    def pooled(name: str, x: Array) -> Array:
+        own = steps if x is source.x else _Steps(source._replace(x=x), kept, weights)
+        return xp.cast(getattr(own, name), dtype)
+
+    return xp.joined([functools.partial(pooled, name) for name in modes], source.x)
 
 
 def _read_weights(source: entry.Input, weights: Any) -> Array | None:
@@ -174,7 +180,9 @@ class _Steps:
         xp, x = self.xp, self.source.x
         if xp.dtype(x) in dtypes.INTEGERS and dtypes.itemsize(xp.dtype(x)) >= 4:
             return _difference(xp, x, xp.expand_dims(self.first, self.dim))
-        origin = xp.cast(self.first, self.dtype) if self.given_weights is None else self.mean
+        # LiteRT's quantiser would clip the input to the range of its first step.
+        takes_first = self.given_weights is None and not xp.context.runtime
+        origin = xp.cast(self.first, self.dtype) if takes_first else self.mean
         return xp.cast(x, self.dtype) - xp.expand_dims(xp.constant(origin), self.dim)
 
     @property

@@ -134,14 +134,15 @@ class Arrays(Protocol):
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
         return self.module.concat(parts, axis=axis)
 
-    def joined(self, parts: Sequence[Array]) -> Array:
-        """Puts results of different ranges side by side, along their second axis."""
-        if len(parts) == 1:
-            return parts[0]
-        if self.context.runtime == "LiteRT" and self.dtype(parts[0]) == "float32":
-            # Its quantiser would hand the range of all back to the input of each, up to a product.
-            return self.concatenate([part * 0.5 for part in parts], 1) * 2.0
-        return self.concatenate(parts, 1)
+    def joined(self, pools: Sequence[Callable[[Array], Array]], x: Array) -> Array:
+        """Several poolings of `x`, side by side along their second axis."""
+        if len(pools) == 1:
+            return pools[0](x)
+        if self.context.runtime == "LiteRT" and self.dtype(x) == "float32":
+            # Its quantiser would clip `x` to the range of one result. A product keeps them apart.
+            scaled = [pool(x * 2.0**-k) * 2.0**k for k, pool in enumerate(pools, 1)]
+            return self.concatenate(scaled, 1)
+        return self.concatenate([pool(x) for pool in pools], 1)
 
     def is_finite(self, x: Array) -> Array:
         """For magnitudes. A quantiser cannot take the infinity that they are compared with."""

@@ -60,7 +60,7 @@ class Pyramid(NamedTuple):
     canonical_stride: float
 
     def reached(self, xp: Arrays, boxes: Array, rank: int) -> list[Array]:
-        """For each level but the first, which boxes are large enough for it: `(batch, boxes, 1)`."""
+        """For each level but the first, which boxes are large enough: `(batch, boxes, 1)`."""
         unit = self.canonical_stride / self.canonical_size * (1 + _SLACK)
         extents = xp.maximum(boxes[:, :, rank:] - boxes[:, :, :rank], 0.0) * unit
         volume = math.prod(extents[:, :, a : a + 1] for a in range(rank))
@@ -118,11 +118,11 @@ def extents(
     """
     rank, dtype, index = len(bins.output_size), xp.dtype(parts[0]), xp.small_index_dtype()
     scales = np.broadcast_to(bins.spatial_scale, rank).tolist()
-    parts = [xp.expand_dims(part, 3) for part in parts]
     # With a test for NaN as its condition, even tf2onnx makes a true select.
-    broken = xp.isnan(xp.expand_dims(xp.sum(parts[0] - parts[0], 2), 2))
+    marks = xp.expand_dims(xp.sum(parts[0] - parts[0], 2), 2)
     limit = min(_LARGEST / max(scales), _LARGEST)
-    parts = [_clip(xp, xp.where(broken, 0.0, part), -limit, limit) for part in parts]
+    parts = [_clip(xp, xp.where(xp.isnan(marks), 0.0, part), -limit, limit) for part in parts]
+    marks, *parts = (xp.expand_dims(part, 3) for part in (marks, *parts))
     made = []
     for a, (n, scale) in enumerate(zip(sizes, scales)):
         scale = scale if own_scale is None else own_scale
@@ -133,7 +133,7 @@ def extents(
         origin = xp.module.floor(_clip(xp, sum(starts[1:], starts[0]), 0.0, last))
         start = sum(starts[1:], starts[0] - origin)
         start, size = (start - 0.5, size) if bins.aligned else (start, xp.maximum(size, 1.0))
-        start = xp.where(broken, _OUT_OF_RANGE, start)
+        start = xp.where(xp.isnan(marks), _OUT_OF_RANGE, start)
         made.append(Extent(xp.cast(origin, index), start, size, xp.asarray(n, index)))
     return made
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_pooling import layers, to_keras
-from tests.keras.catalogue import CASES, samples, tied
+from tests.keras.catalogue import ATTENTION, CASES, boxes, samples, tied
 from tests.keras.export import runtimes, zoo
 
 TWIN, FIXED, UNKNOWN = FORMS = "twin", "fixed sizes", "unknown sizes"
@@ -32,8 +32,11 @@ class Default(NamedTuple):
         return int(self.name[-2])
 
     def apply(self, x, layout):
-        keras.utils.set_random_seed(0)
-        return self.make()(keras.layers.Masking()(x) if self.name.startswith("Masked") else x)
+        layer = self.make()
+        if "Attention" in self.name:
+            layer.build(x.shape)
+            layer.set_weights(ATTENTION)
+        return layer(keras.layers.Masking()(x) if self.name.startswith("Masked") else x)
 
 
 def _defaults(prefix, **arguments):
@@ -54,6 +57,7 @@ LAYERS = [
         FractionalMaxPooling2D=(1.4,),
         FractionalAveragePooling1D=(2**0.5,),
         BlurPooling2D=(),
+        SpatialPyramidPooling2D=(),
     ),
     *_defaults(
         "Masked",
@@ -72,16 +76,27 @@ ONE_SIZE = ("FractionalAveragePooling1D", "MaxUnpooling3D")
 
 def _network(cases, form):
     """Each layer has an input of its own, since a quantiser ties a pooling's two ranges."""
-    inputs, outputs, cases = [], [], sorted(cases, key=lambda case: case.name.lower())
-    for case in cases:
-        _, *sizes, channels = INPUTS[case.rank - 1].shape
-        sizes = [None] * case.rank if form == UNKNOWN else sizes
-        inputs.append(keras.Input((*sizes, channels), name=case.name.lower()))
-        y = keras.tree.flatten(case.apply(inputs[-1], "channels_last"))
-        outputs += [(f"{case.name}_{number}".lower(), part) for number, part in enumerate(y)]
-    batches = INPUTS, *[LARGER] * (form == UNKNOWN)
-    model = keras.Model(inputs, dict(sorted(outputs)))
-    return model, [[batch[case.rank - 1] for case in cases] for batch in batches]
+    inputs, outputs = [], []
+    batches = {name: [] for name in ("first", "larger")[: 1 + (form == UNKNOWN)]}
+
+    def enter(name, arrays):
+        sizes = [None] * (arrays[0].ndim - 2) if form == UNKNOWN else arrays[0].shape[1:-1]
+        inputs.append(keras.Input((*sizes, arrays[0].shape[-1]), name=name.lower()))
+        for batch, x in zip(batches.values(), arrays):
+            batch.append(x)
+        return inputs[-1]
+
+    for case in sorted(cases, key=lambda case: case.name.lower()):
+        x = enter(case.name, (INPUTS[case.rank - 1], LARGER[case.rank - 1]))
+        if "ROI" in case.name:
+            two = boxes(case.rank)
+            given = enter(f"{case.name}_boxes", (two.repeat(3, 0), np.tile(two, (2, 2, 1))[:, 1:]))
+            y = case.layer("channels_last")([*case.inputs(x, "channels_last")[:-1], given])
+        else:
+            y = case.apply(x, "channels_last")
+        parts = enumerate(keras.tree.flatten(y))
+        outputs += [(f"{case.name}_{number}".lower(), part) for number, part in parts]
+    return keras.Model(inputs, dict(sorted(outputs))), list(batches.values())
 
 
 def faults(route, form, cases, folder):
@@ -103,7 +118,7 @@ def faults(route, form, cases, folder):
             rounds = route in (int8, quantised_onnx) and y.dtype.kind == "f"
             # A result that is much narrower than its input still carries the input's rounding.
             allowed = (
-                INT8_ERROR * max(np.ptp(y), np.ptp(inputs[0])) if rounds else 1e-4 + 1e-5 * abs(y)
+                INT8_ERROR * max(np.ptp(y), np.ptp(INPUTS[0])) if rounds else 1e-4 + 1e-5 * abs(y)
             )
             actual = (
                 zoo.host(found[name])

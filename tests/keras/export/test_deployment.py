@@ -1,4 +1,4 @@
-"""Twins, and models that skip NaN, in integer-only and other strict runtimes."""
+"""Models and their twins in integer-only and other strict runtimes."""
 
 import functools
 
@@ -8,28 +8,28 @@ import pytest
 
 from keras_pooling import layers, to_keras
 from tests.keras.export import zoo
-from tests.keras.export.runtimes import LiteRT, Onnx, quantised_onnx
+from tests.keras.export.runtimes import LiteRT, Onnx
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 X = np.random.default_rng(0).random((16, 24, 24, 3), "float32")
 CONTROL_FLOW = {"If", "Loop", "IF", "WHILE"}
 
 
-def network(**options):
+def network():
     """Regular, fractional, adaptive and pyramid pooling, with maxima and averages of each."""
     keras.utils.set_random_seed(0)
     stack = [
         keras.layers.Conv2D(8, 3, padding="same", activation="relu"),
-        layers.MaxPooling2D(3, 1, (2, 1), **options),
-        layers.FractionalMaxPooling2D(1.3, overlapping=True, **options),
-        layers.ChannelMaxPooling(2, **options),
+        layers.MaxPooling2D(3, 1, (2, 1)),
+        layers.FractionalMaxPooling2D(1.3, overlapping=True),
+        layers.ChannelMaxPooling(2),
         keras.layers.Conv2D(8, 3),
         layers.FractionalAveragePooling2D(1.2),
-        layers.AdaptiveMaxPooling2D(11, **options),
+        layers.AdaptiveMaxPooling2D(11),
         layers.AdaptiveAveragePooling2D(9),
         layers.AveragePooling2D(2, 1),
-        layers.MaxPooling2D(2, 1, **options),
-        layers.SpatialPyramidPooling2D((1, 2, 3), **options),
+        layers.MaxPooling2D(2, 1),
+        layers.SpatialPyramidPooling2D((1, 2, 3)),
         keras.layers.Dense(4),
     ]
     model = keras.Sequential([keras.Input(X.shape[1:]), *stack])
@@ -40,7 +40,7 @@ def network(**options):
 @functools.cache
 def deployable(kind):
     """A model to export, and what the default one predicts."""
-    model = to_keras(network()) if kind == "twin" else network(propagate_nans=False)
+    model = to_keras(network()) if kind == "twin" else network()
     model(X[:1])
     return model, zoo.host(network()(X))
 
@@ -49,7 +49,7 @@ def assert_near(actual, wanted, share):
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=share * np.ptp(wanted))
 
 
-KINDS = ["twin", "skipping"]
+KINDS = ["twin", "default"]
 
 
 # On torch, Keras cannot export its own `take` to ONNX, which a twin of irregular windows holds.
@@ -59,9 +59,12 @@ def test_onnx_has_no_control_flow_and_is_quantised(kind, tmp_path):
     run = Onnx(tmp_path, model)
     assert not CONTROL_FLOW & set(run.ops)
     assert_near(run([X])[0], wanted, 1e-5)
-    ops, y = quantised_onnx(tmp_path, X)
-    assert "QLinearConv" in ops
-    assert_near(y, wanted, 0.05)
+    from onnxruntime.quantization import QuantFormat, QuantType
+
+    types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    run.quantised([[X]], quant_format=QuantFormat.QOperator, **types)
+    assert "QLinearConv" in run.ops
+    assert_near(run([X])[0], wanted, 0.05)
 
 
 @pytest.mark.parametrize("runtime", [Onnx, LiteRT] if ON_TENSORFLOW else [Onnx])
@@ -85,7 +88,7 @@ def test_windows_that_happen_to_be_regular_are_one_op(tmp_path):
     pools = [
         layers.AdaptiveAveragePooling2D(2),
         layers.FractionalAveragePooling2D(boundaries=[[0, 4, 8], [0, 2, 4, 6, 8]]),
-        layers.FractionalMaxPooling2D(2, overlapping=True, propagate_nans=False),
+        layers.FractionalMaxPooling2D(2, overlapping=True),
     ]
     model, images = keras.Model(x, [pool(x) for pool in pools]), X[:, :8, :8]
     wanted = zoo.host(model(images))
@@ -96,13 +99,9 @@ def test_windows_that_happen_to_be_regular_are_one_op(tmp_path):
         assert_near(y, expected, 1e-6)
 
 
-def test_an_export_from_a_trace_is_right_or_fails_at_another_size(tmp_path):
+def test_same_padding_follows_the_size_in_the_runtime(tmp_path):
     model = keras.Sequential([keras.Input((None, None, 1)), layers.AveragePooling2D(3, 2, "same")])
     x = np.arange(16, dtype="float32").reshape(1, 4, 4, 1)
     model(x)
     run = Onnx(tmp_path, model)
-    if ON_TENSORFLOW:
-        assert run([x])[0].ravel().tolist() == [5, 6.5, 11, 12.5]
-    else:
-        with pytest.raises(Exception, match="cannot be reshaped"):
-            run([x])
+    assert run([x])[0].ravel().tolist() == [5, 6.5, 11, 12.5]

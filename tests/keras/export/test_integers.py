@@ -58,7 +58,7 @@ except TypeError as error:
 
 
 def test_openvino_runs_the_twin_and_the_error_points_to_it(tmp_path):
-    model, wanted = deployable("skipping")
+    model, wanted = deployable("default")
     model.save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", X)
     # OpenVINO sends no usage statistics where `CI` is set.

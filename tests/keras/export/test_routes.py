@@ -1,27 +1,32 @@
 """Every layer and every twin through each route of `docs/export.md` that this backend has."""
 
 import keras
+import numpy as np
 import pytest
 
-from tests.keras.export import routes
+from keras_pooling import layers
+from tests.keras.export import routes, runtimes, zoo
 from tests.keras.export.routes import FIXED, TWIN, UNKNOWN
 
+BACKEND = keras.backend.backend()
+NO_TWIN = "Masked(?!GlobalAverage)"
 WINDOWS_IN_3D = r"^(?!Global|Lp|Generalized|MaxUn).*3D"
-IRREGULAR = "Fractional|Adaptive|Pyramid|GlobalM|Sequence"
+IRREGULAR = "Fractional|Adaptive|Pyramid|GlobalM|Sequence|MaskedAttention"
 # A route, a form, and the layers that the manual says it does not take. A form that is missing
 # here is one that the manual rules out as a whole.
 CASES = {
     "tensorflow": [
-        *(
-            (route, form, None)
-            for route in (routes.saved_model, routes.onnx)
-            for form in routes.FORMS
-        ),
-        (routes.litert, TWIN, f"{WINDOWS_IN_3D}|ROIAlign2D"),
+        *((r, form, None) for r in (routes.saved_model, routes.onnx) for form in routes.FORMS),
+        (routes.quantised_onnx, FIXED, None),
         (routes.litert, FIXED, None),
-        (routes.int8, TWIN, f"{WINDOWS_IN_3D}|Lp|Generalized|Unpooling|Pyramid|ROI"),
-        # Its narrow range would also be that of the averages of the same input.
-        (routes.int8, TWIN, "^(?!SpatialPyramidPooling2D)"),
+        (routes.litert, UNKNOWN, "^Fractional"),  # those have seeds
+        (routes.litert, TWIN, f"{WINDOWS_IN_3D}|ROIAlign2D"),
+        (routes.int8, FIXED, "ROI|Unpooling"),
+        (
+            routes.int8,
+            TWIN,
+            f"{WINDOWS_IN_3D}|Lp|Generalized|Unpooling|Pyramid|ROI|Sequence|Attention|Masked",
+        ),
     ],
     "jax": [
         *(
@@ -35,26 +40,88 @@ CASES = {
     ],
     "torch": [
         (routes.onnx, FIXED, None),
+        (routes.onnx, UNKNOWN, None),
         (routes.onnx, TWIN, "^(?!Global|Sequence|Attention|ROI)"),
+        (routes.quantised_onnx, FIXED, None),
         (routes.torch_export, FIXED, None),
         (routes.torch_export, TWIN, None),
     ],
 }
-SLOW = {
-    "tensorflow": (f"onnx-{TWIN}", f"onnx-{UNKNOWN}", f"saved_model-{UNKNOWN}"),
-    "jax": (),
-    "torch": (f"torch_export-{FIXED}", f"torch_export-{TWIN}"),
+QUICK = {
+    "tensorflow": (f"litert-{UNKNOWN}", f"int8-{FIXED}"),
+    "jax": (f"jax_export-{UNKNOWN}",),
+    "torch": (f"onnx-{UNKNOWN}",),
 }
+"""Each export of the catalogue takes up to a minute, so `make test-slow` has the others."""
 
 
 def named(route, form, left_out):
     name = f"{route.__name__}-{form}"
-    marks = [pytest.mark.slow] if name in SLOW[keras.backend.backend()] else []
+    marks = [] if name in QUICK[BACKEND] else [pytest.mark.slow]
     return pytest.param(route, form, left_out, id=name, marks=marks)
 
 
-@pytest.mark.parametrize(
-    ("route", "form", "left_out"), [named(*case) for case in CASES[keras.backend.backend()]]
-)
+@pytest.mark.parametrize(("route", "form", "left_out"), [named(*case) for case in CASES[BACKEND]])
 def test_the_catalogue_runs_right_after_its_export(route, form, left_out, tmp_path):
-    routes.check(route, form, routes.cases_but(left_out), tmp_path)
+    left_out = "|".join(filter(None, [left_out, form == TWIN and NO_TWIN]))
+    assert routes.faults(route, form, routes.cases_but(left_out), tmp_path) == []
+
+
+def exported(runtime, folder, shape, *stack):
+    model = keras.Sequential([keras.Input(shape), *stack])
+    model(np.zeros((1, *(n or 16 for n in shape)), "float32"))
+    return model, runtime(folder, model)
+
+
+RUNTIMES = {"tensorflow": [runtimes.Onnx, runtimes.LiteRT], "torch": [runtimes.Onnx], "jax": []}
+
+if RUNTIMES[BACKEND]:
+
+    @pytest.mark.parametrize("runtime", RUNTIMES[BACKEND])
+    def test_the_stem_of_resnet_is_one_pooling_op_at_any_size(runtime, tmp_path):
+        stack = (
+            keras.layers.ZeroPadding2D(3),
+            keras.layers.Conv2D(4, 7, 2),
+            keras.layers.ZeroPadding2D(1),
+        )
+        model, run = exported(runtime, tmp_path, (None, None, 3), *stack, layers.MaxPooling2D(3, 2))
+        assert sum(op in ("MaxPool", "MAX_POOL_2D") for op in run.ops) == 1
+        assert not {"If", "IF", "Where", "SELECT_V2", "Gather", "GATHER"} & set(
+            getattr(run, "work", run.ops)
+        )
+        for size in (20, 31):
+            x = zoo.sample((2, size, size + 3, 3))
+            np.testing.assert_allclose(run([x])[0], zoo.host(model(x)), atol=1e-5)
+
+    @pytest.mark.parametrize("runtime", RUNTIMES[BACKEND])
+    def test_even_and_adaptive_windows_are_exact_on_100_000_cells(runtime, tmp_path):
+        stack = layers.FractionalMaxPooling1D(1.1), layers.AdaptiveMaxPooling1D(70_001)
+        model, run = exported(runtime, tmp_path, (None, 1), *stack)
+        for size in (100_000, 110, 11):  # in float32, 110 / 1.1 rounds up to 100
+            x = np.random.default_rng(0).random((1, size, 1), "float32")
+            np.testing.assert_array_equal(run([x])[0], zoo.host(model(x)))
+
+    @pytest.mark.parametrize("runtime", RUNTIMES[BACKEND])
+    def test_any_count_of_boxes(runtime, tmp_path):
+        inputs = keras.Input((6, 7, 2), name="a"), keras.Input((None, 4), name="b")
+        model, x = keras.Model([*inputs], layers.ROIAlign2D(2)([*inputs])), zoo.sample((2, 6, 7, 2))
+        model([x, np.zeros((2, 1, 4), "float32")])
+        run = runtime(tmp_path, model)
+        for count in (3, 0):
+            boxes = np.sort(abs(zoo.sample((2, count, 4))) * 4, 2)
+            np.testing.assert_allclose(run([x, boxes])[0], zoo.host(model([x, boxes])), atol=1e-5)
+
+
+if BACKEND == "tensorflow":
+
+    @pytest.mark.parametrize(
+        ("route", "form", "name", "message"),
+        [
+            (routes.int8, FIXED, "ROIAlign2D", "keep it in floats"),
+            (routes.litert, UNKNOWN, "FractionalMaxPooling1D", 'inference="even"'),
+        ],
+    )
+    def test_a_refusal_names_the_layer_and_the_remedy(route, form, name, message, tmp_path):
+        with pytest.raises(ValueError, match=f"(?s){name}.*{message}"):
+            routes.faults(route, form, routes.cases_but(f"^(?!{name})"), tmp_path)
+        assert not [*tmp_path.iterdir()]

@@ -268,11 +268,7 @@ class TensorFlowArrays(NumPyLike):
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(x)
         flat = tf.reshape(self._flat(cells, size), [-1])
-        x, count = tf.reshape(x, [-1]), outer * size * inner
-        if self.context.for_onnx:  # tf2onnx makes a `Unique` of a segment sum
-            total = tf.tensor_scatter_nd_add(tf.zeros([count], x.dtype), flat[:, None], x)
-        else:
-            total = tf.math.unsorted_segment_sum(x, flat, count)
+        total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
 
     def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:

@@ -116,7 +116,9 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
         if sliced := sliced_axes[a]:
             state = slices.reduce(xp, state, dim, sliced, (dtypes.loser(xp.dtype(x)), 0), join)
-        elif unfolds(axis) or (xp.context.runtime and (axis.window_size or 0) <= UNROLLED):
+        elif unfolds(axis) or (
+            xp.context.runtime and state[1:] and (axis.window_size or 0) <= UNROLLED
+        ):
             # Each select would be quantised by itself, and break ties by its rounding.
             state = _first_maximum(
                 xp, [side_by_side(xp, s, dim, axis, table) for s in state], dim + 1, floating

@@ -64,7 +64,7 @@ def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -
     cells = cells if source.offset is None else cells + source.offset
     batch, count, bins, per_bin = xp.shape(cells)
     cells, weights = (xp.reshape(each, (batch, count * bins, per_bin)) for each in (cells, weights))
-    return xp.weighted_rows(source.rows, cells, weights)
+    return xp.weighted_rows(source.rows, cells, xp.cast(weights, xp.dtype(source.rows)))
 
 
 def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -76,7 +76,7 @@ def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Ar
 
 
 def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
-    """Numbers the tiles of all of a sample's bins, and takes a fixed number of them in each step."""
+    """Numbers the tiles of all of a sample's bins, and takes a fixed number in each step."""
     (batch, cells, channels), rank = xp.shape(source.rows), len(bins.output_size)
     count, width = xp.shape(source.boxes[0].start)[1], _TILE_SIZES[rank]
     results, index = count * math.prod(bins.output_size), xp.dtype(source.boxes[0].origin)
@@ -138,7 +138,7 @@ def by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent
     axes = zip(boxes, xp.shape(x)[1:], bins.output_size)
     matrices = [roi.matrix(xp, box, n, m, bins.sampling_ratio) for box, n, m in axes]
     if xp.context.runtime:
-        return _product(xp, x, matrices)
+        return _product(xp, x, [xp.cast(matrix, xp.dtype(x)) for matrix in matrices])
     dtype = xp.dtype(x)
     largest = float(np.finfo(dtype).max)
     finite = xp.module.abs(x) <= largest
