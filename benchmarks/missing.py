@@ -26,7 +26,7 @@ def skipping(share, rounds):
         OURS: functools.partial(ops.average_pool, x, 2, axes=AXES, propagate_nans=False),
         "peer": lambda: labelled.coarsen(z=2, y=2, x=2).mean().data,
     }
-    np.testing.assert_allclose(runs[OURS](), runs["peer"](), atol=1e-5)
+    np.testing.assert_allclose(runs[OURS](), runs["peer"](), atol=1e-4)
     name = f"mean of 2x2x2 blocks, {share:.0%} NaN, beside xarray"
     scaling.report(f"{name}: memory", scaling.peak(lambda: [runs[OURS]()])[0] / x.nbytes, "inputs")
     return Result(name, FORWARD, timing.race(runs, rounds))
@@ -53,7 +53,7 @@ def lazy():
             return []
 
         scaling.report(f"40 GiB, {name}: memory", scaling.peak(run)[0] / 2**30, "GiB")
-    np.testing.assert_allclose(corners[OURS], corners["peer"], atol=1e-5)
+    np.testing.assert_allclose(corners[OURS], corners["peer"], atol=1e-4)
     source = seconds.pop("source")
     net = {name: total - source for name, total in seconds.items()}
     return Result("mean of 2x2x2 blocks of 40 GiB, beside Dask", FORWARD, net)

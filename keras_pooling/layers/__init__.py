@@ -12,8 +12,7 @@ except ModuleNotFoundError as error:
         "keras-pooling[torch], and set KERAS_BACKEND to its name."
     ) from error
 
-from keras_pooling.layers import averaged  # noqa: F401  (for `load_model`)
-from keras_pooling.layers import subclasses as _averaged
+from keras_pooling.layers import averaged as _averaged  # noqa: F401  (for `load_model`)
 from keras_pooling.layers import subclasses as _subclasses  # noqa: F401  (likewise)
 from keras_pooling.layers import whole as _whole  # noqa: F401  (likewise)
 from keras_pooling.layers.adaptive import (

@@ -188,7 +188,7 @@ def _on_one_map(xp: Arrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
     sizes = xp.shape(x)[1:-1]
     boxes = roi.extents(xp, bins, parts, sizes)
     if form := sampling.by_rows(xp, bins, parts[0], math.prod(sizes)):
-        return form(xp, bins, sampling.Source(_rows(xp, x), boxes))
+        return form(xp, bins, sampling.Source([_rows(xp, x)], boxes))
     return sampling.by_matrices(xp, bins, x, boxes)
 
 
@@ -215,5 +215,5 @@ def _on_a_pyramid(xp: Arrays, options: tuple[roi.Bins, roi.Pyramid], *arrays: Ar
 
     own_sizes = [of_each_box(axis) for axis in zip(*sizes)]
     boxes = roi.extents(xp, bins, parts, own_sizes, of_each_box(scales, xp.dtype(parts[0])))
-    rows = xp.concatenate([_rows(xp, x) for x in maps], 1)
+    rows = [_rows(xp, x) for x in maps]
     return form(xp, bins, sampling.Source(rows, boxes, of_each_box(offsets)))

@@ -240,6 +240,16 @@ class Arrays(Protocol):
             total = total + self.take(rows, cells[:, :, t], 1) * weights[:, :, t : t + 1]
         return self.where(weights[:, :, :1] > 0, total, 0)
 
+    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+        """`weighted_rows` of the joined levels, which a framework may do without joining them.
+
+        `cells` and `weights` are `(batch, boxes, bins, taps)`, and each box reads one level.
+        """
+        batch, count, bins, taps = self.shape(cells)
+        cells, weights = (self.reshape(a, (batch, count * bins, taps)) for a in (cells, weights))
+        rows = self.concatenate(levels, 1) if len(levels) > 1 else levels[0]
+        return self.weighted_rows(rows, cells, weights)
+
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
         """`term(0) + term(1) + ...`, with one term in memory at a time. `count` is at least 1."""
         total = term(0)

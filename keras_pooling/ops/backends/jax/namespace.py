@@ -164,6 +164,24 @@ class JaxArrays(NumPyLike):
 
         return product(rows, cells, weights)
 
+    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+        joined = super().weighted_levels
+        sizes = (*cells.shape, *(size for x in levels for size in x.shape))
+        if (
+            len(levels) == 1
+            or not self.counts_by(cells)
+            or not all(type(n) is int and n for n in sizes)
+        ):
+            return joined(levels, cells, weights)
+        product = jax.custom_jvp(loops.box_by_box)
+
+        @product.defjvp
+        def derivative(args: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
+            _, slope = jax.jvp(lambda levels: joined(levels, *args[1:]), args[:1], slopes[:1])
+            return product(*args), slope
+
+        return product([*levels], cells, weights)
+
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
         if self.context.for_onnx:
             return super().sum_of(term, count)

@@ -299,6 +299,18 @@ class TensorFlowArrays(NumPyLike):
             return sparse.by_gathers(self, rows, cells, weights)
         return sparse.by_matrix(self, rows, cells, weights)
 
+    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+        is_empty = 0 in (*cells.shape, *levels[0].shape)
+        if (
+            len(levels) == 1
+            or is_empty
+            or self.under_xla
+            or self._may_be_converted
+            or self.context.sees_accelerator
+        ):
+            return super().weighted_levels(levels, cells, weights)
+        return sparse.on_levels(self, levels, cells, weights)
+
     def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
         total = term(0)
         if type(count) is not int:

@@ -1,6 +1,6 @@
 """Two forms of `Arrays.weighted_rows` for TensorFlow outside XLA, which fuses no gathers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -40,6 +40,24 @@ def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
     matrix = tf.reshape(pairs, (-1, 2)), tf.reshape(weights, [-1]), shape
     y = _product(xp.reshape(rows, (batch * size, channels)), *matrix, transposed=False)
     return xp.reshape(y, (batch, count, channels))
+
+
+def on_levels(xp: Arrays, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+    """`by_matrix` for each level's own boxes. To join the levels would cost more than that."""
+    (batch, count, bins, taps), channels = xp.shape(cells), xp.shape(levels[0])[2]
+    first, places, results = 0, [], []
+    for x in levels:
+        size = xp.shape(x)[1]
+        corners = tf.cast(cells[:, :, 0, 0], tf.int64) - xp.asarray(first, "int64")
+        own = tf.where((corners >= 0) & (corners < xp.asarray(size, "int64")))
+        shift = own[:, 0, None, None] * xp.asarray(size, "int64") - xp.asarray(first, "int64")
+        taken = tf.cast(tf.gather_nd(cells, own), tf.int64) + shift, tf.gather_nd(weights, own)
+        rows = xp.reshape(x, (1, batch * size, channels))
+        y = by_matrix(xp, rows, *(tf.reshape(each, (1, -1, taps)) for each in taken))
+        results.append(xp.reshape(y, (xp.shape(own)[0], bins, channels)))
+        places.append(tf.cast(own[:, 0] * xp.asarray(count, "int64") + own[:, 1], tf.int32))
+        first = first + size
+    return xp.reshape(tf.dynamic_stitch(places, results), (batch, count * bins, channels))
 
 
 def _flat(xp: Arrays, cells: Array, size: Array) -> Array:

@@ -250,6 +250,15 @@ class TorchArrays(NumPyLike):
     def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
         return onnx_ops.pooling(selects, x, windows)
 
+    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+        if (
+            len(levels) == 1
+            or self.host(cells) is None
+            or not (cells.numel() and levels[0].numel())
+        ):
+            return super().weighted_levels(levels, cells, weights)
+        return sparse.OnLevels.apply(cells.flatten(1, 2), weights.flatten(1, 2), *levels)
+
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         plain = not (self.tracing() or self.context.transformed) and self.context.holds_values
         if plain and rows.numel() and cells.numel():

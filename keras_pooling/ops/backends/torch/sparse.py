@@ -1,10 +1,15 @@
 """A sparse matrix times a dense one through `embedding_bag`, with gradients of every order."""
 
+import itertools
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from keras_pooling.ops.backends.torch import context
+
+_PIECE = 512
+"""So many results stay in the cache until they are copied to their places."""
 
 
 class Product(torch.autograd.Function):
@@ -24,19 +29,72 @@ class Product(torch.autograd.Function):
         numbers = torch.arange(count, device=targets.device)
         offsets = torch.searchsorted(targets, numbers)
         rows = rows.detach().contiguous()
-        return torch.nn.functional.embedding_bag(
+        return functional.embedding_bag(
             sources, rows, offsets, mode="sum", per_sample_weights=weights
         )
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
-        sources, targets, weights = ctx.saved_tensors
-        if not context.of_call(dy).holds_values:  # a batch of gradients, which no bag takes
-            terms = dy.index_select(0, targets) * weights[:, None]
-            return dy.new_zeros((ctx.count, dy.shape[1])).index_add(0, sources, terms), *[None] * 4
-        sources, order = sources.sort(stable=True)
-        dx = Product.apply(dy, targets[order], sources, weights[order], ctx.count)
-        return dx, None, None, None, None
+        return _transposed(dy, *ctx.saved_tensors, ctx.count), None, None, None, None
+
+
+def _transposed(
+    dy: torch.Tensor,
+    sources: torch.Tensor,
+    targets: torch.Tensor,
+    weights: torch.Tensor,
+    count: int,
+) -> torch.Tensor:
+    if not context.of_call(dy).holds_values:  # a batch of gradients, which no bag takes
+        terms = dy.index_select(0, targets) * weights[:, None]
+        return dy.new_zeros((count, dy.shape[1])).index_add(0, sources, terms)
+    sources, order = sources.sort(stable=True)
+    return Product.apply(dy, targets[order], sources, weights[order], count)
+
+
+class OnLevels(torch.autograd.Function):
+    """`weighted_rows` of several levels on the host. To join them would cost more than that."""
+
+    @staticmethod
+    def forward(ctx: Any, cells: torch.Tensor, weights: torch.Tensor, *levels: Any) -> torch.Tensor:
+        (batch, count, taps), ctx.sizes = cells.shape, [x.shape[1] for x in levels]
+        samples = torch.arange(batch, device=cells.device).repeat_interleave(count)[:, None]
+        cells, weights = cells.view(-1, taps), weights.view(-1, taps)
+        y, parts = weights.new_empty((batch * count, levels[0].shape[2])), []
+        y.index_fill_(0, (weights[:, 0] <= 0).nonzero()[:, 0], 0)
+        for x, first in zip(levels, itertools.accumulate(ctx.sizes, initial=0)):
+            own = (weights[:, 0] > 0) & (cells[:, 0] >= first) & (cells[:, 0] < first + x.shape[1])
+            targets, rows = own.nonzero()[:, 0], x.detach().flatten(0, 1).contiguous()
+            sources, factors = (
+                cells[targets] + (samples[targets] * x.shape[1] - first),
+                weights[targets],
+            )
+            parts += [sources, targets, factors]
+            for piece in zip(*(each.split(_PIECE) for each in (targets, sources, factors))):
+                bags = functional.embedding_bag(
+                    piece[1], rows, mode="sum", per_sample_weights=piece[2]
+                )
+                y.index_copy_(0, piece[0], bags)
+        ctx.save_for_backward(*parts)
+        return y.view(batch, count, -1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
+        (batch, count, channels), saved, found = dy.shape, ctx.saved_tensors, []
+        dy = dy.reshape(batch * count, channels)
+        for level, (size, wanted) in enumerate(zip(ctx.sizes, ctx.needs_input_grad[2:])):
+            sources, targets, weights = saved[3 * level : 3 * level + 3]
+            matrix = (
+                sources.flatten(),
+                targets.repeat_interleave(sources.shape[1]),
+                weights.flatten(),
+            )
+            found.append(
+                _transposed(dy, *matrix, batch * size).reshape(batch, size, channels)
+                if wanted
+                else None
+            )
+        return None, None, *found
 
 
 def weighted_rows(

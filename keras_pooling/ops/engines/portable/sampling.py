@@ -27,12 +27,12 @@ _STEPS_AN_INPUT = 16
 
 
 class Source(NamedTuple):
-    """What the boxes sample: `(batch, cells, channels)`, and the boxes along each axis."""
+    """What the boxes sample, as `(batch, cells, channels)` for each level, and the boxes along each axis."""
 
-    rows: Array
+    levels: Sequence[Array]
     boxes: Sequence[roi.Extent]
     offset: Array | None = None
-    """The first row of each box's own map, if `rows` holds several."""
+    """The first row of each box's own level among the rows of all."""
 
 
 def by_rows(xp: Arrays, bins: roi.Bins, boxes: Array, cells: Size) -> Callable[..., Array] | None:
@@ -62,9 +62,7 @@ def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -
         cells = _outer(xp, operator.add, cells * box.cells, more_cells)
         weights = _outer(xp, operator.mul, weights, more_weights)
     cells = cells if source.offset is None else cells + source.offset
-    batch, count, bins, per_bin = xp.shape(cells)
-    cells, weights = (xp.reshape(each, (batch, count * bins, per_bin)) for each in (cells, weights))
-    return xp.weighted_rows(source.rows, cells, xp.cast(weights, xp.dtype(source.rows)))
+    return xp.weighted_levels(source.levels, cells, xp.cast(weights, xp.dtype(source.levels[0])))
 
 
 def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -77,7 +75,8 @@ def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Ar
 
 def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
     """Numbers the tiles of all of a sample's bins, and takes a fixed number in each step."""
-    (batch, cells, channels), rank = xp.shape(source.rows), len(bins.output_size)
+    joined = xp.concatenate(source.levels, 1) if len(source.levels) > 1 else source.levels[0]
+    (batch, cells, channels), rank = xp.shape(joined), len(bins.output_size)
     count, width = xp.shape(source.boxes[0].start)[1], _TILE_SIZES[rank]
     results, index = count * math.prod(bins.output_size), xp.dtype(source.boxes[0].origin)
     reaches = [roi.reach(xp, *pair) for pair in zip(source.boxes, bins.output_size)]
@@ -120,7 +119,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
             weights = xp.where((found <= last)[:, :, None, None], weights, 0.0)
             positions = boxes[a].position_of(xp, run[:, :, :, :width])
             taps.insert(0, roi.without_zeros(xp, boxes[a], positions, weights))
-        y = _weighted(xp, Source(rows, boxes, taken(offset)), taps)
+        y = _weighted(xp, Source([rows], boxes, taken(offset)), taps)
         y = xp.added_rows(
             y, result * xp.asarray(lanes, index) + slots % xp.asarray(lanes, index), step_size
         )
@@ -129,7 +128,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
     most = xp.max(xp.reshape(xp.concatenate([stops * 0 + 1, stops], 1), (-1,)), 0)
     steps = (most - 1) // xp.asarray(1 + xp.positive(step_size - 1), index) + 1
     constants = source.boxes, source.offset, reaches, along, tiles, stops, last
-    y = xp.linear_sum(step, steps, source.rows, constants)
+    y = xp.linear_sum(step, steps, joined, constants)
     return xp.reshape(y, (batch, count, *bins.output_size, channels))
 
 
