@@ -93,11 +93,11 @@ def test_no_test_digit_is_trained_on():
 
 def test_the_table_gives_mean_and_sample_deviation():
     runs = [
-        {"data": "d", "pooling": "p", **dict(zip(experiment.ERRORS, (error, 1, 2)))}
+        {"data": "d", "pooling": "p", **dict(zip(experiment.ERRORS, (error, 1, 2, 3)))}
         for error in (7.0, 8.0, 12.0)
     ]
     last = experiment.table(runs).splitlines()[-1]
-    assert last == "| d | p | 9.00 ± 2.65 | 1.00 ± 0.00 | 2.00 ± 0.00 |"
+    assert last == "| d | p | 9.00 ± 2.65 | 1.00 ± 0.00 | 2.00 ± 0.00 | 3.00 ± 0.00 |"
 
 
 @pytest.mark.slow
@@ -108,6 +108,6 @@ def test_runs_on_the_data_of_keras_datasets(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(experiment, "EPOCHS", {"digits": 1})
     monkeypatch.setattr(experiment, "LITTLE", 4950)
     experiment.main(["--seeds", "1", "--out", str(tmp_path)])
-    assert re.search(r"^\| digits \| tiny( \| \d+\.\d\d){3} \|$", capsys.readouterr().out, re.M)
+    assert re.search(r"^\| digits \| tiny( \| \d+\.\d\d){4} \|$", capsys.readouterr().out, re.M)
     assert (tmp_path / "experiment.csv").read_text().splitlines()[1].startswith("digits,tiny,0,")
     assert (tmp_path / "experiment.png").read_bytes().startswith(b"\x89PNG")
