@@ -222,8 +222,7 @@ class GeneralizedMeanPooling(GlobalPooling):
     def _stock_ops(self, call: stock.Call) -> Any:
         """The powers are scaled, so that none overflows. `p` becomes a constant."""
         x, dims = keras.ops.maximum(call.inputs[0], self.epsilon), self._pooled_dims
-        p = self.p.numpy()
-        p = along(HOST, p, self._channel_axis, x.ndim) if self.per_channel else float(p)
+        p = along(HOST, self.p.numpy().reshape(-1), self._channel_axis, x.ndim)
         unit = keras.ops.max(x, dims, keepdims=True)
         mean = keras.ops.mean(keras.ops.power(x / unit, p), dims, keepdims=True)
         y = unit * keras.ops.power(mean, 1 / p)

@@ -14,6 +14,7 @@ from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import grids, sliding
 from keras_pooling.ops.masks import Pool
 
@@ -70,6 +71,24 @@ class RegularPooling(WindowPooling):
             kind = getattr(keras.layers, f"{self._kind}Pooling{self.rank}D")
             return kind(self.pool_size, self.strides, self.padding, self.data_format, dtype=dtype)
         return super()._keras_layer(call, dtype)
+
+    def _needed_sizes(self, shape: Shape) -> Shape:
+        return () if self._repeats_its_ends else super()._needed_sizes(shape)
+
+    @property
+    def _repeats_its_ends(self) -> bool:
+        """Whether copies of the end cells can stand in for the padding, at any size."""
+        is_plain = self._selects and not self.return_indices and max(self.dilation_rate) == 1
+        return is_plain and self.padding != "same"
+
+    def _stock_ops(self, call: stock.Call) -> Any:
+        x = call.inputs[0]
+        if None not in x.shape[self._spatial]:
+            return super()._stock_ops(call)
+        for dim, rule in enumerate(self._rules(), self._spatial.start):
+            x = exported.with_ends_repeated(keras.ops, x, dim, rule)
+        kind = getattr(keras.layers, f"MaxPooling{self.rank}D")
+        return kind(self.pool_size, self.strides, "valid", self.data_format, dtype=x.dtype)(x)
 
 
 class ExtremumPooling(RegularPooling):

@@ -201,8 +201,8 @@ class MultiScaleROIAlign(BoxPooling):
             >>> import keras
             >>> from keras_pooling.layers import MultiScaleROIAlign2D
             >>> levels = [keras.Input((n, n, 256)) for n in (128, 64, 32, 16)]
-            >>> layer = MultiScaleROIAlign2D(7, strides=(4, 8, 16, 32))
-            >>> layer([*levels, keras.Input((None, 4))]).shape
+            >>> boxes = keras.Input((None, 4))
+            >>> MultiScaleROIAlign2D(7, strides=(4, 8, 16, 32))([*levels, boxes]).shape
             (None, None, 7, 7, 256)
         """
         super().__init__(data_format, **kwargs)

@@ -14,6 +14,7 @@ from keras_pooling.layers.traversal import (
     depth_first,
     leaves,
     library_class,
+    mapped,
     overrides,
     own_predict,
 )
@@ -75,7 +76,7 @@ class Rebuilt:
             graph = plain = keras.Model(self.input, self.output, name=self.name)
         position = {id(layer): i for i, layer in enumerate(depth_first(graph)) if i}
         held = {
-            name: keras.tree.map_structure(lambda layer: position[id(layer)], value)
+            name: mapped(lambda layer: position[id(layer)], value)
             for name, value in attributes(self, plain)
             if (found := list(leaves(value))) and all(id(each) in position for each in found)
         }
@@ -99,7 +100,7 @@ class Rebuilt:
         layers = depth_first(made)
         take_class(source, made)
         for name, positions in keras.saving.deserialize_keras_object(config["positions"]).items():
-            setattr(made, name, keras.tree.map_structure(layers.__getitem__, positions))
+            setattr(made, name, mapped(layers.__getitem__, positions))
         for name, value in attributes(source, made):
             setattr(made, name, value)
         return made

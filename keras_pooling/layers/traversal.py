@@ -1,6 +1,6 @@
 """Finds what a Keras layer holds, and whose code it runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -15,6 +15,17 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Containers with new leaves. `keras.tree` takes TensorFlow's tracked tuples for leaves."""
+    if isinstance(value, Mapping):
+        return {key: mapped(function, item) for key, item in value.items()}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            items = [mapped(function, item) for item in value]
+            return getattr(value, "_make", kind)(items)
+    return function(value)
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

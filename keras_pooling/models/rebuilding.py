@@ -53,6 +53,8 @@ class Rebuilder:
         self.outputs: dict[int, Any] = {}
         """The symbolic outputs of each rebuilt model, by its id."""
         self._rebuilt: dict[tuple[Any, ...], Any] = {}
+        self._latest: dict[int, Any] = {}
+        """What has last stood for each layer, by the layer's id."""
         self._uses: Counter[int] = Counter()
         self._names: set[str] = set()
         self._replacing = True
@@ -108,6 +110,10 @@ class Rebuilder:
 
     def new(self, layer: Any, inputs: Any, mask: Any = None) -> Any:
         """What stands for a layer in one call."""
+        made = self._latest[id(layer)] = self._for_call(layer, inputs, mask)
+        return made
+
+    def _for_call(self, layer: Any, inputs: Any, mask: Any) -> Any:
         if self._replacing and isinstance(layer, keras.Layer) and self.replaces(layer):
             return self.replacement(layer, inputs, mask)
         if parts(layer) is None:
@@ -190,8 +196,7 @@ class Rebuilder:
     def _held(self, model: keras.Model, held: Any) -> Any:
         """What stands for a layer or variable that a model has as an attribute."""
         if isinstance(held, keras.Layer):
-            rebuilt = [new for new in self._rebuilt.values() if self.sources[id(new)] is held]
-            return rebuilt[0] if rebuilt else self.new(held, None)
+            return self._latest[id(held)] if id(held) in self._latest else self.new(held, None)
         if not self.shares:
             raise copying.not_copied(model, f"it has a variable of its own, {held.name!r}")
         return held

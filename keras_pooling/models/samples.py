@@ -1,11 +1,14 @@
 """Refuses a rebuilt model in which code with an old size written into it would mix samples."""
 
+import re
 from typing import Any
 
 import keras
 
 from keras_pooling.models.mask_tracing import traced
 
+_FAILED_RESHAPE = re.compile("reshape|invalid for input of size|total size", re.IGNORECASE)
+"""In the words of each backend. Any other failure of a trace says nothing about the samples."""
 _OPEN_SIZE = 96
 """Stands for an unknown size. It can be halved five times."""
 
@@ -21,6 +24,8 @@ def check_kept_apart(source: keras.Model, made: keras.Model) -> None:
             return
         cause = f"a batch of {batch} gives outputs of {found} rows"
     except Exception as error:  # the user's own code may raise anything
+        if not _FAILED_RESHAPE.search(str(error)):
+            return
         found, cause = None, f"a batch of {batch} fails: {error}"
     try:
         wanted = _rows(source, batch)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_pooling.layers import subclasses
-from keras_pooling.layers.traversal import layers_within, leaves
+from keras_pooling.layers.traversal import layers_within, leaves, mapped
 from keras_pooling.models import copying
 
 
@@ -27,7 +27,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     has_objects = any(
         hasattr(leaf, "variables") or hasattr(leaf, "assign") for leaf in leaves(value)
     )
-    return keras.tree.map_structure(function, value) if has_objects else value
+    return mapped(function, value) if has_objects else value
 
 
 def _fresh(value: Any) -> Any:

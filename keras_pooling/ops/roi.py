@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling.ops import entry
-from keras_pooling.ops.backends import callers
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
@@ -154,7 +153,7 @@ def _restored(source: entry.Input, y: Array) -> Array:
 
 def _read_boxes(source: entry.Input, boxes: Any) -> list[Array]:
     """The boxes in the type of the sums, and then what that rounds off, if it can matter."""
-    if source.xp.context.runtime == "LiteRT" and callers.quantises():
+    if source.xp.context.quantised:
         raise ValueError(
             "ROI align cannot be quantised, because 8 bits cannot place a box. Convert the layers "
             "before it and after it to integers, as two models, and keep it in floats."

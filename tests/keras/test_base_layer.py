@@ -11,7 +11,7 @@ from keras_pooling import layers, ops
 from tests.keras.catalogue import ARGUMENTS, ATTENTION, CASES, host, samples, tied
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-SINGLE = [case for case in CASES if not case.name.startswith(("MaxUnpooling", "ROI"))]
+SINGLE = [case for case in CASES if not case.name.startswith(("MaxUnpooling", "ROI", "Multi"))]
 
 
 @each_case
@@ -73,7 +73,9 @@ def test_every_way_to_save_keeps_every_config(restore, tmp_path):
     inputs = [keras.Input(x.shape[1:]) for x in samples("channels_last")]
     boxes = [keras.Input((None, 2 * rank)) for rank in (1, 2, 3)]
     outputs = [
-        case.layer()([inputs[case.rank - 1], boxes[case.rank - 1]])
+        case.layer()(
+            [*[inputs[case.rank - 1]] * (1 + ("Multi" in case.name)), boxes[case.rank - 1]]
+        )
         if "ROI" in case.name
         else case.apply(inputs[case.rank - 1], "channels_last")
         for case in CASES

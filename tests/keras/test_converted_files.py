@@ -231,3 +231,9 @@ def test_a_size_in_code_may_not_mix_samples(size, after):
 def test_a_row_for_each_cell_mixes_no_samples():
     made = with_windows_of(4, lambda x: keras.ops.reshape(x, (-1, 1)))
     assert outputs(made, np.ones((3, 8, 8, 1), "float32")).shape == (12, 1)
+
+
+def test_a_replacement_may_need_larger_inputs_than_the_source_did():
+    model = sequential(keras.layers.MaxPooling2D(), shape=(None, None, 1))
+    made = replace_layers(model, lambda old: layers.MaxPooling2D(200))
+    assert outputs(made, np.ones((2, 200, 200, 1), "float32")).shape == (2, 1, 1, 1)

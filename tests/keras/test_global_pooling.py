@@ -63,7 +63,7 @@ def test_a_mask_of_frames_covers_each_frame(kind):
     np.testing.assert_allclose(host(made(kind, 3)(x, mask=frames)), expected, 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("shape", [(3, 9, 7), (3, 7, 9, 4), (2, 7, 9)])
+@pytest.mark.parametrize("shape", [(3, 9, 7), (3, 7, 9, 3), (2, 7, 9)])
 def test_a_mask_of_another_shape_is_refused(shape):
     with pytest.raises(ValueError, match=r"Received: mask\.shape="):
         layers.GlobalMaxPooling2D()(tied((3, 7, 9, 4)), mask=np.ones(shape, bool))

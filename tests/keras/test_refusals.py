@@ -37,6 +37,8 @@ INVALID = {
     "pad_mode": ["zeros", None],
     "units": [*SIZES, None],
     "spatial_scale": [0, -1, math.nan, math.inf, "1", None],
+    "canonical_size": [0, -1, math.nan, "1", None],
+    "canonical_stride": [0, -1, math.inf, "1", None],
     "sampling_ratio": [-2, 1.5, True, "2", (2, 2)],
     "aligned": FLAGS,
     "per_channel": FLAGS,
@@ -143,7 +145,8 @@ def test_inputs_of_a_wrong_rank_or_type_are_refused_while_building_and_calling(c
             x = [x, keras.ops.cast(keras.ops.real(x), "int32"), x][: 3 - len(ARGUMENTS[case.name])]
         if "ROI" in case.name:
             shape, symbolic = (2, 2 * case.rank), keras.backend.is_keras_tensor(x)
-            x = [x, keras.Input(shape) if symbolic else np.zeros((1, *shape), "float32")]
+            levels = [x] * len(ARGUMENTS[case.name].get("strides", [1]))
+            x = [*levels, keras.Input(shape) if symbolic else np.zeros((1, *shape), "float32")]
         return case.layer()(x)
 
     wrong = (13,) * (5 if "Channel" in case.name else case.rank)

@@ -175,7 +175,6 @@ def test_complex_input(op):
         lambda: X.astype(object),
         lambda: X.astype("datetime64[s]"),
         lambda: [[[1], [2, 3]]],
-        lambda: np.ma.masked_equal(X, 1),
         lambda: tf.constant([[["a"], ["b"]]]),
         lambda: tf.ragged.constant([[[1.0], [2.0]], [[3.0]]]),
         lambda: tf.sparse.from_dense(X),

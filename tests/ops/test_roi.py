@@ -221,3 +221,21 @@ def test_bad_arguments_are_named(name, value):
     arguments = {"boxes": np.zeros((1, 3, 4)), "output_size": 2, name: value}
     with pytest.raises((TypeError, ValueError), match=f"`{name}` .*Received: {name}"):
         ops.roi_align(np.zeros((1, 4, 4, 1)), **arguments)
+
+
+@each_sampling
+@pytest.mark.parametrize(("batch", "count"), [(0, 2), (2, 0)])
+def test_a_graph_of_unknown_sizes_takes_no_samples_or_no_boxes(ratio, batch, count):
+    tf, x = TENSORFLOW.module, np.ones((batch, 4, 5, 3), "float32")
+
+    def both(x, boxes):
+        def pool(x):
+            options = {"output_size": 2, "sampling_ratio": ratio}
+            on_levels = ops.multiscale_roi_align([x, x], boxes, strides=(1, 2), **options)
+            return [ops.roi_align(x, boxes, **options) + on_levels]
+
+        return TENSORFLOW.pull(pool, x, None)
+
+    specs = tf.TensorSpec((None, None, None, 3)), tf.TensorSpec((None, None, 4))
+    (y,), dx = tf.function(both, specs, autograph=False)(x, np.ones((batch, count, 4), "float32"))
+    assert y.shape == (batch, count, 2, 2, 3) and np.array_equal(dx, x * 0)

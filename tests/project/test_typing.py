@@ -39,6 +39,12 @@ def assertions():
             continue
         for given, result in RESULTS.items():
             arguments = f"{given}, {FURTHER_ARGUMENTS.get(name, 2)}"
+            if name == "multiscale_roi_align":
+                level = "np.ones(1)" if given.startswith("[") else given
+                arguments = f"[{level}], tensor, 2, strides=[4]"
+                result = (
+                    "np.ndarray[tuple[int], np.dtype[np.float64]]" if level != given else result
+                )
             yield f"assert_type(ops.{name}({arguments}), {result})"
             if name in INDEXED:
                 call = f"ops.{name}({arguments}, return_indices=True)"

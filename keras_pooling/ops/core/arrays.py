@@ -138,9 +138,9 @@ class Arrays(Protocol):
         """Several poolings of `x`, side by side along their second axis."""
         if len(pools) == 1:
             return pools[0](x)
-        if self.context.runtime == "LiteRT" and self.dtype(x) == "float32":
-            # Its quantiser would clip `x` to the range of one result. A product keeps them apart.
-            scaled = [pool(x * 2.0**-k) * 2.0**k for k, pool in enumerate(pools, 1)]
+        if self.context.quantised and self.dtype(x) == "float32":
+            # The quantiser would clip `x` to the range of one result. A product keeps them apart.
+            scaled = [pool(x * (k / (k + 1))) * (1 + 1 / k) for k, pool in enumerate(pools, 1)]
             return self.concatenate(scaled, 1)
         return self.concatenate([pool(x) for pool in pools], 1)
 

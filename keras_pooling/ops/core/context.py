@@ -32,6 +32,8 @@ class Context(NamedTuple):
     """Whether TensorFlow may place new ops on a GPU or TPU."""
     runtime: Literal["ONNX", "LiteRT", None] = None
     """The runtime that the trace is known to be for. Only finite input matters there."""
+    quantised: bool = False
+    """Whether LiteRT's converter is known to turn the graph into integers."""
     exported: bool = False
     """Whether TensorFlow's graph is known to go to a file, which may be converted later."""
     open_sizes: bool = False

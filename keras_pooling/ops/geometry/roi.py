@@ -197,7 +197,8 @@ def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Arr
     total, low, end = xp.maximum(g * m, 1.0), box.position_of(xp, 0), box.position_of(xp, box.cells)
 
     def samples_before(edge: Array) -> Array:
-        return (start - edge) * -total / xp.maximum(size, 1 / _LARGEST) - 0.5
+        # The division comes last. XLA may compute this twice, and fuse only one copy's rounding.
+        return ((edge - start) * total - 0.5 * size) / xp.maximum(size, 1 / _LARGEST)
 
     # Gap `i` runs from cell `i - 1` to cell `i`. The axis's last one includes its end.
     gaps = box.position_of(xp, cells)

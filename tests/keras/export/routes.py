@@ -203,7 +203,7 @@ def jax_export(folder, model, batches):
 
     scope, specs = jax.export.SymbolicScope(), []
     for x in model.inputs:
-        names = [size or f"{x.name}_{dim}" for dim, size in enumerate(x.shape)]
+        names = ["batch", *(size or f"{x.name}_{dim}" for dim, size in enumerate(x.shape[1:]))]
         shape = jax.export.symbolic_shape(", ".join(map(str, names)), scope=scope)
         specs.append(jax.ShapeDtypeStruct(shape, "float32"))
     return jax.export.export(jax.jit(lambda inputs: model(inputs)))(specs).call

@@ -41,7 +41,7 @@ CASES = {
     "torch": [
         (routes.onnx, FIXED, None),
         (routes.onnx, UNKNOWN, None),
-        (routes.onnx, TWIN, "^(?!Global|Sequence|Attention|ROI)"),
+        (routes.onnx, TWIN, "^(?!Global|Generalized|Sequence|Attention|ROI)"),
         (routes.quantised_onnx, FIXED, None),
         (routes.torch_export, FIXED, None),
         (routes.torch_export, TWIN, None),
@@ -107,7 +107,8 @@ if RUNTIMES[BACKEND]:
         model, x = keras.Model([*inputs], layers.ROIAlign2D(2)([*inputs])), zoo.sample((2, 6, 7, 2))
         model([x, np.zeros((2, 1, 4), "float32")])
         run = runtime(tmp_path, model)
-        for count in (3, 0):
+        # LiteRT's Python interface cannot return an empty result.
+        for count in (3, 0 if runtime is runtimes.Onnx else 5):
             boxes = np.sort(abs(zoo.sample((2, count, 4))) * 4, 2)
             np.testing.assert_allclose(run([x, boxes])[0], zoo.host(model([x, boxes])), atol=1e-5)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.callers import RUNTIMES, Caller, caller
+from keras_pooling.ops.backends.callers import RUNTIMES, Caller, caller, quantises
 from keras_pooling.ops.backends.tensorflow import unstable
 from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.context import Context, Mode
@@ -59,6 +59,7 @@ def _in_graph(context: Context) -> Context:
         compiler="XLA" if context.obstacle or unstable.under_xla() else None,
         distributed=distributed,
         runtime=RUNTIMES.get(who),
+        quantised=who is Caller.LITERT_CONVERTER and quantises(),
         exported=who not in (Caller.KERAS_LOOP, Caller.OTHER),
         training=_training.get(),
         probe_program=_op_obstacle,

@@ -85,9 +85,12 @@ def _multiplied(
     transposed: bool, rows: Array, indices: Array, values: Array, shape: Array
 ) -> Array:
     """No gradient may pass through here, since none can be made for a CSR matrix."""
+    shape = shape + (
+        [0, 1] if transposed else [1, 0]
+    )  # a result with no row would crash the process
     matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
         indices=indices, values=values, dense_shape=shape
     )
     if transposed:
         matrix = tf.raw_ops.SparseMatrixTranspose(input=matrix, type=rows.dtype)
-    return tf.raw_ops.SparseMatrixMatMul(a=matrix, b=rows)
+    return tf.raw_ops.SparseMatrixMatMul(a=matrix, b=rows)[:-1]

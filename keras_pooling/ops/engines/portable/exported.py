@@ -87,13 +87,19 @@ def _by_op(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | Non
         return y
     axes = []
     for dim, (rule, axis) in enumerate(zip(rules, windows.axes), windows.first):
-        before, after = rule.padding_at_any_size
-        ends = (x[(slice(None),) * dim + (end,)] for end in (slice(1), slice(-1, None)))
-        parts = [next(ends)] * before + [x] + [next(ends)] * after
-        x = xp.concatenate(parts, dim) if before or after else x
-        valid = Sliding(rule.window_size, rule.stride)
-        axes.append(axis._replace(rule=valid, input_size=axis.input_size + (before + after)))
+        x, size = (
+            with_ends_repeated(xp, x, dim, rule),
+            axis.input_size + sum(rule.padding_at_any_size),
+        )
+        axes.append(axis._replace(rule=Sliding(rule.window_size, rule.stride), input_size=size))
     return xp.own_pooling(selects, x, windows._replace(axes=tuple(axes)))
+
+
+def with_ends_repeated(xp: Any, x: Array, dim: int, rule: Sliding) -> Array:
+    """Fills a rule's padding with copies of the end cells. `xp` may be `keras.ops` too."""
+    before, after = rule.padding_at_any_size
+    head, tail = (x[(slice(None),) * dim + (end,)] for end in (slice(1), slice(-1, None)))
+    return xp.concatenate([head] * before + [x] + [tail] * after, dim) if before or after else x
 
 
 def _on_grid(xp: Arrays, x: Array, windows: Windows, a: int, table: Table) -> Array | None:

@@ -27,7 +27,7 @@ _STEPS_AN_INPUT = 16
 
 
 class Source(NamedTuple):
-    """What the boxes sample, as `(batch, cells, channels)` for each level, and the boxes along each axis."""
+    """Each level as `(batch, cells, channels)`, and the boxes along each axis."""
 
     levels: Sequence[Array]
     boxes: Sequence[roi.Extent]
@@ -68,8 +68,7 @@ def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -
 def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """Pairs every bin and tap of `a` with every one of `b`. Both are (batch, boxes, bins, taps)."""
     (*boxes, bins, taps), (*_, more_bins, more_taps) = xp.shape(a), xp.shape(b)
-    a = xp.reshape(a, (*boxes, bins, 1, taps, 1))
-    b = xp.reshape(b, (*boxes, 1, more_bins, 1, more_taps))
+    a, b = xp.expand_dims(xp.expand_dims(a, 3), 5), xp.expand_dims(xp.expand_dims(b, 2), 4)
     return xp.reshape(combine(a, b), (*boxes, bins * more_bins, taps * more_taps))
 
 
@@ -125,7 +124,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
         )
         return xp.sum(xp.reshape(y, (batch, results, lanes, channels)), 2)
 
-    most = xp.max(xp.reshape(xp.concatenate([stops * 0 + 1, stops], 1), (-1,)), 0)
+    most = xp.maximum(xp.max(xp.reshape(stops, (-1,)), 0), 1)  # an empty batch has no maximum
     steps = (most - 1) // xp.asarray(1 + xp.positive(step_size - 1), index) + 1
     constants = source.boxes, source.offset, reaches, along, tiles, stops, last
     y = xp.linear_sum(step, steps, joined, constants)
