@@ -65,12 +65,13 @@ SUITES = {
         "ops": (OPS, {}),
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
         **on_each_backend("tests/keras"),
-        "kernels as they ship": (["tests/engines/test_numba.py"], {}),
+        "kernels as they ship": (["tests/engines/test_numba.py", "--sample=4"], {}),
         "project": (["tests/project", f"--ignore={NOTEBOOKS}"], {}),
     },
     # Each of these takes a minute or so, and has quicker relatives in the first suite.
     "slow": {
         "notebooks": ([NOTEBOOKS], {}),
+        "kernels as they ship": (["tests/engines/test_numba.py"], {}),
         "ops and project": (["tests/ops", "tests/project", "-m=slow"], {}),
         **on_each_backend("tests/keras", "-m=slow"),
     },

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+import pytest
 
 import keras_pooling
 from keras_pooling import layers, ops
@@ -15,6 +16,9 @@ from tests.frameworks import EAGER, JAX, JIT
 FRAMEWORK = next(adapter for adapter in EAGER if adapter.name == keras.backend.backend())
 QUICKEST = JIT if FRAMEWORK is JAX else FRAMEWORK
 """Eager JAX compiles each op for each shape, which takes longer than compiling the whole call."""
+
+slow_on_jax = pytest.mark.slow if FRAMEWORK is JAX else lambda test: test
+"""For a test of what no backend changes, which JAX spends a minute compiling."""
 
 LAYOUTS = ("channels_last", "channels_first")
 SIZES = {1: (13,), 2: (7, 9), 3: (5, 4, 6)}

@@ -10,7 +10,16 @@ import pytest
 
 from keras_pooling import from_keras, layers, ops, to_keras, use_engine
 from keras_pooling.layers.traversal import layers_within
-from tests.keras.catalogue import CASES, LAYOUTS, QUICKEST, every_layer, host, samples, tied
+from tests.keras.catalogue import (
+    CASES,
+    LAYOUTS,
+    QUICKEST,
+    every_layer,
+    host,
+    samples,
+    slow_on_jax,
+    tied,
+)
 from tests.keras.export import zoo
 
 X = tied((3, 12, 10, 2)) / 4
@@ -65,6 +74,7 @@ for layout in sys.argv[1:]:
 """
 
 
+@slow_on_jax
 def test_the_twin_loads_where_the_package_cannot_be_imported(tmp_path):
     layout = LAYOUTS[keras.backend.backend() == "torch"]
     twin, _, wanted = twinned(layout)

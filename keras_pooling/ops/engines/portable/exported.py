@@ -29,9 +29,9 @@ def run(
     """The result, or None if this is no export for a runtime, or not one that is written here."""
     selects, given = primitive is Primitive.MAX, xp.dtype(x)
     is_pooling = primitive is Primitive.SUM or (selects and given in dtypes.FLOATS)
-    if not (xp.context.runtime and is_pooling) or any(
-        type(n) is int and not n for n in xp.shape(x)
-    ):
+    if not (xp.context.runtime and is_pooling):
+        return None
+    if any(type(size) is int and size == 0 for size in xp.shape(x)):
         return None
     x = xp.cast(x, dtypes.summed(given))
     y = _pooled(xp, selects, -x if windows.smallest else x, windows, runtime_tables)
@@ -53,19 +53,13 @@ def _pooled(
     tables = tables_of(xp, windows, runtime_tables)
     for a in reversed(range(windows.rank)):
         dim, axis, table = windows.first + a, windows.axes[a], tables[a]
-        if (
-            selects
-            and isinstance(table.start, np.ndarray)
-            and axis.static
-            and table.start.ndim == 1
-        ):
-            y = _on_grid(xp, x, windows, a, table)
-        if selects:
-            x = xp.max(gathers.side_by_side(xp, x, dim, axis, table), dim + 1) if y is None else y
-        else:
+        if not selects:
             cells, real = gathers.unfold(xp, x, dim, axis, table)
             x = xp.sum(cells * xp.cast(real, xp.dtype(x)), dim + 1)
-        y = None
+        elif (y := _on_grid(xp, x, windows, a, table)) is not None:
+            x = y
+        else:
+            x = xp.max(gathers.side_by_side(xp, x, dim, axis, table), dim + 1)
     return x if selects else divided(xp, windows, x, tables)
 
 
@@ -104,6 +98,10 @@ def with_ends_repeated(xp: Any, x: Array, dim: int, rule: Sliding) -> Array:
 
 def _on_grid(xp: Arrays, x: Array, windows: Windows, a: int, table: Table) -> Array | None:
     """Gathers the known windows of one axis into regular ones, and pools those."""
+    if not (
+        windows.axes[a].static and isinstance(table.start, np.ndarray) and table.start.ndim == 1
+    ):
+        return None
     dim, grid = windows.first + a, grids.for_maxima(windows.axes[a], table)
     if not np.array_equal(grid.cells, np.arange(windows.axes[a].input_size)):
         x = xp.take(x, grid.cells, dim)

@@ -41,11 +41,9 @@ def by_rows(xp: Arrays, bins: roi.Bins, boxes: Array, cells: Size) -> Callable[.
         return _by_gathers
     is_small = type(cells) is int and cells <= _MOST_CELLS_A_BIN * math.prod(bins.output_size)
     is_symbolic = type(cells) is not int and not xp.dynamic_sizes
-    return (
-        None
-        if is_small or is_symbolic or 0 in boxes.shape or not xp.counts_by(boxes)
-        else _by_tiles
-    )
+    if is_small or is_symbolic or 0 in boxes.shape:
+        return None
+    return _by_tiles if xp.counts_by(boxes) else None
 
 
 def _by_gathers(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
@@ -73,7 +71,11 @@ def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Ar
 
 
 def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
-    """Numbers the tiles of all of a sample's bins, and takes a fixed number in each step."""
+    """Numbers the tiles of all of a sample's bins, and takes a fixed number in each step.
+
+    A result is one bin of one box. `along` counts its tiles on each axis, and `stops` has the
+    number that follows its last tile's.
+    """
     joined = xp.concatenate(source.levels, 1) if len(source.levels) > 1 else source.levels[0]
     (batch, cells, channels), rank = xp.shape(joined), len(bins.output_size)
     count, width = xp.shape(source.boxes[0].start)[1], _TILE_SIZES[rank]
@@ -98,6 +100,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
         owner = result // math.prod(bins.output_size)
 
         def taken(field: Any, at: Array = owner) -> Any:
+            """A table's entry for each tile of this step, by default that of the tile's box."""
             if field is None or not len(field.shape):
                 return field
             flat = xp.reshape(field, (batch, math.prod(xp.shape(field)[1:])))
@@ -109,19 +112,16 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
         for a, m in reversed(list(enumerate(bins.output_size))):
             place, rest = rest % m, rest // m
             first, many = (taken(each, owner * m + place) for each in (reaches[a][0], along[a]))
-            run, tile = (
-                first + tile % many * width + xp.cast(xp.arange(width + 2), index),
-                tile // many,
-            )
+            run = first + tile % many * width + xp.cast(xp.arange(width + 2), index)
+            tile = tile // many
             place = xp.cast(place, xp.dtype(rows))[:, :, None, None]
             weights = roi.weights_of(xp, boxes[a], m, bins.sampling_ratio, place, run)
             weights = xp.where((found <= last)[:, :, None, None], weights, 0.0)
             positions = boxes[a].position_of(xp, run[:, :, :, :width])
             taps.insert(0, roi.without_zeros(xp, boxes[a], positions, weights))
         y = _weighted(xp, Source([rows], boxes, taken(offset)), taps)
-        y = xp.added_rows(
-            y, result * xp.asarray(lanes, index) + slots % xp.asarray(lanes, index), step_size
-        )
+        lane = slots % xp.asarray(lanes, index)
+        y = xp.added_rows(y, result * xp.asarray(lanes, index) + lane, step_size)
         return xp.sum(xp.reshape(y, (batch, results, lanes, channels)), 2)
 
     most = xp.maximum(xp.max(xp.reshape(stops, (-1,)), 0), 1)  # an empty batch has no maximum
