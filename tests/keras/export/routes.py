@@ -192,8 +192,17 @@ def openvino(folder, model, batches):
 def torch_export(folder, model, batches):
     import torch
 
-    shapes = [([{0: torch.export.Dim.DYNAMIC}] * len(model.inputs),)]  # as `*args` holds them
-    model.export(folder / "model.pt2", format="torch", verbose=False, dynamic_shapes=shapes)
+    open_sizes = [
+        {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(x.shape) if size is None}
+        for x in model.inputs
+    ]
+    model.export(
+        folder / "model.pt2",
+        format="torch",
+        verbose=False,
+        input_signature=[[keras.InputSpec(shape=x.shape, dtype="float32") for x in batches[0]]],
+        dynamic_shapes=[(open_sizes,)],  # as `*args` holds them
+    )
     loaded = torch.export.load(folder / "model.pt2").module()
     return lambda inputs: loaded([*map(torch.tensor, inputs)])
 
