@@ -35,7 +35,8 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
-        return _transposed(dy, *ctx.saved_tensors, ctx.count), None, None, None, None
+        sources, targets, weights = ctx.saved_tensors
+        return _transposed(dy, sources, targets, weights, ctx.count), None, None, None, None
 
 
 def _transposed(
