@@ -336,7 +336,7 @@ def _check_that_one_cell_takes_it(case, adapter, windows):
     options = {
         k: v for k, v in case.options.items() if k not in ("propagate_nans", "return_indices")
     }
-    mean = Case(re.sub("max|min", "average", case.op), np.zeros(dx.shape), options).expected()
+    mean = type(case)(re.sub("max|min", "average", case.op), np.zeros(dx.shape), options).expected()
     inside = mean.gradient(dy) > 0
     assert dx[inside].sum() == dy.sum() and not dx[~inside].any(), f"{adapter}, {case}: gradient"
     assert (dx >= 0).all() and (dx % 1 == 0).all(), f"{adapter}, {case}: shared gradient"

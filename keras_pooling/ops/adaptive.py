@@ -112,7 +112,7 @@ def follows(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> 
         return False
     if rank > 1:
         raise refusal("follow_mask", "is for 1-D pooling alone", follow_mask)
-    most = adaptive.MOST_FOLLOWING
+    most = adaptive.MOST_IN_INT32
     if not all(length and length <= most for length in output_sizes):
         rule = f"needs a fixed number of windows up to {most}, not {tuple(output_sizes)}"
         raise refusal("follow_mask", rule, follow_mask)

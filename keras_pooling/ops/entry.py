@@ -166,7 +166,7 @@ class Input(NamedTuple):
         )
         if indexed:
             return tuple(self.run(Primitive.ARGMAX, windows, (self.x,), runtime_tables))
-        return self._reduced(Primitive.MAX, windows, runtime_tables)
+        return self.reduced(Primitive.MAX, windows, runtime_tables)
 
     def average(
         self,
@@ -177,9 +177,10 @@ class Input(NamedTuple):
         divisor: int | None = None,
     ) -> Array:
         windows = Windows(self.first, axes, divisor=divisor, draw=draw)
-        return self._reduced(Primitive.SUM, windows, runtime_tables)
+        return self.reduced(Primitive.SUM, windows, runtime_tables)
 
-    def _reduced(self, primitive: Primitive, windows: Windows, tables: Sequence[Array]) -> Array:
+    def reduced(self, primitive: Primitive, windows: Windows, tables: Sequence[Array]) -> Array:
+        """Runs a primitive that gives one value for each window."""
         x, work = self.x, routing.Work(self.xp.dtype(self.x), primitive, windows)
         for part in routing.passes(self.xp.context, work, self.channels):
             x = self.run(primitive, part, (x,), tables)[0]

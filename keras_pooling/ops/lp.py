@@ -77,7 +77,7 @@ def lp_pool(
     windows = Windows(source.first, source.sliding_axes(rules, padding))
 
     def run(primitive: Primitive, x: Array, windows: Windows) -> Array:
-        return source.run(primitive, windows, (x,))[0]
+        return source._replace(x=x).reduced(primitive, windows, ())
 
     with np.errstate(all="ignore"):
         if p == 2 and xp.dtype(x) == "float32":

@@ -9,7 +9,7 @@ from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
-from keras_pooling.ops.engines.portable import sampling
+from keras_pooling.ops.engines.portable import onnx_nodes, sampling
 from keras_pooling.ops.geometry import roi
 
 _LONGEST_ROUNDED = 2**16
@@ -135,6 +135,7 @@ def _read_levels(levels: Any, data_format: Any, count: int) -> list[entry.Input]
 
 def _check_cells(name: str, sources: Sequence[entry.Input]) -> None:
     cells = sum(math.prod(source.sizes) for source in sources)
+    sources[0].xp.check_exportable(sources[0].x, is_fixed=type(cells) is int)
     if type(cells) is int and cells >= AXIS_LIMIT:
         raise refusal(name, "must have fewer than 2**31 cells a sample", sources[0].shape)
 
@@ -184,6 +185,8 @@ def _rows(xp: Arrays, x: Array) -> Array:
 
 
 def _on_one_map(xp: Arrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
+    if onnx_nodes.has_roi_align(xp, bins, x):
+        return onnx_nodes.roi_align(xp, bins, x, parts[0])
     sizes = xp.shape(x)[1:-1]
     boxes = roi.extents(xp, bins, parts, sizes)
     if form := sampling.by_rows(xp, bins, parts[0], math.prod(sizes)):

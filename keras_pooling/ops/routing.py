@@ -15,6 +15,7 @@ runs for `p=2`. `core/context.py` explains each fact that the rules read.
 import contextlib
 import contextvars
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -39,6 +40,7 @@ _WIDEST_UNFUSED = 16
 _WIDEST_BEHIND_CONVOLUTION = 8
 _WIDE, _WIDE_ON_FEW_CHANNELS, _FEW_CHANNELS = 48, 20, 8
 """A window of this many strides is faster an axis at a time. The figures are measured."""
+_MOST_NORMS_A_CELL = 32
 
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
@@ -188,9 +190,17 @@ def passes(context: Context, work: Work, channels: Size) -> list[Windows]:
     """The work's windows, or one axis of them at a time, the last first, where that is faster.
 
     The CPU kernels take all axes in one tile, which outgrows the cache if the windows are wide.
+    A norm is the norm of its rows' norms, and its gradient visits every window over a cell.
     """
     windows: Any = work.windows
-    if windows.rank == 1 or not any(_is_wide(axis, channels) for axis in windows.axes):
+    if windows.rank == 1:
+        return [windows]
+    if work.primitive is Primitive.NORM:
+        overlaps = (-(-axis.rule.window_size // axis.rule.stride) for axis in windows.axes)
+        is_wide = math.prod(overlaps) > _MOST_NORMS_A_CELL
+    else:
+        is_wide = any(_is_wide(axis, channels) for axis in windows.axes)
+    if not is_wide:
         return [windows]
     rounds_twice = work.primitive is Primitive.SUM and work.dtype in dtypes.HALVES
     if rounds_twice or context.device != "cpu" or context.mode is Mode.EXPORTABLE:

@@ -232,9 +232,17 @@ def test_jax_exports_poolings_in_a_row_at_unknown_sizes():
 
 def test_jax_refuses_to_export_what_needs_fixed_sizes():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, height, 6, 4"), "float32")
-    for op in "fractional_max_pool", "adaptive_average_pool":
+    for op in "fractional_max_pool", "fractional_average_pool":
         with pytest.raises(ValueError, match="needs fixed spatial sizes"):
             jax.export.export(jax.jit(case_of(op).__call__))(x)
+
+
+def test_jax_exports_adaptive_windows_whose_edges_overflow_int32():
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, steps, 1"), "float32")
+    program = jax.export.export(jax.jit(lambda x: ops.adaptive_max_pool(x, 30_001)))(spec)
+    for steps in (7, 100_003):
+        x = np.random.default_rng(0).random((1, steps, 1), "float32")
+        agree("values", np.asarray(program.call(x)), ops.adaptive_max_pool(x, 30_001))
 
 
 @pytest.mark.parametrize("make", ["key", "PRNGKey"])

@@ -6,7 +6,7 @@ A wrong answer may cost speed, or make an export refuse. It never changes a resu
 import enum
 import sys
 import traceback
-from typing import Literal
+from typing import Any, Literal
 
 _STEPS = ("train_step", "test_step", "predict_step")
 _LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -59,12 +59,12 @@ def caller() -> Caller:
     return Caller.SAVED_MODEL if saves else Caller.OTHER
 
 
-def opens_sizes() -> bool:
-    """Whether torch's exporter to ONNX has been told to leave more than the batch size open."""
+def torch_onnx_argument(name: str) -> Any:
+    """An argument of the `torch.onnx.export` that is tracing, or None."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.onnx", "export"):
-            return any(any(axes) for axes in (frame.f_locals.get("dynamic_axes") or {}).values())
-    return False
+            return frame.f_locals.get(name)
+    return None
 
 
 def quantises() -> bool:

@@ -25,6 +25,11 @@ def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError
     return kind(f"`{name}` {rule}. Received: {name}={shown}")
 
 
+def needs_fixed_sizes(shape: Any) -> Exception:
+    rule = "needs fixed spatial sizes for this export from JAX"
+    return refusal("inputs", f"{rule}. Fix them in the `Input`, or export from TensorFlow", shape)
+
+
 @contextlib.contextmanager
 def renamed(**names: str) -> Iterator[None]:
     """Makes the ops' refusals call arguments what the caller called them."""

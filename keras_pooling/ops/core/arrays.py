@@ -80,6 +80,9 @@ class Arrays(Protocol):
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
         """Returns `size`, having checked that it is at least 1."""
 
+    def check_exportable(self, x: Array, is_fixed: bool) -> None:
+        """Refuses to work out positions at unknown sizes, if the exporter cannot."""
+
     def at_most(self, a: Size, b: Size) -> Any:
         """`a <= b`. For symbolic sizes torch decides now, and compiles again if that changes."""
 
@@ -91,7 +94,7 @@ class Arrays(Protocol):
         return a - self.positive(a - b)
 
     def fixed(self, size: Size) -> Size:
-        """Turns a dynamic size into an int, if this kind of trace cannot keep windows dynamic."""
+        """Turns a dynamic size into an int, if this trace cannot keep fractional windows open."""
 
     def dynamic_size(self, value: Any) -> Size | None:
         """Returns `value` if it is a dynamic size, and None if not."""
@@ -224,6 +227,9 @@ class Arrays(Protocol):
     def own_pooling(self, selects: bool, x: Array, windows: "Windows") -> Array | None:
         """The runtime's own maximum or average of undilated regular windows, if it has them."""
         return None
+
+    def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
+        """The result of one ONNX node, in the first input's type, if the context allows one."""
 
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
         """`(i * step + offset) // divisor` for each `i` below `count`, with no overflow."""

@@ -38,6 +38,8 @@ class Context(NamedTuple):
     """Whether TensorFlow's graph is known to go to a file, which may be converted later."""
     open_sizes: bool = False
     """Whether a TorchScript trace has to serve other sizes than the batch's."""
+    has_roi_align: bool = False
+    """Whether the exporter lets us name ONNX's `RoiAlign`, in a version that ONNX Runtime has."""
     training: bool = False
     """Whether a layer makes the call with `training=True`. Only TensorFlow records this."""
     wants_gradient: bool = False

@@ -22,7 +22,6 @@ def axis(xp: Arrays, size: Size, output_size: int | None) -> Axis:
     """The axis of `output_size` windows. Given None, each cell is a window."""
     if output_size is None:
         return sliding.axes(xp, (Sliding(1, 1),), (size,))[0]
-    size = xp.fixed(size)
     if type(size) is int:
         quotient, rest = divmod(size, output_size)
         window_size = min(size, quotient + 2) if rest else quotient
@@ -31,8 +30,8 @@ def axis(xp: Arrays, size: Size, output_size: int | None) -> Axis:
     return Axis(Adaptive(), size, output_size, None)
 
 
-MOST_FOLLOWING = 2**15
-"""The most windows over a stretch, so that its table can be worked out in int32."""
+MOST_IN_INT32 = 2**15
+"""The most windows whose table can be worked out in int32, as over a stretch or by JAX."""
 
 
 def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:

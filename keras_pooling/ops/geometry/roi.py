@@ -108,6 +108,13 @@ def _ceil(xp: Arrays, x: Array) -> Array:
     return -xp.module.floor(-x)
 
 
+def in_cells(xp: Arrays, boxes: Array, scales: np.ndarray) -> Array:
+    """The boxes times a scale for each coordinate. One that is not finite is moved out of range."""
+    marks = xp.expand_dims(xp.sum(boxes - boxes, 2), 2)
+    scaled = _clip(xp, boxes * xp.asarray(scales, xp.dtype(boxes)), -_LARGEST, _LARGEST)
+    return xp.where(xp.isnan(marks), _OUT_OF_RANGE, scaled)
+
+
 def extents(
     xp: Arrays, bins: Bins, parts: Sequence[Array], sizes: Sequence[Size], own_scale: Any = None
 ) -> list[Extent]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Windows
-from keras_pooling.ops.geometry.adaptive import Adaptive
+from keras_pooling.ops.geometry.adaptive import MOST_IN_INT32, Adaptive
 from keras_pooling.ops.geometry.blur import MirroredPairs
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.unpooling import Unpooling
@@ -110,7 +110,11 @@ def fits_any_size(windows: Windows) -> bool:
 
 def have_formulas(windows: Windows) -> bool:
     """Whether the widest window and every start are formulas of the input's size."""
-    return all(isinstance(a.rule, Sliding | Unpooling | MirroredPairs) for a in windows.axes)
+    return all(
+        isinstance(axis.rule, Sliding | Unpooling | MirroredPairs)
+        or (isinstance(axis.rule, Adaptive) and axis.output_size <= MOST_IN_INT32)
+        for axis in windows.axes
+    )
 
 
 def are_disjoint(windows: Windows, widest: int) -> bool:

@@ -11,7 +11,10 @@ from tests.keras.export.routes import FIXED, TWIN, UNKNOWN
 BACKEND = keras.backend.backend()
 NO_TWIN = "Masked(?!GlobalAverage)"
 WINDOWS_IN_3D = r"^(?!Global|Lp|Generalized|MaxUn).*3D"
-IRREGULAR = "Fractional|Adaptive|Pyramid|GlobalM|Sequence|MaskedAttention"
+WORKED_OUT = (
+    "Fractional|Adaptive|Pyramid|Lp|Unpooling|ROI|^M..Pooling[12]|^AveragePooling[23]|^BlurPooling1"
+)
+"""The cases whose cells have to be worked out, because ONNX has no op for their windows."""
 # A route, a form, and the layers that the manual says it does not take. A form that is missing
 # here is one that the manual rules out as a whole.
 CASES = {
@@ -30,12 +33,13 @@ CASES = {
     ],
     "jax": [
         *(
-            (route, form, IRREGULAR if form == UNKNOWN else None)
+            (route, form, "Fractional" if form == UNKNOWN else None)
             for route in (routes.saved_model, routes.jax_export)
             for form in routes.FORMS
         ),
         (routes.openvino, TWIN, None),
-        (routes.onnx, FIXED, "Unpooling"),
+        (routes.onnx, FIXED, None),
+        (routes.onnx, UNKNOWN, WORKED_OUT),
         (routes.onnx, TWIN, "^(?!Global).*(M..Pooling|Pyramid)|Lp|Generalized"),
     ],
     "torch": [
@@ -44,6 +48,7 @@ CASES = {
         (routes.onnx, TWIN, "^(?!Global|Generalized|Sequence|Attention|ROI)"),
         (routes.quantised_onnx, FIXED, None),
         (routes.torch_export, FIXED, None),
+        (routes.torch_export, UNKNOWN, "Fractional"),
         (routes.torch_export, TWIN, None),
     ],
 }
@@ -74,6 +79,33 @@ def exported(runtime, folder, shape, *stack):
 
 
 RUNTIMES = {"tensorflow": [runtimes.Onnx, runtimes.LiteRT], "torch": [runtimes.Onnx], "jax": []}
+
+if BACKEND == "jax":
+
+    @pytest.mark.parametrize(
+        "name", ["DefaultFractionalMaxPooling2D", "MaxUnpooling1D", "LpPooling1D", "ROIAlign2D"]
+    )
+    def test_a_refusal_of_unknown_sizes_names_the_layer_and_the_remedy(name, tmp_path):
+        with pytest.raises(ValueError, match=r"(?s)D\.call.*Fix them in the `Input`"):
+            routes.faults(routes.onnx, UNKNOWN, routes.cases_but(f"^(?!{name})"), tmp_path)
+        assert not [*tmp_path.iterdir()]
+
+
+if BACKEND == "torch":
+
+    @pytest.mark.parametrize(("aligned", "opset"), [(True, None), (False, 16), (True, 15)])
+    def test_roi_align_is_one_op_that_takes_any_box(aligned, opset, tmp_path):
+        inputs = keras.Input((6, 7, 2), name="a"), keras.Input((6, 4), name="b")
+        layer = layers.ROIAlign2D((2, 3), spatial_scale=(0.5, 2), aligned=aligned)
+        model, x = keras.Model([*inputs], layer([*inputs])), zoo.sample((1, 6, 7, 2))
+        usual, reversed_, outside = [1, 0.3, 9, 3], [9, 3, 1, 0.3], [-7, -2, 30, 5]
+        empty, huge, padding = [4, 1, 4, 1], [-3e38, 0, 3e38, 3e38], [0, np.nan, 4, np.inf]
+        boxes = np.float32([[usual, reversed_, outside, empty, huge, padding]])
+        wanted = zoo.host(model([x, boxes]))
+        run = runtimes.Onnx(tmp_path, model, opset_version=opset)
+        assert run.ops.count("RoiAlign") == (opset != 15)
+        np.testing.assert_allclose(run([x, boxes])[0], wanted, atol=1e-5)
+
 
 if RUNTIMES[BACKEND]:
 

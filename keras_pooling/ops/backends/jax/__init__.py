@@ -13,6 +13,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.portable import exported
 
 
 def adopt(x: Any) -> Array:
@@ -35,12 +36,16 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
+    x = operands[0]
+    if (y := exported.run(xp, primitive, windows, x, runtime_tables)) is not None:
+        return [y]
+    xp.check_exportable(x, windows.static)
     pool: Any = functools.partial(_run, xp, route, primitive, windows)
-    if not xp.context.obstacle and (spec := unstable.explicit_sharding(operands[0])):
+    if not xp.context.obstacle and (spec := unstable.explicit_sharding(x)):
         kept = [
             None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)
         ]
-        pool = unstable.sharded_automatically(pool, operands[0], kept)
+        pool = unstable.sharded_automatically(pool, x, kept)
     return pool(*operands, *runtime_tables)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras_pooling.ops import engines, routing
 from keras_pooling.ops.backends.jax import context, fused, producers, stock, unstable
 from keras_pooling.ops.backends.jax.namespace import JaxArrays
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import needs_fixed_sizes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
@@ -29,7 +29,7 @@ def lowered(
     """Returns the function that stands for our primitive in a program."""
     x = program.operands[0]
     if not windows.static:
-        raise refusal("inputs", "needs fixed spatial sizes for this pooling on JAX", x.shape)
+        raise needs_fixed_sizes(x.shape)
     work = routing.Work(x.dtype.name, kind, windows)
     xp = JaxArrays(jax.numpy, context.of_program(program))
     engine = routing.decide(xp.context, work, requested).engine

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from keras_pooling.ops.backends.jax import loops
-from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.portable import onnx_nodes
 from keras_pooling.ops.geometry.tables import along
 
 _LONGEST_SUM = 1024
@@ -52,6 +54,10 @@ class JaxArrays(NumPyLike):
             return jax.core.max_dim(size, 0)
         return super().require_size(size, error)
 
+    def check_exportable(self, x: Array, is_fixed: bool) -> None:
+        if self.context.for_onnx and not is_fixed:
+            raise arguments.needs_fixed_sizes(x.shape)
+
     def key_words(self, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             x = jax.random.key_data(x)[..., -2:]
@@ -68,7 +74,12 @@ class JaxArrays(NumPyLike):
         return jnp.asarray(x, dtype and _available(dtype))
 
     def arange(self, stop: Size) -> Array:
+        if self.context.for_onnx and type(stop) is not int:  # jax2onnx would forget the size
+            return jax.lax.iota(jnp.int32, stop)
         return jnp.arange(stop)
+
+    def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
+        return x.reshape(tuple(shape))  # jax2onnx's stand-in for the function cannot join open axes
 
     def constant(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
@@ -127,11 +138,29 @@ class JaxArrays(NumPyLike):
         if 0 in x.shape:  # older versions cannot differentiate an empty scatter
             return jnp.zeros((x.shape[0], size, x.shape[2]), x.dtype)
 
+        if self.context.for_onnx:
+            zeros = jnp.zeros((x.shape[0], size, x.shape[2]), x.dtype)
+            return self.onnx_node(
+                "ScatterElements", (zeros, cells, x), zeros.shape, axis=1, reduction="add"
+            )
+
         # Mapped axes become the scatter's batch dimensions, which XLA can shard.
         def line(values: Array, cells: Array) -> Array:
             return jnp.zeros(size, x.dtype).at[cells].add(values)
 
         return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
+
+    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
+        return onnx_nodes.pooling(self, selects, x, windows)
+
+    def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
+        from keras_pooling.ops.backends.jax import onnx_ops
+
+        return onnx_ops.NODE.bind(*inputs, op=name, shape=(*shape,), fields=(*attributes.items(),))
+
+    def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
+        i = self.arange(count)  # `i * step` may not fit in int32
+        return i * (step // divisor) + (i * (step % divisor) + offset) // divisor
 
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         in_one_pass, count = super().weighted_rows, cells.shape[1]

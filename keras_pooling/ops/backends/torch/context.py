@@ -15,6 +15,8 @@ from keras_pooling.ops.core.context import Context, Mode
 
 _under_dynamo = contextvars.ContextVar("under_dynamo", default=False)
 _NO_TENSOR = torch.empty(0, device="cpu")
+_ROI_OPSETS = (None, *range(16, 22))
+"""Before these, `RoiAlign` cannot align. ONNX Runtime lacks the version that follows them."""
 
 
 @contextlib.contextmanager
@@ -46,11 +48,14 @@ def of_call(x: torch.Tensor | None) -> Context:
     stays = compiler == "torch.compile" and _under_dynamo.get() and unstable.is_plain_tensor(x)
     stays = stays and not transformed
     for_onnx = not stays and torch.onnx.is_in_onnx_export()
+    scripted = for_onnx and compiler == "torch.jit"
+    open_axes = (scripted and callers.torch_onnx_argument("dynamic_axes")) or {}
     return _eager(*facts, holds_values, obstacle)._replace(
         mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
         compiler=compiler,
         runtime="ONNX" if for_onnx else None if stays else callers.RUNTIMES.get(callers.caller()),
-        open_sizes=for_onnx and compiler == "torch.jit" and callers.opens_sizes(),
+        open_sizes=any(any(axes) for axes in open_axes.values()),
+        has_roi_align=scripted and callers.torch_onnx_argument("opset_version") in _ROI_OPSETS,
     )
 
 

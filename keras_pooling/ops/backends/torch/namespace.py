@@ -13,6 +13,7 @@ from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.portable import onnx_nodes
 
 _SIGN = -(2**63)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -248,7 +249,10 @@ class TorchArrays(NumPyLike):
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
 
     def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
-        return onnx_ops.pooling(selects, x, windows)
+        return onnx_nodes.pooling(self, selects, x, windows)
+
+    def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
+        return onnx_ops.Node.apply(name, (*attributes.items(),), [*map(int, shape)], *inputs)
 
     def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
         if (

@@ -48,7 +48,7 @@ def _pooled(
     windows, runtime_tables = grids.regularised(windows, runtime_tables)
     if (y := _by_op(xp, selects, x, windows)) is not None:
         return y
-    if any(map(_overlaps_much, windows.axes)):
+    if any(map(_overlaps_much, windows.axes)) or not (windows.static or xp.dynamic_sizes):
         return None
     tables = tables_of(xp, windows, runtime_tables)
     for a in reversed(range(windows.rank)):

@@ -31,6 +31,7 @@ def norms(
     xp: Arrays, x: Array, windows: Windows, p: float, maxima: Callable[[Array, Windows], Array]
 ) -> Array:
     """Takes norms axis by axis. Powers are summed in units of each window's largest magnitude."""
+    xp.check_exportable(x, windows.static)
     scale, unit, total = abs(xp.constant(x)), x, None
     for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
         axis, dim, old_scale = windows.axes[a], windows.first + a, scale
