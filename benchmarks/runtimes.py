@@ -1,8 +1,9 @@
-"""Times a small CNN in ONNX Runtime: with our layers, as their twin, and with Keras's layers."""
+"""Times a small CNN in ONNX Runtime and LiteRT: with our layers, as their twin, and with Keras's."""
 
 import functools
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +18,19 @@ _SHAPE = (32, 32, 3)
 
 class Job(NamedTuple):
     label: str
-    fractional: bool
+    runtime: str
     batch: int
 
     @property
     def name(self):
-        return f"{self.label} {'x'.join(map(str, _SHAPE))}, batch {self.batch}"
+        return f"{self.label} pooling in {self.runtime}, batch {self.batch}"
 
 
-JOBS = (
-    *(Job("max pooling", False, batch) for batch in (1, 32)),
-    *(Job("fractional max pooling", True, batch) for batch in (1, 32)),
+JOBS = tuple(
+    Job(label, runtime, batch)
+    for runtime in ("ONNX Runtime", "LiteRT")
+    for label in ("max", "average", "fractional max")
+    for batch in (1, 32)
 )
 
 
@@ -54,6 +57,18 @@ def _session(model, x):
     return functools.partial(session.run, None, {session.get_inputs()[0].name: x})
 
 
+def _interpreter(model, x):
+    from ai_edge_litert.interpreter import Interpreter
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.tflite")
+        model.export(path, format="litert", verbose=False)
+        # With more threads, each interpreter's would spin through the next one's turn.
+        runner = Interpreter(model_content=path.read_bytes(), num_threads=1).get_signature_runner()
+    feed = dict.fromkeys(runner.get_input_details(), x)
+    return lambda: [*runner(**feed).values()]
+
+
 def _runs(job):
     """A run for each contestant. Each export predicts what its model does."""
     import keras
@@ -61,30 +76,29 @@ def _runs(job):
     from keras_pooling import from_keras, layers, to_keras
 
     keras.utils.set_random_seed(0)
-    if job.fractional:
+    if job.label == "fractional max":
         ours = _network([layers.FractionalMaxPooling2D(1.5) for _ in range(2)])
         # Keras has no such layer. Cropped, its 2x2 windows give the same sizes: 32 to 21 to 14.
         crops = [keras.layers.Cropping2D(cut) for cut in (5, 3)]
         theirs = _network([keras.Sequential([c, keras.layers.MaxPooling2D(2, 1)]) for c in crops])
         theirs.set_weights(ours.get_weights())
     else:
-        theirs = _network([keras.layers.MaxPooling2D() for _ in range(2)])
+        kind = keras.layers.MaxPooling2D if job.label == "max" else keras.layers.AveragePooling2D
+        theirs = _network([kind(2) for _ in range(2)])
         ours = from_keras(theirs)
     x, runs = np.random.default_rng(0).random((job.batch, *_SHAPE), "float32"), {}
     for name, model in {OURS: ours, TWIN: to_keras(ours), KERAS: theirs}.items():
         expected = model(x).numpy()
-        runs[name] = _session(model, x)
+        runs[name] = (_interpreter if job.runtime == "LiteRT" else _session)(model, x)
         np.testing.assert_allclose(runs[name]()[0], expected, 0, 1e-4 * abs(expected).max())
     return runs
 
 
 def run(jobs, given):
-    import onnxruntime
-
     table = Table([KERAS], (OURS, TWIN))
     for job in jobs:
         table.add(Result(job.name, "predict", timing.interleave(_runs(job), given.rounds)))
-    runtime = f"onnxruntime {onnxruntime.__version__}"
+    runtime = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "ai-edge-litert"))
     conditions = machine.conditions(runtime=runtime, allocator=given.allocator)
     table.write(given.out / f"runtimes-{given.allocator}.csv", conditions)
 

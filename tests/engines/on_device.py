@@ -126,14 +126,21 @@ def test_cupy():
 
 
 def test_torch(on_torch):
-    for case in CASES:
+    for case, has_op in (EVERY_OP[1], True), (EVERY_OP[2], False):
         check(case, on_torch)
+        assert bool(state.launches) != has_op
+    with use_engine("cuda"):
+        for case in CASES:
+            check(case, on_torch)
     assert places() == {(1, STREAM)}
 
 
-def test_jax(on_jax):
-    for case in CASES:
-        check(case, on_jax)
+def test_jax_only_on_request(on_jax):
+    check(EVERY_OP[2], on_jax)
+    assert not state.launches
+    with use_engine("cuda"):
+        for case in CASES:
+            check(case, on_jax)
     assert places() == {(0, STREAM)}
 
 
@@ -142,7 +149,8 @@ def test_a_jax_program_is_tried_on_the_gpus_that_jax_has(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
     program = jax_backend.unstable.Program("cuda", False, False, [X], [])
     cuda.trial.cache_clear()
-    route = routing.decide(jax_backend.context.of_program(program), routing.Work("float32"))
+    context = jax_backend.context.of_program(program)
+    route = routing.decide(context, routing.Work("float32"), "cuda")
     assert (route.engine, places()) == ("cuda", {(1, 0)})
 
 
@@ -200,7 +208,7 @@ def test_a_fractional_step_is_four_launches_with_no_upload_or_wait(on_torch, kin
 
 def test_the_channels_last_format_is_pooled_in_place(on_torch):
     x = torch.tensor(X).permute(0, 3, 1, 2)
-    with mock.patch.object(cuda, "run", side_effect=cuda.run) as spy:
+    with mock.patch.object(cuda, "run", side_effect=cuda.run) as spy, use_engine("cuda"):
         y = ops.max_pool(x, 2, data_format="channels_first")
     assert spy.call_args.args[2][0].pointer == x.data_ptr()
     np.testing.assert_array_equal(y.permute(0, 2, 3, 1), ops.max_pool(X, 2))
@@ -252,7 +260,7 @@ def test_a_failed_trial_costs_one_warning_and_the_kernels(
     monkeypatch.setattr(driver, name, fault)
     cuda.trial.cache_clear()
     with pytest.warns(UserWarning, match=rf"keras-pooling\[cuda13\].*{cause}") as caught:
-        check(EVERY_OP[0], on_torch)
+        check(EVERY_OP[2], on_torch)
     assert len(caught) == 1
     assert explain(torch.tensor(X)).startswith("portable: ")
     with use_engine("cuda"), pytest.raises(RuntimeError, match=cause):

@@ -82,6 +82,7 @@ class Arrays(Protocol):
 
     def check_exportable(self, x: Array, is_fixed: bool) -> None:
         """Refuses to work out positions at unknown sizes, if the exporter cannot."""
+        return None
 
     def at_most(self, a: Size, b: Size) -> Any:
         """`a <= b`. For symbolic sizes torch decides now, and compiles again if that changes."""
@@ -230,6 +231,7 @@ class Arrays(Protocol):
 
     def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
         """The result of one ONNX node, in the first input's type, if the context allows one."""
+        raise NotImplementedError
 
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
         """`(i * step + offset) // divisor` for each `i` below `count`, with no overflow."""
