@@ -1,4 +1,4 @@
-"""Times a small CNN in ONNX Runtime and LiteRT: with our layers, as their twin, and with Keras's."""
+"""Times a small CNN in ONNX Runtime and LiteRT: with our layers, their twins and Keras's."""
 
 import functools
 import sys
