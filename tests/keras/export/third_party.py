@@ -37,7 +37,7 @@ def core_ml(folder, model, batches):
     [
         (litert_from_torch, routes.FIXED, "Unpooling|^AveragePooling3D"),
         (litert_from_torch, routes.TWIN, "^(?!Global)"),
-        (core_ml, routes.FIXED, "Lp|Generalized|Unpooling|ROI|(Fractional|Adaptive)Average"),
+        (core_ml, routes.FIXED, "Unpooling|ROI"),
         (
             core_ml,
             routes.TWIN,
