@@ -37,7 +37,7 @@ def core_ml(folder, model, batches):
     [
         (litert_from_torch, routes.FIXED, "Unpooling|^AveragePooling3D"),
         (litert_from_torch, routes.TWIN, "^(?!Global)"),
-        (core_ml, routes.FIXED, "Unpooling|ROI"),
+        (core_ml, routes.FIXED, "ROI|Masked"),  # Core ML does not take Keras's `Masking`
         (
             core_ml,
             routes.TWIN,
