@@ -205,7 +205,8 @@ def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Arr
 
     def samples_before(edge: Array) -> Array:
         # The division comes last. XLA may compute this twice, and fuse only one copy's rounding.
-        return ((edge - start) * total - 0.5 * size) / xp.maximum(size, 1 / _LARGEST)
+        count = ((edge - start) * total - 0.5 * size) / xp.maximum(size, 1 / _LARGEST)
+        return _clip(xp, count, -_LARGEST, _LARGEST)  # tf2onnx's select turns infinity into NaN
 
     # Gap `i` runs from cell `i - 1` to cell `i`. The axis's last one includes its end.
     gaps = box.position_of(xp, cells)

@@ -69,5 +69,5 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
 
         return y, gradient
 
-    outer = x  # the tensor that an enclosing tape watches
-    return pool(x)
+    (outer,) = tapes.local([x])  # an enclosing tape watches it, and a branch can capture it
+    return pool(outer)

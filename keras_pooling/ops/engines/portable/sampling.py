@@ -135,9 +135,9 @@ def by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent
     """Samples `x`, whose channels are last."""
     axes = zip(boxes, xp.shape(x)[1:], bins.output_size)
     matrices = [roi.matrix(xp, box, n, m, bins.sampling_ratio) for box, n, m in axes]
-    if xp.context.runtime:
-        return _product(xp, x, [xp.cast(matrix, xp.dtype(x)) for matrix in matrices])
     dtype = xp.dtype(x)
+    if xp.context.runtime:  # in the boxes' type, since ONNX Runtime's int8 product may saturate
+        return xp.cast(_product(xp, xp.cast(x, xp.dtype(matrices[0])), matrices), dtype)
     largest = float(np.finfo(dtype).max)
     finite = xp.module.abs(x) <= largest
     y = _product(xp, xp.where(finite, x, 0), matrices)
