@@ -226,7 +226,8 @@ class GeneralizedMeanPooling(GlobalPooling):
         unit = keras.ops.max(x, dims, keepdims=True)
         mean = keras.ops.mean(keras.ops.power(x / unit, p), dims, keepdims=True)
         y = unit * keras.ops.power(mean, 1 / p)
-        return y if self.keepdims else keras.ops.squeeze(y, dims)
+        # torch's exporter to ONNX cannot squeeze two axes at once.
+        return y if self.keepdims else y[(slice(None),) * dims[0] + (0,) * self.rank]
 
 
 @saveable

@@ -181,7 +181,7 @@ def _read_boxes(source: entry.Input, boxes: Any) -> list[Array]:
 
 def _rows(xp: Arrays, x: Array) -> Array:
     batch, *sizes, channels = xp.shape(x)
-    return xp.reshape(x, (batch, math.prod(sizes), channels))
+    return xp.reshape(x, (batch, math.prod(sizes), channels)) if sizes[1:] else x
 
 
 def _on_one_map(xp: Arrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
