@@ -230,8 +230,8 @@ class Arrays(Protocol):
         return None
 
     def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
-        """The result of one ONNX node, in the first input's type, if the context allows one."""
-        raise NotImplementedError
+        """The result of one ONNX node, in the first input's type."""
+        raise TypeError(f"No exporter from {self.context.framework} lets us name a node.")
 
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
         """`(i * step + offset) // divisor` for each `i` below `count`, with no overflow."""
