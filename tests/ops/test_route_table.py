@@ -20,8 +20,8 @@ def work(primitive, size, stride=None, dtype="float32"):
     )
 
 
-def at_a_symbolic_size(given):
-    return given._replace(windows=given.windows.with_sizes([object(), object()]))
+def at_a_symbolic_size(given, output_size=None):
+    return given._replace(windows=given.windows.with_sizes([object(), output_size or object()]))
 
 
 MAX, SMALL_MAX = work(Primitive.MAX, 3, 1), work(Primitive.MAX, 2)
@@ -99,6 +99,7 @@ DOCUMENTED = {
             (JAX._replace(mode=Mode.EXPORTABLE), MAX),
             (TRACER._replace(mode=Mode.EXPORTABLE), MAX),
             (TRACER, at_a_symbolic_size(MAX)),
+            (TRACER, at_a_symbolic_size(ADAPTIVE, 3)),
         ],
         "portable portable portable portable",
     ),
@@ -125,7 +126,7 @@ CASES = DOCUMENTED | {
         "portable portable portable portable",
     ),
     "JAX before it lowers": (
-        [(TRACER, MAX), (TRACER, at_a_symbolic_size(ADAPTIVE))],
+        [(TRACER, MAX), (TRACER, at_a_symbolic_size(FRACTIONAL))],
         "later later later later",
     ),
     "a failed probe": (
