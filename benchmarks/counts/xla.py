@@ -60,8 +60,11 @@ def _from_jax(layer, shape, dtype, backward):
     spec = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
     shapes = [shape, layer.compute_output_shape(shape)] if backward else [shape]
     state = [spec(each.shape, each.dtype) for each in layer.non_trainable_variables]
-    # As on a machine with CuPy, so that a route to the `cuda` engine would show.
-    with mock.patch("keras_pooling.ops.engines.fallback", return_value=None):
+    # As on a machine with a GPU and CuPy, so that a route to the `cuda` engine would show.
+    with (
+        mock.patch("keras_pooling.ops.backends.jax.context._platform", return_value="cuda"),
+        mock.patch("keras_pooling.ops.engines.fallback", return_value=None),
+    ):
         return jax.jit(step).lower(state, *(spec(each, dtype) for each in shapes)).as_text()
 
 
