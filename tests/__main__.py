@@ -41,6 +41,9 @@ NEED_NEWER_VERSIONS = {
         "test_converting.py::test_indices_find_their_way_into_a_nested_model",
         "test_converting.py::test_unpooling_by_any_indices_at_a_fixed_batch_size",
         "test_converting.py::test_unpooling_at_the_head_of_a_chain",
+        # Its ops know no `RematScope`, and it has no adaptive layers to count beside ours.
+        "test_converted_files.py::test_a_model_that_was_built_in_a_remat_scope",
+        "test_gpu_counts.py::test_a_step_costs_about_what_keras_does",
     ],
     "jax": [
         # JAX 0.6's own mean over two long axes is off by 1.2e-5.
@@ -108,10 +111,17 @@ SUITES = {
             {"KERAS_BACKEND": BACKEND},
         ),
     },
-    # What needs only the package's own requirements: no NVRTC, export runtime or notebook.
+    # What needs only the package's own requirements: no NVRTC, Dask, export runtime or notebook.
     "oldest": {
         # An old torch compiles adaptive pooling anew for each size.
-        "ops": ([*OPS, "-k=not (one_torch_program_serves_many_sizes or onnx_runtime_agrees)"], {}),
+        "ops": (
+            [
+                *OPS,
+                "--ignore=tests/ops/test_dask.py",
+                "-k=not (one_torch_program_serves_many_sizes or onnx_runtime_agrees)",
+            ],
+            {},
+        ),
         "engines, bounds checked": (
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,
