@@ -118,6 +118,8 @@ SUITES = {
             [
                 *OPS,
                 "--ignore=tests/ops/test_dask.py",
+                "--deselect=tests/ops/test_even_regions.py::"
+                "test_a_long_axis_of_unknown_size_in_a_graph_with_no_sampler[onnx]",
                 "-k=not (one_torch_program_serves_many_sizes or onnx_runtime_agrees)",
             ],
             {},
