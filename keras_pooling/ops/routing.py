@@ -41,6 +41,7 @@ _WIDEST_BEHIND_CONVOLUTION = 8
 _WIDE, _WIDE_ON_FEW_CHANNELS, _FEW_CHANNELS = 48, 20, 8
 """A window of this many strides is faster an axis at a time. The figures are measured."""
 _MOST_NORMS_A_CELL = 32
+"""If more windows than this lie over a cell, norms are taken an axis at a time."""
 
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)

@@ -13,10 +13,8 @@ NODE.def_abstract_eval(lambda x, *_, op, shape, fields: x.update(shape=shape, we
 class _Node(plugin_system.PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
         inputs = [ctx.get_value_for_var(var) for var in eqn.invars]
-        wanted, build = (
-            ctx.get_value_for_var(eqn.outvars[0]),
-            getattr(ctx.builder, eqn.params["op"]),
-        )
+        wanted = ctx.get_value_for_var(eqn.outvars[0])
+        build = getattr(ctx.builder, eqn.params["op"])
         made = build(*inputs, _outputs=[ctx.fresh_name("pooled")], **dict(eqn.params["fields"]))
         made.type, made.shape = wanted.type, wanted.shape
         ctx.bind_value_for_var(eqn.outvars[0], made)

@@ -41,8 +41,9 @@ def pooling(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | No
 
 def has_roi_align(xp: Arrays, bins: roi.Bins, x: Array) -> bool:
     """With adaptive sampling, ONNX Runtime would take memory for every cell of any box."""
-    is_plain = x.ndim == 4 and xp.dtype(x) == "float32" and bins.sampling_ratio is not None
-    return xp.context.has_roi_align and is_plain
+    if not xp.context.has_roi_align or bins.sampling_ratio is None:
+        return False
+    return x.ndim == 4 and xp.dtype(x) == "float32"
 
 
 def roi_align(xp: Arrays, bins: roi.Bins, x: Array, boxes: Array) -> Array:
