@@ -82,6 +82,12 @@ RUNTIMES = {"tensorflow": [runtimes.Onnx, runtimes.LiteRT], "torch": [runtimes.O
 
 if BACKEND == "jax":
 
+    @pytest.mark.parametrize("p", [2, 3])
+    def test_norms_over_two_axes_run_in_onnx_runtime(p, tmp_path):
+        model, run = exported(runtimes.Onnx, tmp_path, (9, 8, 4), layers.LpPooling2D(2, p=p))
+        x = zoo.sample((2, 9, 8, 4))
+        np.testing.assert_allclose(run([x])[0], zoo.host(model(x)), atol=1e-5)
+
     @pytest.mark.parametrize(
         "name", ["DefaultFractionalMaxPooling2D", "MaxUnpooling1D", "LpPooling1D", "ROIAlign2D"]
     )

@@ -81,6 +81,12 @@ class JaxArrays(NumPyLike):
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
         return x.reshape(tuple(shape))  # jax2onnx's stand-in for the function cannot join open axes
 
+    def where(self, condition: Array, x: Any, y: Any) -> Array:
+        if self.context.for_onnx:  # jax2onnx takes a choice of float32 or an int for a double
+            dtype = jnp.result_type(x, y)
+            x, y = (np.array(a, dtype) if type(a) is int else a for a in (x, y))
+        return jnp.where(condition, x, y)
+
     def constant(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
