@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import keras
 import numpy as np
 
 from keras_pooling import ops
-from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops import adaptive
@@ -46,20 +44,13 @@ class AdaptivePooling(WindowPooling):
         (size,) = options.pop("output_size")
         return adaptive.stretch_pool(x, size, self._selects, mask=mask, **options)
 
-    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
-        sizes = call.inputs[0].shape[self._spatial]
-        return stock.KnownWindows.adaptive(self._spatial.start, sizes, self._output_sizes(sizes))
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        kind = getattr(keras.layers, f"Adaptive{self._kind}Pooling{self.rank}D", None)
-        if kind and call.inputs and None not in (sizes := call.inputs[0].shape[self._spatial]):
-            wanted: Any = tuple(self._output_sizes(sizes))
-            if all(map(_keras_has_our_windows, sizes, wanted)):
-                return kind(wanted if self.rank > 1 else wanted[0], self.data_format, dtype=dtype)
-        return super()._keras_layer(call, dtype)
+    def _equals_keras(self, shape: Shape) -> bool:
+        sizes = shape[self._spatial]
+        is_known = None not in (*sizes, *self.output_size)
+        return is_known and all(map(_keras_has_our_windows, sizes, self.output_size))
 
 
-def _keras_has_our_windows(n: int, m: int) -> bool:
+def _keras_has_our_windows(n: Any, m: Any) -> bool:
     """Keras finds its edges by a float32 division, which XLA does by a reciprocal."""
     products = np.arange(m + 1) * n
     rounded = products.astype(np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.base import saveable
-from keras_pooling.layers.seeding import Pass, current_pass, positions_in
+from keras_pooling.layers.seeding import Pass, during, positions_in
 from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments, dtypes
 
@@ -61,11 +61,8 @@ class Averaged(keras.Model):
         return [Pass(draw, positions) for draw in self.draws]
 
     def _run(self, inputs: Any, this_pass: Pass) -> Any:
-        token = current_pass.set(this_pass)
-        try:
+        with during(this_pass):
             return self.model(inputs, training=False)
-        finally:
-            current_pass.reset(token)
 
     def call(self, inputs: Any) -> Any:
         if not self.model.built:  # it may make its layers only now, and they need their positions

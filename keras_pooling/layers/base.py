@@ -1,4 +1,4 @@
-"""What all the layers share: config, shapes, and what they declare of their twins."""
+"""What all the layers share: their config, shapes and types."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import keras
 
-from keras_pooling.layers import stock
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
 
@@ -49,10 +48,6 @@ class Pooling(keras.layers.Layer):
     """Whether it selects minima."""
     _replaces: ClassVar[Literal["windowed", "global", None]] = None
     """Set if `from_keras` puts this class in the place of Keras's class of the same name."""
-    _twin_takes_integers = False
-    """Whether its twin takes integers, which Keras's windowed layers do not."""
-    _twin_reads: int | None = None
-    """How many of its inputs its twin takes, if the last ones give only their shapes."""
     _op: ClassVar[Any] = None
     return_indices = False
 
@@ -94,34 +89,9 @@ class Pooling(keras.layers.Layer):
         values = keras.KerasTensor(shape[0], self._dtype(inputs))
         return values, keras.KerasTensor(shape[1], "int32")
 
-    @property
-    def _kind(self) -> str:
-        """The word for its reduction in the names of Keras's layers."""
-        return "Max" if self._selects else "Average"
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        """The one Keras layer that computes the same for this call, if there is one."""
-        return None
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        """The outputs in stock Keras layers and ops, for a call whose first input holds floats."""
-        return stock.pooled(call.inputs[0], self._known_windows(call), self._kind)
-
-    def _masked_stock_ops(self, call: stock.Call) -> Any:
-        """As `_stock_ops`, for an input that carries a mask and has not been cast."""
-        reason = "it is given a mask, which stock Keras can neither apply here nor pass on"
-        raise stock.NoTwin(reason, "Export the model as it is, or build it without the mask")
-
-    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
-        """The windows that inference uses, as `KnownWindows.of(Windows(first_axis, axes))`.
-
-        That is all that most layers need for a twin, unless they are given a mask.
-        """
-        raise NotImplementedError
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        """The sizes of an input that `_stock_ops` has to know."""
-        raise NotImplementedError
+    def _equals_keras(self, shape: Shape) -> bool:
+        """Whether the class that it `_replaces` gives the same result on such an input."""
+        return True
 
 
 class SpatialPooling(Pooling):
@@ -158,9 +128,6 @@ class SpatialPooling(Pooling):
     def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         """The output's spatial sizes."""
         raise NotImplementedError
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return shape[self._spatial]
 
     def _checked(self, input_shape: Sequence[int | None]) -> Shape:
         input_shape = tuple(input_shape)

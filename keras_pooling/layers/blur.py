@@ -3,16 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-import numpy as np
-
 from keras_pooling import ops
-from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.geometry import blur
 from keras_pooling.ops.masks import Pool
 
@@ -65,22 +60,6 @@ class BlurPooling(WindowPooling):
 
     def _bound(self, training: Any) -> Pool:
         return bound(ops.blur_pool, **self._arguments())
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
-        return None
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        x, first, rules = call.inputs[0], self._spatial.start, self._rules()
-        for dim, rule in enumerate(rules, first):
-            cells = np.arange(x.shape[dim], dtype=np.int32)
-            if rule.replicates:
-                x = keras.ops.take(x, np.pad(cells, rule.replicas(HOST, len(cells)), "edge"), dim)
-            elif rule.copied:
-                x = keras.ops.take(x, np.pad(cells, rule.copied, "reflect"), dim)
-        for stage in blur.stages(rules):
-            windows = Windows(first, blur.axes(HOST, stage, x.shape[self._spatial]))
-            x = stock.pooled(x, stock.KnownWindows.of(windows), "Average")
-        return x
 
 
 @saveable

@@ -6,12 +6,10 @@ from typing import Any, ClassVar
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers import stock
 from keras_pooling.layers.base import Pooling, Shape, bound, saveable, step
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry import grids, sliding
-from keras_pooling.ops.geometry.tables import host_table
+from keras_pooling.ops.geometry import sliding
 
 
 class ChannelPooling(Pooling):
@@ -57,16 +55,6 @@ class ChannelPooling(Pooling):
     def call(self, inputs: Array, training: Any = None) -> Array:
         with step(training):
             return bound(self._op, **self._arguments())(inputs)
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return (shape[self._axis],)
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        x, rules = call.inputs[0], sliding.rules(1, self.pool_size, self.strides)
-        dim = self._axis % x.ndim
-        axis = sliding.static_axis(rules, 0, x.shape[dim])
-        groups = keras.ops.take(x, grids.side_by_side(axis, host_table(axis))[0], dim)
-        return (keras.ops.max if self._selects else keras.ops.mean)(groups, dim + 1)
 
 
 @saveable

@@ -4,17 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from keras_pooling import ops
-from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool
 from keras_pooling.layers.seeding import SeededPooling, current_pass
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Draw, Windows
 from keras_pooling.ops.geometry import fractional
 
 
@@ -89,18 +85,6 @@ class FractionalPooling(SeededPooling):
             return functools.partial(self._op, seed=self._next_draw(), **options)
         seed, options["per_sample"] = self._fixed_draw(current_pass.get()), False
         return bound(self._op, seed=seed, training=seed is not None, **options)
-
-    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
-        goal, sizes = self._target(), call.inputs[0].shape[self._spatial]
-        if self.boundaries:
-            regions = fractional.given(HOST, goal, sizes, self.overlapping)
-        elif call.seed is None:
-            regions = fractional.even(HOST, goal, sizes, self.overlapping)
-        else:
-            how = Draw(self.pseudo_random, self.overlapping, per_sample=False)
-            regions = fractional.drawn(HOST, goal, sizes, np.array(call.seed, np.int32), how, ())
-        windows = Windows(self._spatial.start, regions.axes, draw=regions.draw)
-        return stock.KnownWindows.of(windows, regions.runtime_tables)
 
 
 class FractionalMaxPooling(FractionalPooling):

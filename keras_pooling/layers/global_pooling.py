@@ -6,12 +6,10 @@ from typing import Any, ClassVar
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
+from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, saveable, step
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.geometry.tables import along
 
 _TORCH_KEY = "exponent"
 """The name of GeM's `p` among the parameters of a torch module."""
@@ -30,29 +28,15 @@ class GlobalPooling(masking.WholePooling):
     def _pool(self, x: Array, mask: Array | None) -> Array:
         return self._op(x, mask=mask, **self._arguments())
 
-    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
-        if masking.is_mask(training) and mask is None:
-            training, mask = None, training
+    def call(self, inputs: Array, mask: Array | None = None, training: Any = None) -> Array:
         inputs, mask = self._padded(inputs, mask)
         with step(training):
             return self._pool(inputs, masking.of_cells(mask))
-
-    @property
-    def _pooled_dims(self) -> tuple[int, ...]:
-        return tuple(range(self._spatial.start, self._spatial.stop))
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return ()
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        kind = getattr(keras.layers, f"Global{self._kind}Pooling{self.rank}D")
-        return kind(self.data_format, self.keepdims, dtype=dtype)
 
 
 class GlobalExtremumPooling(GlobalPooling):
     _keywords = ("keepdims", "propagate_nans")
     _selects = True
-    _twin_takes_integers = True
 
     def __init__(
         self,
@@ -93,12 +77,6 @@ class GlobalMaxPooling(GlobalExtremumPooling):
 class GlobalMinPooling(GlobalExtremumPooling):
     _op = staticmethod(ops.global_min_pool)
 
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
-        return None
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        return keras.ops.min(call.inputs[0], self._pooled_dims, self.keepdims)
-
 
 class GlobalAveragePooling(GlobalPooling):
     _op = staticmethod(ops.global_average_pool)
@@ -130,19 +108,6 @@ class GlobalAveragePooling(GlobalPooling):
         """
         super().__init__(data_format, keepdims, **kwargs)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        # Keras's layer would misread the mask of whole samples that `TimeDistributed` passes.
-        return None if call.mask_rank == 1 else super()._keras_layer(call, dtype)
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        return keras.ops.mean(call.inputs[0], self._pooled_dims, self.keepdims)
-
-    def _masked_stock_ops(self, call: stock.Call) -> Any:
-        if self.rank > 1 or call.inputs[0].dtype not in dtypes.FLOATS:
-            return super()._masked_stock_ops(call)
-        dtype = dtypes.widened(self._dtype(call.inputs[0]))
-        return stock.masked_mean(call.inputs[0], self.data_format, self.keepdims, dtype)
 
 
 class GeneralizedMeanPooling(GlobalPooling):
@@ -214,20 +179,9 @@ class GeneralizedMeanPooling(GlobalPooling):
 
     def _pool(self, x: Array, mask: Array | None) -> Array:
         p = keras.ops.convert_to_tensor(self.p)
+        if keras.backend.is_keras_tensor(x):  # a twin has it as a constant
+            p = keras.ops.stop_gradient(p)
         return ops.generalized_mean_pool(x, p, mask=mask, **self._arguments())
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
-        return None
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        """The powers are scaled, so that none overflows. `p` becomes a constant."""
-        x, dims = keras.ops.maximum(call.inputs[0], self.epsilon), self._pooled_dims
-        p = along(HOST, self.p.numpy().reshape(-1), self._channel_axis, x.ndim)
-        unit = keras.ops.max(x, dims, keepdims=True)
-        mean = keras.ops.mean(keras.ops.power(x / unit, p), dims, keepdims=True)
-        y = unit * keras.ops.power(mean, 1 / p)
-        # torch's exporter to ONNX cannot squeeze two axes at once.
-        return y if self.keepdims else y[(slice(None),) * dims[0] + (0,) * self.rank]
 
 
 @saveable

@@ -5,7 +5,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pooling.layers import stock
 from keras_pooling.layers.base import SpatialPooling, saveable, step
 from keras_pooling.ops import masks
 from keras_pooling.ops.core.arrays import Array
@@ -14,11 +13,6 @@ from keras_pooling.ops.masks import Pool
 
 def _rank(mask: Any) -> int:
     return np.ndim(mask) if isinstance(mask, list) else len(getattr(mask, "shape", ()))
-
-
-def is_mask(argument: Any) -> bool:
-    """Keras's global average takes the mask as its second argument, where ours has `training`."""
-    return _rank(argument) > 0
 
 
 def covers_cells(mask: Array | None) -> bool:
@@ -79,11 +73,6 @@ class DeferredMask(keras.Operation):
 class WholePooling(SpatialPooling):
     """A layer that pools all of a sample's cells, and so uses its mask up."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and is_mask(args[1]):
-            return super().__call__(args[0], mask=args[1], **kwargs)
-        return super().__call__(*args, **kwargs)
-
     def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
         return None
 
@@ -92,8 +81,8 @@ class WindowPooling(SpatialPooling):
     """A layer that gives one value per window. In 1-D it takes a mask and passes one on.
 
     A subclass sets `_keywords`, and `_selects` if it takes maxima. It defines `_output_sizes`,
-    `_bound` and `_known_windows`, and an `__init__` that passes `data_format=None` on. Each of its
-    ranks is a `@saveable` subclass that sets `rank`. `_replaces` is only for layers that Keras has.
+    `_bound`, and an `__init__` that passes `data_format=None` on. Each of its ranks
+    is a `@saveable` subclass that sets `rank`. `_replaces` is only for layers that Keras has.
     """
 
     follow_mask = False
@@ -121,16 +110,6 @@ class WindowPooling(SpatialPooling):
                 # Keras keeps the mask that an output already has.
                 with_mask(keras.tree.flatten(outputs)[0], self._pooled_mask(pool, inputs, mask))
         return outputs
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        if self.return_indices:
-            return stock.with_indices(call.inputs[0], self._known_windows(call))
-        return super()._stock_ops(call)
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        if not call.inputs or None in call.inputs[0].shape[self._spatial]:
-            return None
-        return self._known_windows(call).as_one_layer(self._kind, dtype)
 
     def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
         flags = keras.ops.cast(cells(self, inputs, mask), "float32")

@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
+from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, is_ragged, saveable, step
 from keras_pooling.ops import adaptive, pyramid
 from keras_pooling.ops.core import arguments
@@ -78,17 +76,6 @@ class SpatialPyramidPooling(SpatialPooling):
             options["mask"] = masking.of_cells(mask)
         with step(training):
             return ops.spatial_pyramid_pool(inputs, **options)
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return shape[1:]
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        x, first, rows = call.inputs[0], self._spatial.start, []
-        for level in self.levels:
-            known = stock.KnownWindows.adaptive(first, x.shape[self._spatial], level)
-            y = stock.flattened(stock.pooled(x, known, self._kind), first)
-            rows.append(keras.ops.reshape(y, (-1, math.prod(y.shape[1:]))))
-        return keras.ops.concatenate(rows, 1) if len(rows) > 1 else rows[0]
 
 
 @saveable

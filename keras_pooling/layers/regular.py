@@ -4,18 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 from keras_pooling import ops
-from keras_pooling.layers import stock
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
-from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.portable import exported
-from keras_pooling.ops.geometry import grids, sliding
+from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.masks import Pool
 
 _WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")
@@ -55,40 +49,10 @@ class RegularPooling(WindowPooling):
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())
 
-    def _known_windows(self, call: stock.Call) -> stock.KnownWindows:
-        axes = sliding.axes(HOST, self._rules(), call.inputs[0].shape[self._spatial])
-        windows = Windows(self._spatial.start, axes, divisor=self.divisor_override)
-        return stock.KnownWindows.of(windows)
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        """If the arguments are those that Keras has, its layer serves inputs of every size."""
+    def _equals_keras(self, shape: Shape) -> bool:
         named = {"valid": not self.ceil_mode, "same": not self.count_include_pad}
-        if (
-            named.get(str(self.padding))
-            and max(self.dilation_rate) == 1
-            and not self.divisor_override
-        ):
-            kind = getattr(keras.layers, f"{self._kind}Pooling{self.rank}D")
-            return kind(self.pool_size, self.strides, self.padding, self.data_format, dtype=dtype)
-        return super()._keras_layer(call, dtype)
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return () if self._repeats_its_ends else super()._needed_sizes(shape)
-
-    @property
-    def _repeats_its_ends(self) -> bool:
-        """Whether copies of the end cells can stand in for the padding, at any size."""
-        is_plain = self._selects and not self.return_indices and max(self.dilation_rate) == 1
-        return is_plain and self.padding != "same"
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        x = call.inputs[0]
-        if None not in x.shape[self._spatial]:
-            return super()._stock_ops(call)
-        for dim, rule in enumerate(self._rules(), self._spatial.start):
-            x = exported.with_ends_repeated(keras.ops, x, dim, rule)
-        kind = getattr(keras.layers, f"MaxPooling{self.rank}D")
-        return kind(self.pool_size, self.strides, "valid", self.data_format, dtype=x.dtype)(x)
+        is_plain = max(self.dilation_rate) == 1 and not self.divisor_override
+        return is_plain and named.get(str(self.padding), False)
 
 
 class ExtremumPooling(RegularPooling):
@@ -148,17 +112,6 @@ class MaxPooling(ExtremumPooling):
 class MinPooling(ExtremumPooling):
     _op = staticmethod(ops.min_pool)
     _smallest = True
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> keras.Layer | None:
-        """Max pooling between two changes of sign, which is exact for floats."""
-        maxima = super()._keras_layer(call, dtype)
-        before, after = (keras.layers.Rescaling(-1.0, dtype=dtype) for _ in range(2))
-        return maxima and keras.Sequential([before, maxima, after])
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        """It multiplies, because LiteRT cannot negate in int8."""
-        found = super()._stock_ops(call._replace(inputs=[call.inputs[0] * -1.0]))
-        return (found[0] * -1.0, found[1]) if self.return_indices else found * -1.0
 
 
 class AveragePooling(RegularPooling):
@@ -259,24 +212,6 @@ class LpPooling(RegularPooling):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}  # for JSON
-
-    def _keras_layer(self, call: stock.Call, dtype: Any) -> None:
-        return None
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        """A window's norm is the norm of its rows' norms. Each is scaled, so nothing overflows."""
-        x, p = keras.ops.abs(call.inputs[0]), self.p
-        for dim, axis, table in self._known_windows(call).last_first():
-            cells, real = grids.side_by_side(axis, table)
-            values = keras.ops.take(x, cells, axis=dim)
-            x = keras.ops.max(values, axis=dim + 1)
-            if p < math.inf:
-                unit = keras.ops.expand_dims(keras.ops.where(x > 0, x, 1), dim + 1)
-                powers = keras.ops.power(values / unit, p)
-                if not real.all():
-                    powers = powers * stock.beside(real, dim, self.rank + 2).astype("float32")
-                x = x * keras.ops.power(keras.ops.sum(powers, axis=dim + 1), 1 / p)
-        return x
 
 
 @saveable

@@ -1,45 +1,18 @@
 """ROI align layers."""
 
-import types
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
+from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable
 from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import roi
-
-
-def _constant(value: Any, dtype: str) -> Any:
-    return np.asarray(value, dtype) if np.ndim(value) else np.array(value, dtype).item()
-
-
-def _cast(x: Any, dtype: str) -> Any:
-    return x.astype(dtype) if isinstance(x, np.ndarray) else keras.ops.cast(x, dtype)
-
-
-_KERAS: Any = types.SimpleNamespace(
-    module=keras.ops,
-    dtype=lambda x: x.dtype,
-    asarray=_constant,
-    arange=np.arange,
-    small_index_dtype=lambda: "int32",
-    cast=_cast,
-    isnan=lambda x: keras.ops.not_equal(x, x),
-    both=keras.ops.logical_and,
-    **{
-        name: getattr(keras.ops, name)
-        for name in ("concatenate", "expand_dims", "maximum", "minimum", "sum", "where")
-    },
-)
-"""As much of an array namespace as `geometry/roi.py` uses, for a twin."""
 
 
 class BoxPooling(SpatialPooling):
@@ -101,22 +74,6 @@ class BoxPooling(SpatialPooling):
             return y
         return masks.filled(y, keras.ops.expand_dims(of_boxes, tuple(range(2, self.rank + 3))))
 
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return shape[self._spatial]
-
-    def _by_matrices(self, x: Any, boxes: Any, bins: roi.Bins) -> Any:
-        """A twin: one product with a matrix for each axis. It takes more memory than the layer."""
-        cells, sizes = "xyz"[: self.rank], x.shape[self._spatial]
-        if None in sizes:
-            raise stock.NoTwin("the size of a level is unknown", stock.NEEDS_AN_INPUT)
-        extents = roi.extents(_KERAS, bins, [boxes], sizes)
-        held = f"b{cells}c" if self.data_format == "channels_last" else f"bc{cells}"
-        for cell, place, extent, n, m in zip(cells, "uvw", extents, sizes, self.output_size):
-            matrix = roi.matrix(_KERAS, extent, n, m, bins.sampling_ratio)
-            made = "bk" + held.lstrip("bk").replace(cell, place)
-            x, held = keras.ops.einsum(f"bk{place}{cell},{held}->{made}", matrix, x), made
-        return x
-
 
 class ROIAlign(BoxPooling):
     _keywords = roi.Bins._fields
@@ -160,11 +117,6 @@ class ROIAlign(BoxPooling):
 
     def _pool(self, maps: list[Array], boxes: Array) -> Array:
         return ops.roi_align(maps[0], boxes, **self._arguments())
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        x, boxes = call.inputs
-        bins = roi.Bins(self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
-        return self._by_matrices(x, keras.ops.cast(boxes, x.dtype), bins)
 
 
 class MultiScaleROIAlign(BoxPooling):
@@ -214,15 +166,6 @@ class MultiScaleROIAlign(BoxPooling):
 
     def _pool(self, maps: list[Array], boxes: Array) -> Array:
         return ops.multiscale_roi_align(maps, boxes, **self._arguments())
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        *maps, boxes = (keras.ops.cast(x, call.inputs[0].dtype) for x in call.inputs)
-        pyramid = roi.Pyramid(self.strides, self.canonical_size, self.canonical_stride)
-        reached, found = pyramid.reached(_KERAS, boxes, self.rank), []
-        for level, (x, stride) in enumerate(zip(maps, self.strides)):
-            bins = roi.Bins(self.output_size, 1 / stride, self.sampling_ratio, self.aligned)
-            found.append(self._by_matrices(x, roi.on_level(_KERAS, boxes, reached, level), bins))
-        return sum(found[1:], found[0])
 
 
 @saveable

@@ -4,10 +4,11 @@ The generator's variable serves training alone. Predictions depend on no variabl
 and `inference`, so a traced program holds their regions as constants.
 """
 
+import contextlib
 import contextvars
 import gc
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -33,6 +34,15 @@ class Pass(NamedTuple):
 
 
 current_pass: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass", default=None)
+
+
+@contextlib.contextmanager
+def during(this_pass: Pass) -> Iterator[None]:
+    token = current_pass.set(this_pass)
+    try:
+        yield
+    finally:
+        current_pass.reset(token)
 
 
 def positions_in(model: keras.Layer) -> dict[int, int]:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
-from keras_pooling.layers.base import Shape, saveable, step
+from keras_pooling.layers import masking
+from keras_pooling.layers.base import saveable, step
 from keras_pooling.ops import masks, sequence
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
@@ -39,9 +38,6 @@ class StepPooling(masking.WholePooling):
         x, mask = self._padded(inputs, mask)
         return x, masking.of_cells(mask)
 
-    def _joined(self, parts: Sequence[Any]) -> Any:
-        return keras.ops.concatenate(parts, 1) if len(parts) > 1 else parts[0]
-
 
 @saveable
 class SequencePooling1D(StepPooling):
@@ -69,41 +65,11 @@ class SequencePooling1D(StepPooling):
         """
         super().__init__(mode, data_format, **kwargs)
         self._selects = set(self._modes) <= set(sequence.SELECTING)
-        self._twin_takes_integers = self._selects
 
-    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
+    def call(self, inputs: Array, mask: Array | None = None, training: Any = None) -> Array:
         x, mask = self._steps_and_mask(inputs, mask)
         with step(training):
             return ops.sequence_pool(x, self._modes, self.data_format, mask=mask)
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        counts_steps = {"sum_over_sqrt_length", "position_weighted_mean"} & set(self._modes)
-        return shape[self._spatial] if counts_steps else ()
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        x, dim = call.inputs[0], self._spatial.start
-        steps = x.shape[dim]
-
-        def pooled(mode: str) -> Any:
-            if mode in ("first", "last"):
-                return x[(slice(None),) * dim + (0 if mode == "first" else -1,)]
-            if mode == "sum_over_sqrt_length":
-                return keras.ops.sum(x, dim) / steps**0.5
-            if mode == "position_weighted_mean":
-                weights = np.arange(1, steps + 1) * 2 / (steps * (steps + 1))
-                return keras.ops.sum(stock.scaled(x, weights, dim), dim)
-            if mode == "std":  # on some backends, `keras.ops.std` is a difference of squares
-                deviations = x - keras.ops.mean(x, dim, keepdims=True)
-                return keras.ops.sqrt(keras.ops.mean(deviations * deviations, dim))
-            return getattr(keras.ops, mode)(x, dim)
-
-        return self._joined([pooled(mode) for mode in self._modes])
-
-    def _masked_stock_ops(self, call: stock.Call) -> Any:
-        x = call.inputs[0]
-        if self._modes != ("mean",) or x.dtype not in dtypes.FLOATS:
-            return super()._masked_stock_ops(call)
-        return stock.masked_mean(x, self.data_format, False, dtypes.widened(self._dtype(x)))
 
 
 @saveable
@@ -165,16 +131,25 @@ class AttentionPooling1D(StepPooling):
             return tuple(keras.KerasTensor(shape, dtype) for shape in shapes)
         return keras.KerasTensor(shapes, dtype)
 
+    def _dense(self, x: Any, kernel: keras.Variable, *bias: keras.Variable) -> Any:
+        if not keras.backend.is_keras_tensor(x):
+            return sum(bias, keras.ops.matmul(x, kernel))
+        # In a twin, a `Dense` holds a copy of the weights.
+        dense = keras.layers.Dense(kernel.shape[1], use_bias=bool(bias), dtype=self.dtype_policy)
+        y = dense(x)
+        dense.set_weights([weight.numpy() for weight in (kernel, *bias)])
+        return y
+
     def _channels_last(self, x: Any) -> Any:
         return x if self.data_format == "channels_last" else keras.ops.transpose(x, (0, 2, 1))
 
-    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
+    def call(self, inputs: Array, mask: Array | None = None, training: Any = None) -> Any:
         x, mask = self._steps_and_mask(inputs, mask)
         x = self._channels_last(keras.ops.cast(x, self._dtype(x)))
         if mask is not None:  # NaN in a masked step must not reach the kernel's gradient
             x = masks.filled(x, masks.cells(x, mask, "channels_last"))
-        hidden = keras.ops.tanh(keras.ops.matmul(x, self.kernel) + self.bias)
-        logits = keras.ops.matmul(hidden, self.query)[:, :, 0]
+        hidden = keras.ops.tanh(self._dense(x, self.kernel, self.bias))
+        logits = self._dense(hidden, self.query)[:, :, 0]
         logits = keras.ops.cast(logits, dtypes.widened(self.compute_dtype))
         if mask is None:
             scores = keras.ops.softmax(logits)
@@ -187,22 +162,3 @@ class AttentionPooling1D(StepPooling):
             scores = powers / masks.filled(total, total > 0, 1)
         y = ops.sequence_pool(x, self._modes, weights=scores)
         return (y, keras.ops.cast(scores, self.compute_dtype)) if self.return_scores else y
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return ()
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        """Two `Dense` layers hold copies of the weights."""
-        x = logits = self._channels_last(call.inputs[0])
-        for weights, activation in (([self.kernel, self.bias], "tanh"), ([self.query], None)):
-            dense = keras.layers.Dense(
-                weights[0].shape[1], activation, len(weights) > 1, dtype=self.dtype_policy
-            )
-            logits = dense(logits)
-            dense.set_weights([weight.numpy() for weight in weights])
-        scores = keras.ops.softmax(keras.ops.cast(logits, x.dtype), 1)
-        mean = keras.ops.sum(x * scores, 1)
-        deviations = x - mean[:, None]
-        std = keras.ops.sqrt(keras.ops.sum(deviations * deviations * scores, 1))
-        y = self._joined([mean if mode == "mean" else std for mode in self._modes])
-        return (y, keras.ops.cast(scores[..., 0], self.compute_dtype)) if self.return_scores else y

@@ -1,27 +1,22 @@
 """Max unpooling layers."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pooling import ops
-from keras_pooling.layers import masking, stock
+from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
 from keras_pooling.ops import masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.geometry import grids
-from keras_pooling.ops.geometry.tables import transposed_on_host
 
 
 class MaxUnpooling(SpatialPooling):
     _keywords = ("output_size",)
     _selects = True
-    _twin_reads = 2
 
     def __init__(
         self, data_format: str | None = None, *, output_size: Sizes | None = None, **kwargs: Any
@@ -88,58 +83,6 @@ class MaxUnpooling(SpatialPooling):
         with step(training):
             size = self.output_size or tuple(keras.ops.shape(like[0]))[self._spatial]
             return ops.max_unpool(values, indices, size, self.data_format)
-
-    def _needed_sizes(self, shape: Shape) -> Shape:
-        return shape[1:]
-
-    def _stock_ops(self, call: stock.Call) -> Any:
-        values, indices, *like = call.inputs
-        sizes = self.output_size or like[0].shape[self._spatial]
-        if None in sizes:
-            raise stock.NoTwin("its output's size is unknown", stock.NEEDS_AN_INPUT)
-        known = call.origin if call.origin and call.origin.windows.input_sizes == sizes else None
-        if known is None and values.shape[0] is None:
-            reason = "its indices do not come straight from the pooling that it undoes"
-            raise stock.NoTwin(reason, "Give the model an `Input` with a fixed `batch_size`")
-        return _unpooled(values, indices, sizes, self._spatial.start, known)
-
-
-def _unpooled(
-    values: Any, indices: Any, sizes: Sequence[int], first: int, known: stock.KnownWindows | None
-) -> Any:
-    """Each cell looks among the `known` windows over it. Without them, the batch size is needed."""
-    batch, cells = values.shape[0], math.prod(sizes)
-    values = stock.flattened(values, first)
-    indices = keras.ops.cast(stock.flattened(indices, first), "int32")
-    channels = values.shape[-1]
-    if known:
-        windows, own = _windows_over(known)
-        won = keras.ops.equal(keras.ops.take(indices, windows, axis=1), own[..., None])
-        x = keras.ops.sum(
-            keras.ops.take(values, windows, axis=1) * keras.ops.cast(won, values.dtype), axis=2
-        )
-    else:
-        starts = np.arange(batch)[:, None, None] * cells * channels + np.arange(channels)
-        inside = keras.ops.logical_and(indices >= 0, indices < cells)
-        flat = keras.ops.where(inside, indices, 0) * channels + starts.astype(np.int32)
-        kept = keras.ops.reshape(values * keras.ops.cast(inside, values.dtype), (-1,))
-        x = keras.ops.segment_sum(kept, keras.ops.reshape(flat, (-1,)), batch * cells * channels)
-    x = keras.ops.reshape(x, (batch or -1, *sizes, channels))
-    return keras.ops.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1))) if first == 2 else x
-
-
-def _windows_over(known: stock.KnownWindows) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, a row of flat window numbers; and its own position, or -1 for a repeat."""
-    windows, real = np.zeros((1, 1), np.int32), np.ones((1, 1), bool)
-    for axis, table in zip(known.windows.axes, known.tables):
-        transposed_axis, cover = transposed_on_host(axis, table)
-        rows, held = grids.side_by_side(transposed_axis, cover)
-        shape = len(windows) * len(rows), -1
-        windows = (windows[:, None, :, None] * axis.output_size + rows.clip(0)[:, None]).reshape(
-            shape
-        )
-        real = (real[:, None, :, None] & held[:, None]).reshape(shape)
-    return windows, np.where(real, np.arange(len(real), dtype=np.int32)[:, None], -1)
 
 
 @saveable

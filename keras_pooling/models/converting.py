@@ -1,6 +1,5 @@
 """Replaces layers in whole models: any by any, Keras's pooling by ours, and ours by Keras's."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import keras
 
 from keras_pooling import layers
 from keras_pooling.layers.traversal import is_graph, layers_within, library_class, overrides
-from keras_pooling.models import copying, rebuilding, samples, twins
+from keras_pooling.models import copying, dataflow, rebuilding, samples, twins
 from keras_pooling.ops.core import arguments
 
 
@@ -52,7 +51,7 @@ def replace_layers(
         raise arguments.refusal(
             "replacement", "must be a function of a layer", replacement, TypeError
         )
-    made = _Replacer(model, replacement, share_weights).rebuild(model)
+    made = rebuilding.rebuild(model, _ByFunction(model, replacement), share_weights)
     samples.check_kept_apart(model, made)
     return made
 
@@ -92,13 +91,12 @@ def from_keras(
         kind = library_class(layer)
         if kind not in ours or overrides(layer) or layer.weights:
             return None
-        names = inspect.signature(kind.__init__).parameters.keys() - {"self", "kwargs"}
-        made = ours[kind](**{name: getattr(layer, name) for name in names})
+        made = copying.as_class(ours[kind], layer)
         copying.carry(("activity_regularizer", "autocast", "dtype_policy"), layer, made)
         return made
 
     rebuilding.check_model(model)
-    made = _Replacer(model, replacement, share_weights).rebuild(model)
+    made = rebuilding.rebuild(model, _ByFunction(model, replacement), share_weights)
     within = layers_within(made)
     left = [layer.name for layer in within if library_class(layer) in ours]
     for graph in filter(is_graph, within):
@@ -115,7 +113,7 @@ def from_keras(
 
 
 def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
-    """Returns a model's twin for inference, in which stock Keras layers and ops stand for ours.
+    """Returns a model's twin for inference, in which Keras's own layers and ops stand for ours.
 
     It predicts the same for finite input, loads where this package is not installed, and converts
     wherever Keras's own layers do. A layer that Keras has becomes that layer; any other becomes a
@@ -136,12 +134,14 @@ def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
         (None, 6, 6, 3)
     """
     rebuilding.check_model(model)
-    return twins.TwinBuilder(model, share_weights).rebuild(model)
+    flow = dataflow.Dataflow(model, twins.needs_sizes)
+    return rebuilding.rebuild(model, twins.TwinReplacer(flow), share_weights, flow)
 
 
-class _Replacer(rebuilding.Rebuilder):
-    def __init__(self, model: keras.Model, replacement: Any, share_weights: bool) -> None:
-        super().__init__(share_weights)
+class _ByFunction:
+    """A `Replacer` that asks a function about each layer, once and in advance."""
+
+    def __init__(self, model: keras.Model, replacement: Any) -> None:
         self._old = {id(layer) for layer in layers_within(model)}
         self._new: dict[int, keras.Layer | None] = {}
         self._named: set[int] = set()
@@ -172,7 +172,9 @@ class _Replacer(rebuilding.Rebuilder):
     def replaces(self, layer: keras.Layer) -> bool:
         return self._new.get(id(layer)) is not None
 
-    def replacement(self, layer: keras.Layer, inputs: Any, mask: Any) -> keras.Layer:
+    def replacement(
+        self, rebuilder: rebuilding.Rebuilder, layer: keras.Layer, inputs: Any, mask: Any
+    ) -> keras.Layer:
         new: Any = self._new[id(layer)]
         holds_old = any(id(each) in self._old for each in layers_within(new))
-        return self.unchanged(new, inputs) if holds_old else new
+        return rebuilder.unchanged(new, inputs) if holds_old else new

@@ -96,6 +96,13 @@ def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda l
         return type(source).from_config(config)
 
 
+def as_class(kind: Any, layer: keras.Layer) -> keras.Layer:
+    """A layer of Keras's class made from ours of the same name, or the reverse."""
+    of_keras = getattr(keras.layers, kind.__name__)
+    names = inspect.signature(of_keras.__init__).parameters.keys() - {"self", "kwargs"}
+    return kind(**{name: getattr(layer, name) for name in names})
+
+
 def carry(names: tuple[str, ...], source: Any, made: Any) -> None:
     for name in names:
         if hasattr(source, name) and getattr(made, name) != getattr(source, name):

@@ -1,209 +1,172 @@
-"""Rebuilds a model with a twin, of stock Keras layers and ops, for each call of a layer of ours."""
+"""Gives each call of a layer of ours a twin, which holds Keras's own layers and ops alone."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 
-from keras_pooling.layers import averaged, stock
+from keras_pooling import layers
+from keras_pooling.layers import averaged, seeding
 from keras_pooling.layers.base import Pooling
-from keras_pooling.layers.seeding import Pass, SeededPooling
-from keras_pooling.layers.traversal import has_own_call, is_graph, layers_within, overrides
-from keras_pooling.models import mask_tracing, rebuilding
+from keras_pooling.layers.masking import WholePooling, WindowPooling
+from keras_pooling.layers.traversal import (
+    has_own_call,
+    is_graph,
+    layers_within,
+    library_class,
+    overrides,
+)
+from keras_pooling.models import copying, dataflow, rebuilding, symbolic
+from keras_pooling.models.symbolic import IndexedWindows, NoTwin
+from keras_pooling.ops import backends
 from keras_pooling.ops.core import dtypes
 
 
-def _twin(layer: Pooling, call: stock.Call) -> keras.Layer:
-    """Keras's own layer if that computes the same, and otherwise a small model."""
+def _twin(
+    layer: Pooling, inputs: Sequence[Any], facts: dataflow.Facts
+) -> tuple[keras.Layer, IndexedWindows | None]:
+    """One of Keras's layers or else a small model, and the windows of the indices that it returns.
+
+    `inputs` is empty if the model has no `Input`.
+    """
     if overridden := overrides(layer):
         reason = f"it overrides `{'`, `'.join(sorted(overridden))}`"
-        raise stock.NoTwin(reason, "Move that code to a layer of its own")
-    given = call.inputs[0].dtype if call.inputs else layer.compute_dtype
-    result = layer._dtype(keras.KerasTensor((), given))
-    masked = call.mask_rank > 1 and layer.supports_masking
-    work = _working_type(layer, given, result)
-    casts = work != result or not (given in dtypes.FLOATS or layer._twin_takes_integers)
-    fits_one_layer = not (masked or casts or layer.return_indices)
-    if fits_one_layer and (one := layer._keras_layer(call, layer.dtype_policy)):
-        return one
-    if not call.inputs:
-        raise stock.NoTwin("its input is unknown", stock.NEEDS_AN_INPUT)
-    inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in call.inputs]
-    if masked:
-        outputs = layer._masked_stock_ops(call._replace(inputs=inputs))
+        raise NoTwin(reason, "Move that code to a layer of its own")
+    if not inputs:
+        if not (isinstance(layer, WindowPooling | WholePooling) and layer.built):
+            raise symbolic.needs_sizes("its input is unknown")
+        inputs = [keras.KerasTensor((None,) * (layer.rank + 2), layer.compute_dtype)]
+    x, *others = inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in inputs]
+    tracer = symbolic.Tracer(facts.indexed)
+    if facts.mask_rank > 1 and layer.supports_masking:
+        outputs = _masked_mean(layer, x)
+    elif facts.mask_rank != 1 and _has_keras_layer(layer, x):  # it would misread a mask of samples
+        outputs = _by_keras_layer(layer, x)
     else:
-        x = _cast(_cast(inputs[0], result if given in dtypes.FLOATS else work), work)
-        outputs = _in_stock_ops(layer, call._replace(inputs=[x, *inputs[1:]]))
-    y, *indices = keras.tree.flatten(outputs)
-    outputs = (_cast(y, result), *indices) if indices else _cast(y, result)
-    return keras.Model(inputs[: layer._twin_reads] if len(inputs) > 1 else inputs[0], outputs)
-
-
-def _working_type(layer: Pooling, given: str, result: str) -> str:
-    """Stock pooling takes floats alone, and would round or overflow a sum in 16 bits."""
-    if not layer._selects:
-        return dtypes.widened(result)
-    if given in dtypes.FLOATS or layer._twin_takes_integers:
-        return result
-    if dtypes.itemsize(given) >= dtypes.itemsize("float32"):
-        raise stock.NoTwin(f"Keras's pooling cannot take {given}", "Cast the input to floats first")
-    return "float32"
-
-
-def _in_stock_ops(layer: Pooling, call: stock.Call) -> Any:
-    x = call.inputs[0]
-    if not layer.return_indices and (one := layer._keras_layer(call, x.dtype)):
-        return one(x)
-    if None in layer._needed_sizes(x.shape):
-        raise stock.NoTwin("its windows depend on a size that is unknown", stock.NEEDS_AN_INPUT)
-    return layer._stock_ops(call)
+        x = _cast(x, layer._dtype(x)) if x.dtype in dtypes.FLOATS else x
+        with backends.symbolic(tracer):
+            outputs = layer.call([x, *others] if others else x)
+    if others:  # older Keras refuses an input that nothing reads, such as unpooling's `like`
+        outputs, *_ = keras.layers.Identity(dtype=outputs.dtype)([outputs, *others])
+    model = keras.Model(inputs if others else inputs[0], outputs)
+    _, *operations = model.operations
+    is_one_layer = len(operations) == 1 and "Pooling" in type(operations[0]).__name__
+    return copying.remade(operations[0]) if is_one_layer else model, tracer.returned
 
 
 def _cast(x: Any, dtype: str) -> Any:
     return x if x.dtype == dtype else keras.ops.cast(x, dtype)
 
 
-def _needs_sizes(layer: keras.Layer) -> bool:
-    if not isinstance(layer, Pooling) or not layer._needed_sizes((None,) * 5):
-        return False
-    return layer.return_indices or layer._keras_layer(stock.Call([]), "float32") is None
+def _has_keras_layer(layer: Pooling, x: Any) -> bool:
+    exists = layer._replaces and hasattr(keras.layers, library_class(layer).__name__)
+    takes_type = x.dtype in dtypes.FLOATS or not layer._selects
+    return bool(exists and takes_type and not layer.return_indices and layer._equals_keras(x.shape))
 
 
-def _draws(layer: keras.Layer) -> bool:
-    return any(isinstance(each, SeededPooling) for each in layers_within(layer))
+def _by_keras_layer(layer: Pooling, x: Any) -> Any:
+    """Keras's layer of the same name. It sums in float32, where 16 bits would round or overflow."""
+    result = layer._dtype(x)
+    work = result if layer._selects else dtypes.widened(result)
+    own = copying.as_class(getattr(keras.layers, library_class(layer).__name__), layer)
+    own.dtype_policy = layer.dtype_policy if work == layer.compute_dtype else work
+    if not (x.dtype in dtypes.FLOATS and work == result):
+        x = _cast(_cast(x, result), work)
+    return _cast(own(x), result)
 
 
-class _Facts(NamedTuple):
-    """What a twin has to know of a symbolic tensor, besides its shape and type."""
+def _masked_mean(layer: Any, x: Any) -> Any:
+    """The mean of the kept steps. Of Keras's pooling layers, only that one applies a mask."""
+    is_mean = getattr(layer, "_modes", None) == ("mean",) and not layer.weights
+    is_mean = is_mean or isinstance(layer, layers.GlobalAveragePooling1D)
+    if not (is_mean and x.dtype in dtypes.FLOATS):
+        reason = "it is given a mask, which Keras's layers can neither apply here nor pass on"
+        raise NoTwin(reason, "Export the model as it is, or build it without the mask")
+    result, keepdims = layer._dtype(x), getattr(layer, "keepdims", False)
+    # The layer casts, because `keras.ops.cast` would lose the mask.
+    y = keras.layers.GlobalAveragePooling1D(
+        layer.data_format, keepdims, dtype=dtypes.widened(result)
+    )(x)
+    return _cast(keras.ops.where(keras.ops.equal(y, y), y, 0), result)  # it gives NaN for no step
 
-    tensor: Any = None
-    mask_rank: int = 0
-    origin: stock.KnownWindows | None = None
+
+def needs_sizes(layer: keras.Layer) -> bool:
+    """Whether a layer is one of ours that has no twin at unknown sizes."""
+    try:
+        return isinstance(layer, Pooling) and not _twin(layer, [], dataflow.Facts())
+    except NoTwin:
+        return True
 
 
-class TwinBuilder(rebuilding.Rebuilder):
-    makes_twin = True
+class TwinReplacer:
+    """The `Replacer` of `to_keras`."""
 
-    def __init__(self, model: keras.Model, share_weights: bool) -> None:
-        super().__init__(share_weights)
-        self._makes_masks = mask_tracing.makes_masks(model)
-        self._facts: dict[int, _Facts] = {}
+    def __init__(self, flow: dataflow.Dataflow) -> None:
+        self._flow = flow
         self._twins: dict[tuple[Any, ...], keras.Layer] = {}
-        self._origins: dict[int, stock.KnownWindows] = {}
-        """The windows of each twin that returns indices, by its id."""
-        self._pass: Pass | None = None
-        """The pass of an ensemble that is being rebuilt."""
-
-    def _of(self, x: Any) -> _Facts:
-        return self._facts.get(id(x), _Facts())
 
     def replaces(self, layer: keras.Layer) -> bool:
         if isinstance(layer, Pooling | averaged.Averaged):
             return True
         # A custom layer that holds one of ours is "replaced" too, by a refusal.
-        opaque = rebuilding.parts(layer) is None
-        return opaque and any(isinstance(held, Pooling) for held in layers_within(layer))
+        is_custom = rebuilding.parts(layer) is None
+        return is_custom and any(isinstance(held, Pooling) for held in layers_within(layer))
 
-    def replacement(self, layer: keras.Layer, inputs: Any, mask: Any) -> keras.Layer:
+    def replacement(
+        self, rebuilder: rebuilding.Rebuilder, layer: keras.Layer, inputs: Any, mask: Any
+    ) -> keras.Layer:
         try:
             if isinstance(layer, Pooling):
-                return self._twin_for_call(layer, inputs, mask)
+                return self._of_layer(rebuilder, layer, inputs, mask)
             if isinstance(layer, averaged.Averaged) and not has_own_call(layer):
-                return self._side_by_side(layer, inputs)
+                return self._of_ensemble(rebuilder, layer, inputs)
             reason = "it calls keras_pooling's layers from code of its own"
-            raise stock.NoTwin(reason, "Build it as a Sequential or Functional model")
-        except stock.NoTwin as error:
+            raise NoTwin(reason, "Build it as a Sequential or Functional model")
+        except NoTwin as error:
             raise ValueError(
-                f"Layer {layer.name!r} ({type(layer).__name__}) has no twin in stock Keras, "
+                f"Layer {layer.name!r} ({type(layer).__name__}) has no twin in Keras's own layers, "
                 f"because {error.args[0]}. {error.args[1]}."
             ) from None
 
-    def taken(self, layer: Any, inputs: Any) -> Any:
-        """Older Keras refuses a model with an input that nothing reads."""
-        count = layer._twin_reads if isinstance(layer, Pooling) and self._replacing else None
-        return list(inputs[:count]) if count else inputs
-
-    def _twin_for_call(self, layer: Pooling, inputs: Any, mask: Any) -> keras.Layer:
+    def _of_layer(
+        self, rebuilder: rebuilding.Rebuilder, layer: Pooling, inputs: Any, mask: Any
+    ) -> keras.Layer:
         tensors = [x for x in keras.tree.flatten(inputs) if x is not None]
-        if not tensors and self._makes_masks and layer.supports_masking:
-            raise stock.NoTwin("a mask may reach it", "Give the model an `Input`")
-        ranks = [self._of(x).mask_rank for x in tensors]
-        ranks += [len(each.shape) for each in keras.tree.flatten(mask) if each is not None]
-        origin = next(filter(None, (self._of(x).origin for x in tensors)), None)
-        seed = layer._fixed_draw(self._pass) if isinstance(layer, SeededPooling) else None
-        call = stock.Call(tensors, seed, max(ranks, default=0), origin)
-        made = _twin(layer, call)
-        if isinstance(made, keras.Model):
-            form: Any = [(x.shape, x.dtype) for x in tensors], seed, call.mask_rank, id(origin)
+        if not tensors and self._flow.has_masks and layer.supports_masking:
+            raise NoTwin("a mask may reach it", "Give the model an `Input`")
+        facts = self._flow.of_call(tensors, mask)
+        twin, indexed = _twin(layer, tensors, facts)
+        if isinstance(twin, keras.Model):
+            form = [(x.shape, x.dtype) for x in tensors], self._flow.cache_key(layer, tensors, mask)
         else:  # one Keras layer serves every call that gives it the same arguments
-            form = type(made), {**made.get_config(), "name": None}
-        key = id(layer), id(self.copier), repr(form)
+            form = type(twin), {**twin.get_config(), "name": None}
+        key = id(layer), id(rebuilder.copier), repr(form)
         if key not in self._twins:
-            made.name, self._twins[key] = self.name_for(layer), made
-            made.activity_regularizer = layer.activity_regularizer
-            made.trainable = layer.trainable
-            if layer.return_indices:
-                self._origins[id(made)] = layer._known_windows(call)
+            twin.name, self._twins[key] = rebuilder.name_for(layer), twin
+            copying.carry(("activity_regularizer", "trainable"), layer, twin)
+            if indexed:
+                self._flow.returns(twin, [None, indexed])
         return self._twins[key]
 
-    def _side_by_side(self, layer: averaged.Averaged, inputs: Any) -> keras.Model:
-        """The mean of a twin for each pass of an ensemble. They share all that stays the same."""
+    def _of_ensemble(
+        self, rebuilder: rebuilding.Rebuilder, layer: averaged.Averaged, inputs: Any
+    ) -> keras.Model:
+        """The mean of a twin for each pass. All lie in one graph, to share their layers."""
         if inputs is None:
-            raise stock.NoTwin("its input is unknown", stock.NEEDS_AN_INPUT)
+            raise symbolic.needs_sizes("its input is unknown")
 
         def enter(outer: Any) -> Any:
             inner = keras.Input(batch_shape=outer.shape, dtype=outer.dtype, name=outer.name)
-            self.passed_on(outer, inner)
+            self._flow.enters(outer, inner)
             return inner
 
-        entered, passes, outer_pass = keras.tree.map_structure(enter, inputs), [], self._pass
+        entered, passes = keras.tree.map_structure(enter, inputs), []
         for this_pass in layer.each_pass():
-            self._pass = this_pass
-            passes.append(self._laid_out(layer.model, entered))
-        self._pass = outer_pass
+            with seeding.during(this_pass):
+                if is_graph(layer.model) and not has_own_call(layer.model):
+                    twin = rebuilder.graph(layer.model, entered, None)
+                else:
+                    twin = rebuilder.layer_for_call(layer.model, entered)
+            passes.append(twin.call(entered))
         outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
-        return keras.Model(entered, outputs, name=self.name_for(layer))
-
-    def _laid_out(self, model: Any, inputs: Any) -> Any:
-        """Lays a pass out in the caller's graph, where the passes can share their layers."""
-        is_walked = is_graph(model) and not has_own_call(model)
-        return (self.graph(model, inputs, None) if is_walked else self.new(model, inputs)).call(
-            inputs
-        )
-
-    def inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
-        """A twin may need the sizes that a nested model leaves open."""
-        needed = any(map(_needs_sizes, layers_within(model)))
-        return tuple(m or n for m, n in zip(own, given)) if needed else tuple(own)
-
-    def variant(self, model: keras.Model, inputs: Any) -> Any:
-        shapes = [getattr(x, "shape", None) for x in inputs]
-        facts = [(self._of(x).mask_rank, id(self._of(x).origin)) for x in inputs]
-        return *shapes, *facts, repr(self._pass) if _draws(model) else None
-
-    def passed_on(self, outer: Any, inner: Any, mask: Any = None) -> None:
-        rank = self._of(outer).mask_rank if mask is None else len(mask.shape)
-        lost_axes = len(outer.shape) - len(inner.shape)  # a frame of `TimeDistributed` has one less
-        self._facts[id(inner)] = _Facts(inner, max(rank - lost_axes, 0), self._of(outer).origin)
-
-    def called(self, layer: Any, new: Any, args: Any, kwargs: Any, outputs: Any) -> None:
-        flat = keras.tree.flatten(outputs)
-        origins = [self._of(y).origin for y in keras.tree.flatten(self.outputs.get(id(new), flat))]
-        if id(new) in self._origins:
-            origins = [None, self._origins[id(new)]]
-        ranks = self._mask_ranks(layer, (args, kwargs), flat)
-        for y, rank, origin in zip(flat, ranks, origins):
-            self._facts[id(y)] = _Facts(y, rank, origin)
-
-    def _mask_ranks(self, layer: Any, call: Any, outputs: list[Any]) -> list[int]:
-        is_given_one = any(self._of(x).mask_rank for x in keras.tree.flatten(call)) or any(
-            x is not None
-            for key in call[1]
-            if "mask" in key
-            for x in keras.tree.flatten(call[1][key])
-        )
-        if not (is_given_one or (self._makes_masks and mask_tracing.makes_masks(layer))):
-            return [0] * len(outputs)
-        try:
-            return mask_tracing.output_mask_ranks(layer, call, lambda x: self._of(x).mask_rank)
-        except Exception:  # a layer that cannot be traced is taken to give a mask
-            return [len(y.shape) - 1 for y in outputs]
+        return keras.Model(entered, outputs, name=rebuilder.name_for(layer))

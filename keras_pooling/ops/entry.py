@@ -64,13 +64,16 @@ def op(function: F) -> F:
 
 def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays, Array]:
     """Returns the backend, the namespace and the array of an argument."""
-    if type(inputs).__name__ == "KerasTensor":
-        rule = f"is symbolic. To build a model, use {layer} from `keras_pooling.layers`"
-        raise refusal(name, rule, inputs, TypeError)
     if type(inputs).__name__ == "OpenVINOKerasTensor":
         rule = "is of Keras's OpenVINO backend. There, run `keras_pooling.to_keras(model)` instead"
         raise refusal(name, rule, inputs, TypeError)
-    backend, x = backends.adopt(inputs)
+    if type(inputs).__name__ != "KerasTensor":
+        backend, x = backends.adopt(inputs)
+    elif tracer := backends.of_symbolic.get():
+        backend, x = tracer, inputs
+    else:
+        rule = f"is symbolic. To build a model, use {layer} from `keras_pooling.layers`"
+        raise refusal(name, rule, inputs, TypeError)
     xp = backend.arrays(x)
     if xp.dtype(x) not in dtypes.SUPPORTED:
         raise TypeError(

@@ -130,7 +130,7 @@ def generalized_mean_pool(
         unit = xp.max(unit, dim)
     unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
     factor = _shaped(source, p[None], True) if len(p.shape) else p
-    offset = _shaped(source, -p * xp.log(unit), True)
+    offset = _shaped(source, xp.log(unit) * -p, True)
     powers = xp.module.exp(xp.multiply_add(xp.log(x), factor, offset))
     if kept is None:
         return _shaped(source, xp.cast(unit * xp.mean(powers, dims) ** (1 / p), dtype), keepdims)

@@ -117,14 +117,6 @@ def test_adaptive_twins_are_right_under_a_compiler_for_awkward_lengths():
     assert_same(twin.predict_on_batch(signal), outputs(model, signal))
 
 
-@pytest.mark.parametrize("kind", [layers.MaxPooling2D, layers.MinPooling2D])
-def test_padded_extrema_have_a_twin_at_unknown_sizes(kind):
-    model = sequential(kind(3, 2, padding=((1, 1), (2, 0)), ceil_mode=True), shape=(None, None, 2))
-    twin = to_keras(model)
-    for x in (X, X[:, :7, :1]):
-        assert_same(outputs(twin, x), outputs(model, x))
-
-
 def test_mixed_precision_keeps_its_types():
     options = {"dtype": "mixed_float16"}
     x = keras.Input(X.shape[1:])
@@ -248,7 +240,7 @@ class Doubling(layers.MaxPooling2D):
             {"shape": (8, 1)},
             "mask",
         ),
-        (lambda: [layers.MaxPooling2D(name="it")], {"dtype": "int32"}, "Cast"),
+        (lambda: [layers.BlurPooling1D(name="it")], {"shape": (None, 1)}, "fixed sizes"),
         (lambda: [Custom(name="it")], {}, "Functional"),
         (lambda: [Doubling(name="it")], {}, "layer of its own"),
     ],

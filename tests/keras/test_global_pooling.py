@@ -164,7 +164,7 @@ def test_the_mask_may_be_the_second_argument_as_in_keras(kind):
         layer(x, mask),
         layer(x, flags, training=True),
         layer.call(tensor, flags),
-        layer.call(tensor, True, flags),
+        layer.call(tensor, flags, True),
         model([x, mask], training=True),
     ):
         np.testing.assert_allclose(

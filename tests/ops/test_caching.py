@@ -10,7 +10,6 @@ import pytest
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import tf_nn
 from keras_pooling.ops.core import caching
-from keras_pooling.ops.engines import threads
 from keras_pooling.ops.engines.numba.runtime import planning
 
 
@@ -90,23 +89,9 @@ def test_a_fork_while_another_thread_compiles(tmp_path):
     assert pools(tmp_path, FORKING)
 
 
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"job/step/cpu.max": "max 100000", "job/cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-        ({}, 64),
-    ],
-)
-def test_a_quota_limits_the_threads(files, cores, tmp_path, monkeypatch):
-    for name, text in {**files, "own": "0::/job/step\n"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(threads, "_GROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(threads, "_quota", threads._quota.__wrapped__)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.delenv("KERAS_POOLING_NUM_THREADS", raising=False)
-    assert threads.count() == cores
+def test_a_process_that_is_pinned_to_one_core_takes_one_thread():
+    program = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
+        "from keras_pooling.ops.engines import threads; print(threads.count())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"

@@ -12,12 +12,27 @@ TensorFlow, JAX and torch each have a folder with at least these files:
 - `unstable`: every private or unstable API that the others need.
 """
 
+import contextlib
+import contextvars
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.protocols import Backend
+
+of_symbolic: contextvars.ContextVar[Backend | None] = contextvars.ContextVar("twin", default=None)
+"""The backend of Keras's symbolic tensors, which have one only while a twin is made."""
+
+
+@contextlib.contextmanager
+def symbolic(backend: Backend) -> Iterator[None]:
+    token = of_symbolic.set(backend)
+    try:
+        yield
+    finally:
+        of_symbolic.reset(token)
 
 
 def _load(package: str) -> Backend | None:

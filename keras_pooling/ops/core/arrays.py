@@ -142,9 +142,10 @@ class Arrays(Protocol):
         """Several poolings of `x`, side by side along their second axis."""
         if len(pools) == 1:
             return pools[0](x)
-        if self.context.quantised and self.dtype(x) == "float32":
+        may_be_quantised = self.context.quantised or self.context.runtime == "Keras"
+        if may_be_quantised and self.dtype(x) == "float32":
             # The quantiser would clip `x` to the range of one result. A product keeps them apart.
-            scaled = [pool(x * (k / (k + 1))) * (1 + 1 / k) for k, pool in enumerate(pools, 1)]
+            scaled = [pool(x * 2.0**-k) * 2.0**k for k, pool in enumerate(pools, 1)]
             return self.concatenate(scaled, 1)
         return self.concatenate([pool(x) for pool in pools], 1)
 
@@ -208,6 +209,11 @@ class Arrays(Protocol):
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         """The slices of `x` at `cells`, which is `(count,)` or, per sample, `(batch, count)`."""
+
+    def take_groups(self, x: Array, cells: Array, axis: int, groups: Sequence[Size]) -> Array:
+        """As `take`, with `axis` then split into two of the sizes `groups`."""
+        shape = self.shape(x)
+        return self.reshape(self.take(x, cells, axis), (*shape[:axis], *groups, *shape[axis + 1 :]))
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array: ...
 

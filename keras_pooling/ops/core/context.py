@@ -18,7 +18,7 @@ class Mode(enum.Enum):
 
 
 class Context(NamedTuple):
-    framework: Literal["NumPy", "CuPy", "TensorFlow", "JAX", "torch"]
+    framework: Literal["NumPy", "CuPy", "TensorFlow", "JAX", "torch", "Keras"]
     device: str = "cpu"
     """"cpu", "cuda", or the framework's name for any other."""
     mode: Mode = Mode.EAGER
@@ -30,8 +30,8 @@ class Context(NamedTuple):
     """Whether the program is spread over several devices."""
     sees_accelerator: bool = False
     """Whether TensorFlow may place new ops on a GPU or TPU."""
-    runtime: Literal["ONNX", "LiteRT", None] = None
-    """The runtime that the trace is known to be for. Only finite input matters there."""
+    runtime: Literal["ONNX", "LiteRT", "Keras", None] = None
+    """The runtime that the trace is known to be for; "Keras" for a twin. Its input is finite."""
     quantised: bool = False
     """Whether LiteRT's converter is known to turn the graph into integers."""
     exported: bool = False

@@ -1,46 +1,29 @@
 """How many threads the CPU kernels run on, and whether they are ours or torch's."""
 
-import contextlib
 import ctypes
 import functools
-import itertools
-import math
 import os
-from pathlib import Path
 from typing import NamedTuple
+
+import joblib
 
 from keras_pooling.ops.core.arguments import refusal
 
 _VARIABLE = "KERAS_POOLING_NUM_THREADS"
 MOST = 4096
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_QUOTA_FILES = ("{}/cpu.max",), ("cpu/{}/cpu.cfs_quota_us", "cpu/{}/cpu.cfs_period_us")
-"""Where the two versions of control groups keep a quota and its period."""
 _PROCESS = os.getpid()
 
 
 @functools.cache
-def _quota() -> int:
-    """The cores that this process's control group and those above it allow, rounded up."""
-    found = [MOST]
-    with contextlib.suppress(OSError):  # Linux alone has control groups
-        groups = [line.split(":", 2)[2] for line in _OWN_GROUPS.read_text().splitlines()]
-        for group in (Path(path.lstrip("/")) for path in groups):
-            for folder, names in itertools.product((group, *group.parents), _QUOTA_FILES):
-                with contextlib.suppress(
-                    OSError, ValueError
-                ):  # there is no such group, or no limit
-                    files = (_GROUPS / name.format(folder) for name in names)
-                    time, period = map(int, " ".join(map(Path.read_text, files)).split())
-                    found += [math.ceil(time / period)] * (time > 0)
-    return min(found)
+def _cores(process: int) -> int:
+    """As many as its affinity and its control group allow. Reading those takes a while."""
+    return min(joblib.cpu_count(), MOST)
 
 
 def count() -> int:
     value = os.environ.get(_VARIABLE, "").strip()
     if not value:
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        return min(len(cores) if cores else os.cpu_count() or 1, _quota())
+        return _cores(os.getpid())
     if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST):
         raise refusal(_VARIABLE, f"must be a whole number from 1 to {MOST}", value)
     return int(value)

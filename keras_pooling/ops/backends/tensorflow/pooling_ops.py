@@ -1,5 +1,6 @@
 """TensorFlow's own pooling ops: which windows they take, and how they are called."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import tensorflow as tf
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import grids, stock_windows
 
 _NEVER_OVERHANGS = 4
@@ -47,14 +49,8 @@ def pool(xp: Arrays, op: Callable[..., Array], x: Array, windows: Windows) -> Ar
     sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
     if windows.rank < 3 or xp.context.compiler == "XLA" or xp.context.for_onnx:
         return op(x, sizes, strides, padding)
-    # LiteRT has no 3-D pooling, and the CPU's 3-D gradient is wrong for ties. So planes are pooled
-    # first, and then the depth.
-    batch, depth, *plane, channels = xp.shape(x)
-    _, *pooled = windows.output_sizes
-    y = op(xp.reshape(x, (batch * depth, *plane, channels)), sizes[1:], strides[1:], padding)
-    y = xp.reshape(y, (batch, depth, pooled[0] * pooled[1], channels))
-    y = op(y, [sizes[0], 1], [strides[0], 1], padding)
-    return xp.reshape(y, (batch, *windows.output_sizes, channels))
+    # Besides suiting LiteRT, this avoids the CPU's 3-D gradient, which is wrong for ties.
+    return exported.by_planes(xp, functools.partial(op, padding=padding), x, windows)
 
 
 def maxima_on_grid(xp: Arrays, x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:

@@ -74,7 +74,8 @@ def _order_reversed(xp: Arrays, x: Array) -> Array:
     """This is exact for every type, as `-x` is not for integers. ONNX lacks the bitwise `~x`."""
     dtype = xp.dtype(x)
     if dtype in dtypes.INTEGERS:
-        return xp.asarray(dtypes.loser(dtype) + dtypes.loser(dtype, smallest=True), dtype) - x
+        ends = dtypes.loser(dtype) + dtypes.loser(dtype, smallest=True)
+        return xp.module.subtract(xp.asarray(ends, dtype), x)
     return ~x if dtype == "bool" else -x
 
 

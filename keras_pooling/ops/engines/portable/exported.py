@@ -4,7 +4,8 @@ Regular windows are the runtime's own op. Others are gathered side by side, one 
 Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,15 +83,31 @@ def _by_op(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | Non
     axes = []
     for dim, (rule, axis) in enumerate(zip(rules, windows.axes), windows.first):
         x, size = (
-            with_ends_repeated(xp, x, dim, rule),
+            _with_ends_repeated(xp, x, dim, rule),
             axis.input_size + sum(rule.padding_at_any_size),
         )
         axes.append(axis._replace(rule=Sliding(rule.window_size, rule.stride), input_size=size))
     return xp.own_pooling(selects, x, windows._replace(axes=tuple(axes)))
 
 
-def with_ends_repeated(xp: Any, x: Array, dim: int, rule: Sliding) -> Array:
-    """Fills a rule's padding with copies of the end cells. `xp` may be `keras.ops` too."""
+def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
+    """Regular 3-D windows by `pool(x, sizes, strides)` in 2-D: the planes, and then the depth.
+
+    LiteRT has no 3-D pooling.
+    """
+    rules: list[Any] = [axis.rule for axis in windows.axes]
+    sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
+    shape, (_, height, width) = xp.shape(x), windows.output_sizes
+    depth, *plane = shape[windows.first : windows.stop]
+    batch, channels = math.prod(shape[: windows.first]), math.prod(shape[windows.stop :])
+    y = pool(xp.reshape(x, (batch * depth, *plane, channels)), sizes[1:], strides[1:])
+    y = xp.reshape(y, (batch, depth, height * width, channels))
+    y = pool(y, [sizes[0], 1], [strides[0], 1])
+    return xp.reshape(y, windows.shape(shape, windows.output_sizes))
+
+
+def _with_ends_repeated(xp: Arrays, x: Array, dim: int, rule: Sliding) -> Array:
+    """Fills a rule's padding with copies of the end cells."""
     before, after = rule.padding_at_any_size
     head, tail = (x[(slice(None),) * dim + (end,)] for end in (slice(1), slice(-1, None)))
     return xp.concatenate([head] * before + [x] + [tail] * after, dim) if before or after else x

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.geometry import roi
 
 _MOST_GATHERS = 64
@@ -66,7 +67,12 @@ def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -
 def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """Pairs every bin and tap of `a` with every one of `b`. Both are (batch, boxes, bins, taps)."""
     (*boxes, bins, taps), (*_, more_bins, more_taps) = xp.shape(a), xp.shape(b)
-    a, b = xp.expand_dims(xp.expand_dims(a, 3), 5), xp.expand_dims(xp.expand_dims(b, 2), 4)
+    if xp.context.mode is Mode.EXPORTABLE:  # Core ML has no tensors of six axes
+        i, j, s, t = np.indices((bins, more_bins, taps, more_taps)).reshape(4, -1)
+        a = xp.take(xp.reshape(a, (*boxes, bins * taps)), i * taps + s, 2)
+        b = xp.take(xp.reshape(b, (*boxes, more_bins * more_taps)), j * more_taps + t, 2)
+    else:
+        a, b = xp.expand_dims(xp.expand_dims(a, 3), 5), xp.expand_dims(xp.expand_dims(b, 2), 4)
     return xp.reshape(combine(a, b), (*boxes, bins * more_bins, taps * more_taps))
 
 
