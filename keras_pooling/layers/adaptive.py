@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import WindowPooling
@@ -43,23 +41,6 @@ class AdaptivePooling(WindowPooling):
         options = self._arguments()
         (size,) = options.pop("output_size")
         return adaptive.stretch_pool(x, size, self._selects, mask=mask, **options)
-
-    def _equals_keras(self, shape: Shape) -> bool:
-        sizes = shape[self._spatial]
-        is_known = None not in (*sizes, *self.output_size)
-        return is_known and all(map(_keras_has_our_windows, sizes, self.output_size))
-
-
-def _keras_has_our_windows(n: Any, m: Any) -> bool:
-    """Keras finds its edges by a float32 division, which XLA does by a reciprocal."""
-    products = np.arange(m + 1) * n
-    rounded = products.astype(np.float32)
-    # For one output it also pools a window longer than the axis, which a TensorFlow graph refuses.
-    return 1 < m < n and all(
-        np.array_equal(np.floor(edges), products // m)
-        and np.array_equal(np.ceil(edges), -(-products // m))
-        for edges in (rounded / np.float32(m), rounded * (1 / np.float32(m)))
-    )
 
 
 class AdaptiveMaxPooling(AdaptivePooling):

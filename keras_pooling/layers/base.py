@@ -89,9 +89,10 @@ class Pooling(keras.layers.Layer):
         values = keras.KerasTensor(shape[0], self._dtype(inputs))
         return values, keras.KerasTensor(shape[1], "int32")
 
-    def _equals_keras(self, shape: Shape) -> bool:
-        """Whether the class that it `_replaces` gives the same result on such an input."""
-        return True
+    @property
+    def _equals_keras(self) -> bool:
+        """Whether Keras's class of the same name gives the same result, and is its twin."""
+        return self._replaces == "global"
 
 
 class SpatialPooling(Pooling):

@@ -49,9 +49,11 @@ class RegularPooling(WindowPooling):
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())
 
-    def _equals_keras(self, shape: Shape) -> bool:
+    @property
+    def _equals_keras(self) -> bool:
         named = {"valid": not self.ceil_mode, "same": not self.count_include_pad}
         is_plain = max(self.dilation_rate) == 1 and not self.divisor_override
+        is_plain = is_plain and bool(self._replaces) and not self.return_indices
         return is_plain and named.get(str(self.padding), False)
 
 

@@ -115,9 +115,9 @@ def from_keras(
 def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
     """Returns a model's twin for inference, in which Keras's own layers and ops stand for ours.
 
-    It predicts the same for finite input, loads where this package is not installed, and converts
-    wherever Keras's own layers do. A layer that Keras has becomes that layer; any other becomes a
-    small nested model of the same name. A layer that has no twin is named in a `ValueError`.
+    It predicts the same for finite input, and loads where this package is not installed. A layer
+    that equals one of Keras's max or average layers becomes that layer, and any other a small
+    nested model of the same name. A layer that has no twin is named in a `ValueError`.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.

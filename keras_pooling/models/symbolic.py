@@ -139,6 +139,10 @@ class SymbolicArrays(NumPyLike):
     def isnan(self, x: Array) -> Array:
         return self.module.not_equal(x, x)  # LiteRT has no `IsNan`
 
+    def divide(self, total: Array, count: Array) -> Array:
+        # OpenVINO gets a sum over a constant wrong, in every sample but the first.
+        return total / count if is_symbolic(count) else total * (1 / count)
+
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
         return self.cast(keras.ops.mean(self.ordered(x), axes), x.dtype)
 
@@ -146,12 +150,19 @@ class SymbolicArrays(NumPyLike):
         return self.module.sum(x, axis)
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
-        if not is_symbolic(cells):
-            return self.module.take(x, self.asarray(cells), axis)
-        # ROI align's own cells for each sample. `take_along_axis` would repeat them by channel.
-        samples = keras.ops.cumsum(keras.ops.ones_like(cells[:, :1]), 0) - 1
-        rows = self.reshape(x, (-1, self.fixed(x.shape[2])))
-        return keras.ops.take(rows, cells + samples * x.shape[1], 0)
+        if is_symbolic(cells):  # ROI align's, which `take_along_axis` would repeat by channel
+            samples = keras.ops.cumsum(keras.ops.ones_like(cells[:, :1]), 0) - 1
+            rows = self.reshape(x, (-1, self.fixed(x.shape[2])))
+            return keras.ops.take(rows, cells + samples * x.shape[1], 0)
+        cells, shape = self.asarray(cells), self.shape(x)
+        if not (is_symbolic(x) and keras.backend.backend() == "torch") or None in x.shape[1:]:
+            return self.module.take(x, cells, axis)
+        # From torch, only Keras's `take` of a matrix's rows exports to ONNX.
+        rows = self.reshape(keras.ops.moveaxis(x, axis, 0), (shape[axis], -1))
+        y = keras.ops.take(rows, cells.ravel(), 0)
+        y = self.reshape(y, (cells.size, *shape[:axis], *shape[axis + 1 :]))
+        y = keras.ops.moveaxis(y, 0, axis)
+        return self.reshape(y, (*shape[:axis], *cells.shape, *shape[axis + 1 :]))
 
     def take_groups(self, x: Array, cells: Array, axis: int, groups: Sequence[Size]) -> Array:
         return self.take(x, cells.reshape(groups), axis)  # a reshape would need the other sizes

@@ -38,9 +38,11 @@ def _twin(
         inputs = [keras.KerasTensor((None,) * (layer.rank + 2), layer.compute_dtype)]
     x, *others = inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in inputs]
     tracer = symbolic.Tracer(facts.indexed)
+    # Keras's layers would misread a mask of whole samples, and take no maxima of integers.
+    suits_keras = facts.mask_rank != 1 and (x.dtype in dtypes.FLOATS or not layer._selects)
     if facts.mask_rank > 1 and layer.supports_masking:
         outputs = _masked_mean(layer, x)
-    elif facts.mask_rank != 1 and _has_keras_layer(layer, x):  # it would misread a mask of samples
+    elif suits_keras and layer._equals_keras:
         outputs = _by_keras_layer(layer, x)
     else:
         x = _cast(x, layer._dtype(x)) if x.dtype in dtypes.FLOATS else x
@@ -56,12 +58,6 @@ def _twin(
 
 def _cast(x: Any, dtype: str) -> Any:
     return x if x.dtype == dtype else keras.ops.cast(x, dtype)
-
-
-def _has_keras_layer(layer: Pooling, x: Any) -> bool:
-    exists = layer._replaces and hasattr(keras.layers, library_class(layer).__name__)
-    takes_type = x.dtype in dtypes.FLOATS or not layer._selects
-    return bool(exists and takes_type and not layer.return_indices and layer._equals_keras(x.shape))
 
 
 def _by_keras_layer(layer: Pooling, x: Any) -> Any:

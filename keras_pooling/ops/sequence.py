@@ -147,7 +147,7 @@ class _Steps:
         return along(self.xp, self.xp.arange(self.source.sizes[0]) + 1, self.dim, 3, self.index)
 
     def _mean_of(self, total: Array) -> Array:
-        return total / self._length if self._weights is None else self._over(total, self._length)
+        return (self.xp.divide if self._weights is None else self._over)(total, self._length)
 
     @functools.cached_property
     def sum(self) -> Array:
@@ -187,7 +187,7 @@ class _Steps:
 
     @property
     def sum_over_sqrt_length(self) -> Array:
-        return self.sum / self.xp.module.sqrt(self.xp.maximum(self._length, 1.0))
+        return self.xp.divide(self.sum, self.xp.module.sqrt(self.xp.maximum(self._length, 1.0)))
 
     @property
     def position_weighted_mean(self) -> Array:

@@ -96,15 +96,14 @@ def sequential(*stack, shape=X.shape[1:], **options):
         (layers.AveragePooling2D((2, 3), 1), "AveragePooling2D", (None, None, 2)),
         (layers.AveragePooling2D(2, ceil_mode=True), "AveragePooling2D", X.shape[1:]),
         (layers.FractionalMaxPooling2D(2, overlapping=True), "MaxPooling2D", X.shape[1:]),
-        (layers.AdaptiveMaxPooling2D((8, 4)), "AdaptiveMaxPooling2D", X.shape[1:]),
+        (layers.AdaptiveMaxPooling2D((6, 2)), "MaxPooling2D", X.shape[1:]),
     ],
     ids=lambda value: getattr(value, "name", str(value)).rstrip("_0123456789"),
 )
 def test_a_layer_that_keras_has_becomes_that_layer(layer, name, shape):
     model = sequential(layer, shape=shape)
     (twin,) = to_keras(model).layers
-    if hasattr(keras.layers, name):  # older versions have no adaptive layers
-        assert type(twin) is getattr(keras.layers, name)
+    assert type(twin) is getattr(keras.layers, name)
     assert twin.name == layer.name
     assert_same(outputs(twin, X), outputs(model, X))
 

@@ -145,7 +145,7 @@ class Arrays(Protocol):
         may_be_quantised = self.context.quantised or self.context.runtime == "Keras"
         if may_be_quantised and self.dtype(x) == "float32":
             # The quantiser would clip `x` to the range of one result. A product keeps them apart.
-            scaled = [pool(x * 2.0**-k) * 2.0**k for k, pool in enumerate(pools, 1)]
+            scaled = [pool(x * (k / (k + 1))) * (1 + 1 / k) for k, pool in enumerate(pools, 1)]
             return self.concatenate(scaled, 1)
         return self.concatenate([pool(x) for pool in pools], 1)
 
@@ -181,6 +181,9 @@ class Arrays(Protocol):
 
     def multiply_add(self, x: Array, factor: Array, term: Array) -> Array:
         return x * factor + term
+
+    def divide(self, total: Array, count: Array) -> Array:
+        return total / count
 
     def log(self, x: Array) -> Array: ...
 

@@ -70,12 +70,12 @@ def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> 
     """Divides `x`, which has a value per window, by each window's divisor."""
     dtype, ndim = xp.dtype(x), len(x.shape)
     if windows.divisor is not None:
-        return x if windows.divisor == 1 else x / xp.asarray(windows.divisor, dtype)
+        return x if windows.divisor == 1 else xp.divide(x, xp.asarray(windows.divisor, dtype))
     divisors = [
         along(xp, table.divisor, dim, ndim, dtype)
         for dim, table in enumerate(tables, windows.first)
     ]
-    return x / math.prod(divisors[1:], start=divisors[0])
+    return xp.divide(x, math.prod(divisors[1:], start=divisors[0]))
 
 
 def along(xp: Arrays, row: Array, dim: int, ndim: int, dtype: str | None = None) -> Array:

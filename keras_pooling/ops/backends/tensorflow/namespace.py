@@ -39,6 +39,18 @@ def with_shape(x: Array, shape: Sequence[Size]) -> Array:
     return x
 
 
+def _added_in_onnx(values: Array, cells: Array, size: Size) -> Array:
+    """A segment sum. That sorts in tf2onnx's opset, so a scatter serves unless cells repeat."""
+    rows, shape = cells[:, None], tf.cast([size], cells.dtype)
+    numbers = tf.range(tf.size(cells))
+    are_distinct = tf.reduce_all(tf.gather(tf.scatter_nd(rows, numbers, shape), cells) == numbers)
+    return tf.cond(
+        are_distinct,
+        lambda: tf.scatter_nd(rows, values, shape),
+        lambda: tf.math.unsorted_segment_sum(values, cells, size),
+    )
+
+
 class TensorFlowArrays(NumPyLike):
     dynamic_sizes = True
 
@@ -268,7 +280,8 @@ class TensorFlowArrays(NumPyLike):
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(x)
         flat = tf.reshape(self._flat(cells, size), [-1])
-        total = tf.math.unsorted_segment_sum(tf.reshape(x, [-1]), flat, outer * size * inner)
+        add = _added_in_onnx if self.context.for_onnx else tf.math.unsorted_segment_sum
+        total = add(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
 
     def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:

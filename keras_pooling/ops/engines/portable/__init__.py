@@ -113,7 +113,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             cell_index = along(xp, cells, dim, ndim, indices) * xp.asarray(
                 index_strides[a], indices
             )
-            cell_index = state[1] + cell_index if state[1:] else cell_index
+            if state[1:]:  # in the other order a twin holds a `BiasAdd`, which LiteRT fails on
+                cell_index = xp.module.add(cell_index, state[1])
             state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
         if sliced := sliced_axes[a]:
             state = slices.reduce(xp, state, dim, sliced, (dtypes.loser(xp.dtype(x)), 0), join)
@@ -154,7 +155,10 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
         has_nan = xp.max(xp.cast(nans, xp.small_index_dtype()), dim) > 0
         best = xp.where(has_nan, np.nan, best)
         hits = xp.either(nans, xp.both(hits, ~has_nan[keep]))
-    return best, xp.min(xp.where(hits, indices, int(np.iinfo(xp.dtype(indices)).max)), dim)
+    past_the_end = int(np.iinfo(xp.dtype(indices)).max)
+    if xp.context.runtime == "Keras":  # OpenVINO selects in float32, where that would overflow
+        past_the_end = 2**31 - 2**7
+    return best, xp.min(xp.where(hits, indices, past_the_end), dim)
 
 
 def averages(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array:

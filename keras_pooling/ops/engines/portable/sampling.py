@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
-from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.geometry import roi
 
 _MOST_GATHERS = 64
@@ -67,7 +66,7 @@ def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -
 def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """Pairs every bin and tap of `a` with every one of `b`. Both are (batch, boxes, bins, taps)."""
     (*boxes, bins, taps), (*_, more_bins, more_taps) = xp.shape(a), xp.shape(b)
-    if xp.context.mode is Mode.EXPORTABLE:  # Core ML has no tensors of six axes
+    if xp.context.compiler == "torch.export":  # Core ML has no tensors of six axes
         i, j, s, t = np.indices((bins, more_bins, taps, more_taps)).reshape(4, -1)
         a = xp.take(xp.reshape(a, (*boxes, bins * taps)), i * taps + s, 2)
         b = xp.take(xp.reshape(b, (*boxes, more_bins * more_taps)), j * more_taps + t, 2)
