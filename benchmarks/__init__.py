@@ -9,6 +9,7 @@
 - `python -m benchmarks.arrays`: `axes=` beside SciPy and scikit-image, and minima beside maxima.
 - `python -m benchmarks.roi`: ROI align beside ONNX Runtime and TensorFlow.
 - `python -m benchmarks.runtimes`: exported models and their twins in ONNX Runtime, beside Keras's.
+- `python -m benchmarks.exported`: unpooling and ROI align in ONNX Runtime.
 - `python -m benchmarks.scaling`: growth with size and width, call overhead, start-up and memory.
 - `python -m benchmarks.chart`: a picture of the CSVs that the others wrote.
 """

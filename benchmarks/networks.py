@@ -6,7 +6,6 @@ import time
 
 import keras
 import numpy as np
-from keras import layers as stock
 
 from benchmarks.cases import noise
 from benchmarks.results import CONTROL, KERAS, OURS, SKIPPING
@@ -16,7 +15,7 @@ _CLASSES = 10
 
 
 def _conv(filters, size=3, padding="same", rank=2, activation="relu", **options):
-    kind = getattr(stock, f"Conv{rank}D")
+    kind = getattr(keras.layers, f"Conv{rank}D")
     return kind(filters, size, padding=padding, activation=activation, **options)
 
 
@@ -28,57 +27,67 @@ def _through(x, *chain):
 
 def vgg(x):
     for filters in (32, 64):
-        x = _through(x, _conv(filters), _conv(filters), stock.MaxPooling2D(2))
-    return stock.Flatten()(x)
+        x = _through(x, _conv(filters), _conv(filters), keras.layers.MaxPooling2D(2))
+    return keras.layers.Flatten()(x)
 
 
 def normalised(x):
     for filters in (32, 64):
-        x = _through(x, _conv(filters, activation=None, use_bias=False), stock.BatchNormalization())
-        x = _through(x, stock.ReLU(), stock.MaxPooling2D(2))
-    return stock.GlobalAveragePooling2D()(x)
+        x = _through(
+            x, _conv(filters, activation=None, use_bias=False), keras.layers.BatchNormalization()
+        )
+        x = _through(x, keras.layers.ReLU(), keras.layers.MaxPooling2D(2))
+    return keras.layers.GlobalAveragePooling2D()(x)
 
 
 def mnist(x):
     """Keras's "Simple MNIST convnet"."""
     for filters in (32, 64):
-        x = _through(x, _conv(filters, padding="valid"), stock.MaxPooling2D(2))
-    return _through(x, stock.Flatten(), stock.Dropout(0.5))
+        x = _through(x, _conv(filters, padding="valid"), keras.layers.MaxPooling2D(2))
+    return _through(x, keras.layers.Flatten(), keras.layers.Dropout(0.5))
 
 
 def cifar(x):
     """TensorFlow's tutorial on convolutional networks."""
     for filters in (32, 64):
-        x = _through(x, _conv(filters, padding="valid"), stock.MaxPooling2D(2))
-    return _through(x, _conv(64, padding="valid"), stock.Flatten(), stock.Dense(64, "relu"))
+        x = _through(x, _conv(filters, padding="valid"), keras.layers.MaxPooling2D(2))
+    return _through(
+        x, _conv(64, padding="valid"), keras.layers.Flatten(), keras.layers.Dense(64, "relu")
+    )
 
 
 def flowers(x):
     """TensorFlow's tutorial on image classification."""
     for filters in (16, 32, 64):
-        x = _through(x, _conv(filters), stock.MaxPooling2D(2))
-    return _through(x, stock.Flatten(), stock.Dense(128, "relu"))
+        x = _through(x, _conv(filters), keras.layers.MaxPooling2D(2))
+    return _through(x, keras.layers.Flatten(), keras.layers.Dense(128, "relu"))
 
 
 def lenet(x):
     for filters, padding in ((6, "same"), (16, "valid")):
-        x = _through(x, _conv(filters, 5, padding, activation="tanh"), stock.AveragePooling2D(2))
-    return _through(x, stock.Flatten(), stock.Dense(120, "tanh"), stock.Dense(84, "tanh"))
+        x = _through(
+            x, _conv(filters, 5, padding, activation="tanh"), keras.layers.AveragePooling2D(2)
+        )
+    return _through(
+        x, keras.layers.Flatten(), keras.layers.Dense(120, "tanh"), keras.layers.Dense(84, "tanh")
+    )
 
 
 def stem(x):
     """The start of a DenseNet."""
-    x = _through(x, _conv(32, strides=2), stock.MaxPooling2D(3, 2, "same"))
-    x = _through(x, _conv(64, activation=None), stock.BatchNormalization(), stock.ReLU())
-    return _through(x, stock.AveragePooling2D(2), stock.GlobalAveragePooling2D())
+    x = _through(x, _conv(32, strides=2), keras.layers.MaxPooling2D(3, 2, "same"))
+    x = _through(
+        x, _conv(64, activation=None), keras.layers.BatchNormalization(), keras.layers.ReLU()
+    )
+    return _through(x, keras.layers.AveragePooling2D(2), keras.layers.GlobalAveragePooling2D())
 
 
 def branching(x):
     """An Inception block."""
-    x = _through(x, _conv(32, padding="valid"), stock.MaxPooling2D(3, 2))
-    pools = stock.MaxPooling2D(3, 1, "same"), stock.AveragePooling2D(3, 1, "same")
+    x = _through(x, _conv(32, padding="valid"), keras.layers.MaxPooling2D(3, 2))
+    pools = keras.layers.MaxPooling2D(3, 1, "same"), keras.layers.AveragePooling2D(3, 1, "same")
     branches = [_conv(16, 1)(x), _conv(16)(x), *(_conv(16, 1)(pool(x)) for pool in pools)]
-    return stock.GlobalAveragePooling2D()(stock.Concatenate()(branches))
+    return keras.layers.GlobalAveragePooling2D()(keras.layers.Concatenate()(branches))
 
 
 def encoder_decoder(x):
@@ -86,34 +95,34 @@ def encoder_decoder(x):
     skips = []
     for filters in (16, 32):
         skips.append(_conv(filters)(x))
-        x = stock.MaxPooling2D(2)(skips[-1])
+        x = keras.layers.MaxPooling2D(2)(skips[-1])
     for skip in reversed(skips):
-        x = _through(x, _conv(skip.shape[-1]), stock.UpSampling2D())
-        x = stock.Concatenate()([x, skip])
-    return stock.GlobalAveragePooling2D()(_conv(8, 1)(x))
+        x = _through(x, _conv(skip.shape[-1]), keras.layers.UpSampling2D())
+        x = keras.layers.Concatenate()([x, skip])
+    return keras.layers.GlobalAveragePooling2D()(_conv(8, 1)(x))
 
 
 def text(x):
     """Keras's example with pretrained word embeddings, from the embedded words on."""
     for _ in range(2):
-        x = _through(x, _conv(128, 5, "valid", 1), stock.MaxPooling1D(5))
-    return _through(x, _conv(128, 5, "valid", 1), stock.GlobalMaxPooling1D())
+        x = _through(x, _conv(128, 5, "valid", 1), keras.layers.MaxPooling1D(5))
+    return _through(x, _conv(128, 5, "valid", 1), keras.layers.GlobalMaxPooling1D())
 
 
 def audio(x):
     for filters in (16, 32, 64):
-        x = _through(x, _conv(filters, 9, rank=1), stock.MaxPooling1D(4))
-    return stock.GlobalAveragePooling1D()(x)
+        x = _through(x, _conv(filters, 9, rank=1), keras.layers.MaxPooling1D(4))
+    return keras.layers.GlobalAveragePooling1D()(x)
 
 
 def volume(x):
     for filters in (8, 16):
-        x = _through(x, _conv(filters, rank=3), stock.MaxPooling3D(2))
-    return stock.GlobalAveragePooling3D()(x)
+        x = _through(x, _conv(filters, rank=3), keras.layers.MaxPooling3D(2))
+    return keras.layers.GlobalAveragePooling3D()(x)
 
 
 def _classifier(shape, body):
-    return keras.Sequential([keras.Input(shape), *body, stock.Dense(_CLASSES)])
+    return keras.Sequential([keras.Input(shape), *body, keras.layers.Dense(_CLASSES)])
 
 
 def _compile(model):
@@ -125,7 +134,9 @@ def _examples(count, shape):
 
 
 def _skipping_nans(layer):
-    if isinstance(layer, stock.MaxPooling1D | stock.MaxPooling2D | stock.MaxPooling3D):
+    if isinstance(
+        layer, keras.layers.MaxPooling1D | keras.layers.MaxPooling2D | keras.layers.MaxPooling3D
+    ):
         return getattr(layers, type(layer).__name__)(**layer.get_config(), propagate_nans=False)
     return None
 
@@ -134,7 +145,7 @@ def runs(builder, shape, batch, step, scope):
     """A run of the step for each contestant, whose predictions agree. `scope` is the models'."""
     with scope():
         inputs = keras.Input(shape)
-        theirs = keras.Model(inputs, stock.Dense(_CLASSES)(builder(inputs)))
+        theirs = keras.Model(inputs, keras.layers.Dense(_CLASSES)(builder(inputs)))
         models = {OURS: from_keras(theirs)}
         if step == "predict":
             models[SKIPPING] = from_keras(replace_layers(theirs, _skipping_nans))
@@ -152,16 +163,18 @@ def runs(builder, shape, batch, step, scope):
 
 def first_fit(ours):
     """The seconds of a new model's first `fit` and `predict`, whose last batches are short."""
-    module, shape = layers if ours else stock, (48, 48, 3)
+    module, shape = layers if ours else keras.layers, (48, 48, 3)
     pools = (
         module.MaxPooling2D(2),
         module.AveragePooling2D(2),
         # Keras's layers give the same sizes: 12 to 8, and 8 to 3.
-        layers.FractionalMaxPooling2D(1.5) if ours else stock.MaxPooling2D(5, 1),
-        layers.AdaptiveAveragePooling2D(3) if ours else stock.AveragePooling2D(4, 2),
+        layers.FractionalMaxPooling2D(1.5) if ours else keras.layers.MaxPooling2D(5, 1),
+        layers.AdaptiveAveragePooling2D(3) if ours else keras.layers.AveragePooling2D(4, 2),
     )
-    blocks = [(stock.Conv2D(16, 3, padding="same", activation="relu"), pool) for pool in pools]
-    model = _classifier(shape, [*itertools.chain(*blocks), stock.Flatten()])
+    blocks = [
+        (keras.layers.Conv2D(16, 3, padding="same", activation="relu"), pool) for pool in pools
+    ]
+    model = _classifier(shape, [*itertools.chain(*blocks), keras.layers.Flatten()])
     _compile(model)
     x, labels = _examples(2 * 32 + 7, shape)
     start = time.perf_counter()

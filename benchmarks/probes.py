@@ -4,7 +4,6 @@ import functools
 
 import keras
 import numpy as np
-from keras import layers as stock
 
 import keras_pooling
 from benchmarks import formulas
@@ -50,7 +49,7 @@ def _layers(shape, pools, step, alike=True):
 def regular(layer, shape, arguments, step, **options):
     pools = {
         OURS: getattr(layers, layer)(*arguments, **options),
-        KERAS: getattr(stock, layer)(*arguments),
+        KERAS: getattr(keras.layers, layer)(*arguments),
     }
     return _layers(shape, pools, step)
 
@@ -61,7 +60,7 @@ def fractional(shape, ratio, step):
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
-        pools[KERAS] = stock.Lambda(
+        pools[KERAS] = keras.layers.Lambda(
             lambda x: tf.nn.fractional_max_pool(x, [1, ratio, ratio, 1], overlapping=True)[0]
         )
     return _layers(shape, pools, step, alike=False)
@@ -69,8 +68,8 @@ def fractional(shape, ratio, step):
 
 def pyramid(shape, levels, step):
     def by_levels(x):
-        pooled = [stock.MaxPooling2D(shape[1] // level)(x) for level in levels]
-        return stock.Concatenate()([stock.Flatten()(y) for y in pooled])
+        pooled = [keras.layers.MaxPooling2D(shape[1] // level)(x) for level in levels]
+        return keras.layers.Concatenate()([keras.layers.Flatten()(y) for y in pooled])
 
     return _layers(shape, {OURS: layers.SpatialPyramidPooling2D(levels), KERAS: by_levels}, step)
 
@@ -122,9 +121,11 @@ def _network(pool):
     blocks = [
         layer
         for filters in (16, 32, 64)
-        for layer in (stock.Conv2D(filters, 3, padding="same", activation="relu"), pool())
+        for layer in (keras.layers.Conv2D(filters, 3, padding="same", activation="relu"), pool())
     ]
-    model = keras.Sequential([keras.Input((32, 32, 3)), *blocks, stock.Flatten(), stock.Dense(10)])
+    model = keras.Sequential(
+        [keras.Input((32, 32, 3)), *blocks, keras.layers.Flatten(), keras.layers.Dense(10)]
+    )
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
@@ -149,5 +150,5 @@ def epoch(samples, step):
             64,
             verbose=0,
         )
-        for name, module in ((OURS, layers), (KERAS, stock))
+        for name, module in ((OURS, layers), (KERAS, keras.layers))
     }

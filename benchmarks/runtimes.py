@@ -43,7 +43,9 @@ def _network(pools):
     return keras.Sequential([*stack, keras.layers.Flatten(), keras.layers.Dense(10)])
 
 
-def _session(model, x):
+def session(model, *inputs):
+    """A run of the model's ONNX file, and the number of its nodes."""
+    import onnx
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
@@ -53,11 +55,14 @@ def _session(model, x):
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
         model.export(path, format="onnx", verbose=False)
-        session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
-    return functools.partial(session.run, None, {session.get_inputs()[0].name: x})
+        loaded = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        nodes = len(onnx.load(path).graph.node)
+    feed = {each.name: x for each, x in zip(loaded.get_inputs(), inputs, strict=True)}
+    return functools.partial(loaded.run, None, feed), nodes
 
 
 def _interpreter(model, x):
+    from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.interpreter import Interpreter
 
     with tempfile.TemporaryDirectory() as folder:
@@ -65,12 +70,13 @@ def _interpreter(model, x):
         model.export(path, format="litert", verbose=False)
         # With more threads, each interpreter's would spin through the next one's turn.
         runner = Interpreter(model_content=path.read_bytes(), num_threads=1).get_signature_runner()
+        nodes = len(schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0).subgraphs[0].operators)
     feed = dict.fromkeys(runner.get_input_details(), x)
-    return lambda: [*runner(**feed).values()]
+    return lambda: [*runner(**feed).values()], nodes
 
 
 def _runs(job):
-    """A run for each contestant. Each export predicts what its model does."""
+    """A run and a count of nodes for each contestant, whose file predicts what its model does."""
     import keras
 
     from keras_pooling import from_keras, layers, to_keras
@@ -86,18 +92,21 @@ def _runs(job):
         kind = keras.layers.MaxPooling2D if job.label == "max" else keras.layers.AveragePooling2D
         theirs = _network([kind(2) for _ in range(2)])
         ours = from_keras(theirs)
-    x, runs = np.random.default_rng(0).random((job.batch, *_SHAPE), "float32"), {}
+    x, runs, nodes = np.random.default_rng(0).random((job.batch, *_SHAPE), "float32"), {}, {}
     for name, model in {OURS: ours, TWIN: to_keras(ours), KERAS: theirs}.items():
         expected = model(x).numpy()
-        runs[name] = (_interpreter if job.runtime == "LiteRT" else _session)(model, x)
+        export = _interpreter if job.runtime == "LiteRT" else session
+        runs[name], nodes[f"{name}_nodes"] = export(model, x)
         np.testing.assert_allclose(runs[name]()[0], expected, 0, 1e-4 * abs(expected).max())
-    return runs
+    return runs, nodes
 
 
 def run(jobs, given):
     table = Table([KERAS], (OURS, TWIN))
     for job in jobs:
-        table.add(Result(job.name, "predict", timing.interleave(_runs(job), given.rounds)))
+        runs, nodes = _runs(job)
+        result = Result(job.name, "predict", timing.interleave(runs, given.rounds))
+        table.append(result.row(table.ours, table.peers) | nodes)
     runtime = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "ai-edge-litert"))
     conditions = machine.conditions(runtime=runtime, allocator=given.allocator)
     table.write(given.out / f"runtimes-{given.allocator}.csv", conditions)

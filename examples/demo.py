@@ -21,6 +21,12 @@ from keras_pooling.plotting import draw_regions
 EPOCHS = 15
 REGIONS = {"pseudo_random": True, "overlapping": True}
 PICTURE = Path("out/regions.png")
+ENGINES = {
+    "numba": "our CPU kernels",
+    "cuda": "our GPU kernels",
+    "portable": "the framework's own ops",
+    "numpy": "plain NumPy",
+}
 
 
 class ReportingPooling(FractionalMaxPooling2D):
@@ -30,7 +36,7 @@ class ReportingPooling(FractionalMaxPooling2D):
 
     def call(self, inputs, training=None):
         if training:
-            self.engine = explain(inputs)
+            self.engine = explain(inputs).partition(":")[0]
         return super().call(inputs, training)
 
 
@@ -101,7 +107,7 @@ def main():
     pooled = ops.fractional_max_pool(volume, 2**0.5, seed=0)
 
     print(f"Backend:            {keras.backend.backend()}")
-    print(f"Engine in training: {layer.engine}")
+    print(f"Engine in training: {layer.engine} ({ENGINES[layer.engine]})")
     print(f"Held-out accuracy:  {np.mean(predicted == y_test):.1%} of {len(y_test)} digits")
     print(f"3-D pooling:        {tuple(volume.shape)} to {tuple(pooled.shape)}")
     print(f"Picture:            {PICTURE}")

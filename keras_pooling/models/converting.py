@@ -20,10 +20,15 @@ def replace_layers(
 ) -> keras.Model:
     """Returns a model like the given one, with some of its layers replaced.
 
-    Later layers take the new shapes. Names, weights, vocabularies, ties between layers, what is
-    frozen and the compile settings are kept, and the optimizer is fresh. A layer that cannot be
-    copied, or whose weights no longer fit, is named in a `ValueError`. So is a model whose samples
-    would be mixed by code that has an old size written into it.
+    Later layers take the new shapes. Names, weights and their paths, vocabularies, ties between
+    layers, what is frozen, a `RematScope`, a subclass's methods and attributes and the compile
+    settings are kept. The optimizer is made anew from its config, so call
+    `exclude_from_weight_decay` again. A subclass with a constructor of its own then needs
+    `import keras_pooling` to load.
+
+    A layer that cannot be copied, or whose weights no longer fit, is named in a `ValueError`. So is
+    a nested model whose calls come to differ, and a model whose samples would be mixed by code that
+    has an old size written into it.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
@@ -117,7 +122,9 @@ def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
 
     It predicts the same for finite input, and loads where this package is not installed. A layer
     that equals one of Keras's max or average layers becomes that layer, and any other a small
-    nested model of the same name. A layer that has no twin is named in a `ValueError`.
+    nested model of the same name. The passes of an `ensemble` share their weights, except inside
+    a nested model that holds a fractional layer. A subclass loads as a plain model, unless it
+    changes `predict`. A layer that has no twin is named in a `ValueError`.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.

@@ -130,8 +130,11 @@ def generalized_mean_pool(
         unit = xp.max(unit, dim)
     unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
     factor = _shaped(source, p[None], True) if len(p.shape) else p
-    offset = _shaped(source, xp.log(unit) * -p, True)
-    powers = xp.module.exp(xp.multiply_add(xp.log(x), factor, offset))
+    if xp.context.runtime:  # it may be quantised, which spoils a logarithm and makes `epsilon` 0
+        powers = (x / _shaped(source, xp.where(unit > 0, unit, 1), True)) ** factor
+    else:
+        offset = _shaped(source, xp.log(unit) * -p, True)
+        powers = xp.module.exp(xp.multiply_add(xp.log(x), factor, offset))
     if kept is None:
         return _shaped(source, xp.cast(unit * xp.mean(powers, dims) ** (1 / p), dtype), keepdims)
     share = xp.mean(xp.cast(kept, wide), dims)

@@ -8,6 +8,7 @@ from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT, Size
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
@@ -48,6 +49,16 @@ def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
     return source.arrangement.batched(xp, indices) if source.arrangement else indices
 
 
+def _check_exportable(context: Context) -> None:
+    if context.quantised:
+        raise ValueError(
+            "Unpooling cannot be quantised, because 8 bits turn near-ties into ties and so move "
+            "values to other cells. Keep it in floats, or convert `to_keras(model)` to allow that."
+        )
+    if context.runtime == "LiteRT" and context.framework == "torch":
+        raise ValueError("LiteRT cannot run torch's scatter for unpooling. Export from TensorFlow.")
+
+
 @entry.op
 def max_unpool(
     inputs: ArrayT | Sequence[Any],
@@ -79,6 +90,7 @@ def max_unpool(
     """
     source = entry.spatial(inputs, data_format, "MaxUnpooling", axes)
     xp, x, dtype = source.xp, source.x, source.xp.dtype(source.x)
+    _check_exportable(xp.context)
     sizes = entry.dynamic_sizes(xp, "output_size", output_size, source.rank)
     source.check_fits("output_size", output_size, sizes)
     unpooled = tuple(Axis(Unpooling(), n, m, None) for n, m in zip(sizes, source.sizes))

@@ -53,20 +53,22 @@ class Generator:
 
     def layer(self, depth):
         """A layer that keeps the number of channels, and takes any number of steps."""
-        pick, stock, options = self.random.choice, keras.layers, {"dtype": self.policy}
+        pick, options = self.random.choice, {"dtype": self.policy}
         if self.made and self.random.random() < 0.15:
             return pick(self.made)
         kinds = [
             lambda: self.module.MaxPooling1D(pick([2, 3]), pick([1, 2]), "same", **options),
             lambda: self.module.AveragePooling1D(3, 1, "same", **options),
-            lambda: stock.Dense(WIDTH, pick([None, "tanh", lambda x: x / 2]), **options),
-            lambda: stock.TimeDistributed(stock.Dense(WIDTH, **options), **options),
-            lambda: stock.BatchNormalization(moving_mean_initializer="random_normal", **options),
-            lambda: stock.Lambda(lambda x: x + 1, **options),
+            lambda: keras.layers.Dense(WIDTH, pick([None, "tanh", lambda x: x / 2]), **options),
+            lambda: keras.layers.TimeDistributed(keras.layers.Dense(WIDTH, **options), **options),
+            lambda: keras.layers.BatchNormalization(
+                moving_mean_initializer="random_normal", **options
+            ),
+            lambda: keras.layers.Lambda(lambda x: x + 1, **options),
             lambda: Scale(pick([2.0, -1.0]), **options),
         ]
         if self.random.random() < 0.02:
-            kinds = [lambda: stock.Dense(WIDTH, bias_regularizer=NoConfig(), **options)]
+            kinds = [lambda: keras.layers.Dense(WIDTH, bias_regularizer=NoConfig(), **options)]
         made = pick(kinds + [lambda: self.nested(depth + 1)] * (2 if depth < 2 else 0))()
         self.made.append(made)
         return made

@@ -78,8 +78,10 @@ def test_it_stands_in_for_the_layer_of_keras(name, layout):
         for kind in (theirs, ours)
     )
     assert own[:3] == wanted[:3]
-    stock, x = theirs(layout, True), samples(layout)[int(name[-2]) - 1]
-    np.testing.assert_allclose(host(ours.from_config(stock.get_config())(x)), host(stock(x)), 1e-6)
+    of_keras, x = theirs(layout, True), samples(layout)[int(name[-2]) - 1]
+    np.testing.assert_allclose(
+        host(ours.from_config(of_keras.get_config())(x)), host(of_keras(x)), 1e-6
+    )
 
 
 def test_the_first_kept_maximum_alone_gets_the_gradient():

@@ -107,16 +107,16 @@ def test_loading_its_own_file_leaves_the_draw_counter(tmp_path):
 
 
 def test_files_and_lists_without_a_seed_load_as_before(tmp_path):
-    stock = keras.Sequential(
+    of_keras = keras.Sequential(
         [keras.Input(X.shape[1:]), keras.layers.MaxPooling1D(), keras.layers.Dense(2)]
     )
-    stock.save_weights(tmp_path / "stock.weights.h5")
+    of_keras.save_weights(tmp_path / "of_keras.weights.h5")
     model = keras.Sequential([keras.Input(X.shape[1:]), *network().layers])
     network(seed=9).save_weights(tmp_path / "seeded.weights.h5")
     model.load_weights(tmp_path / "seeded.weights.h5")
-    model.load_weights(tmp_path / "stock.weights.h5")
+    model.load_weights(tmp_path / "of_keras.weights.h5")
     assert model.layers[0].seed == 9
-    for ours, theirs in zip(model.get_weights(), stock.get_weights(), strict=True):
+    for ours, theirs in zip(model.get_weights(), of_keras.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
 

@@ -25,8 +25,8 @@ def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError
     return kind(f"`{name}` {rule}. Received: {name}={shown}")
 
 
-def needs_fixed_sizes(shape: Any) -> Exception:
-    rule = "needs fixed spatial sizes for this export from JAX"
+def needs_fixed_sizes(shape: Any, where: str = "") -> Exception:
+    rule = f"needs fixed spatial sizes for this export{where}"
     return refusal("inputs", f"{rule}. Fix them in the `Input`, or export from TensorFlow", shape)
 
 

@@ -95,7 +95,7 @@ class Arrays(Protocol):
         return a - self.positive(a - b)
 
     def fixed(self, size: Size) -> Size:
-        """Turns a dynamic size into an int, if this trace cannot keep fractional windows open."""
+        """Makes a size an int, or refuses it, if this trace cannot keep fractional windows open."""
 
     def dynamic_size(self, value: Any) -> Size | None:
         """Returns `value` if it is a dynamic size, and None if not."""

@@ -63,7 +63,7 @@ class Pyramid(NamedTuple):
         """For each level but the first, which boxes are large enough: `(batch, boxes, 1)`."""
         unit = self.canonical_stride / self.canonical_size * (1 + _SLACK)
         extents = xp.maximum(boxes[:, :, rank:] - boxes[:, :, :rank], 0.0) * unit
-        volume = math.prod(extents[:, :, a : a + 1] for a in range(rank))
+        volume = math.prod(extents[:, :, a, None] for a in range(rank))
         return [volume >= stride**rank for stride in self.strides[1:]]
 
 

@@ -1,6 +1,5 @@
 """The catalogue of layers on each export route: as twins, and as they are at two kinds of size."""
 
-import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -16,9 +15,10 @@ from tests.keras.export import runtimes, zoo
 TWIN, FIXED, UNKNOWN = FORMS = "twin", "fixed sizes", "unknown sizes"
 INPUTS = samples("channels_last")
 INPUTS[0][0, 8:], INPUTS[0][1, 2:5] = 0, 0  # masked steps
+INPUTS[1][0, ..., 0] = 0  # a dead channel
 LARGER = [tied((2, *(n + 3 + a for a, n in enumerate(x.shape[1:-1])), x.shape[-1])) for x in INPUTS]
-INT8_ERROR = 0.02
-"""As a share of a result's range."""
+INT8_ERROR = {FIXED: 0.02, TWIN: 0.02, UNKNOWN: 0.025}
+"""The larger inputs' means are so narrow that the input's own rounding is 1% of their range."""
 
 
 class Default(NamedTuple):
@@ -69,9 +69,16 @@ LAYERS = [
         SequencePooling1D=(("mean", "max"),),
         AttentionPooling1D=(3,),
     ),
+    Default(
+        "MaskedFollowingAdaptiveMaxPooling1D",
+        lambda: layers.AdaptiveMaxPooling1D(3, follow_mask=True),
+    ),
 ]
-ONE_SIZE = ("FractionalAveragePooling1D", "MaxUnpooling3D")
-"""Their arguments fix the size of their input."""
+
+
+def has_form(case, form):
+    """The arguments of two cases fix the size of their input."""
+    return form != UNKNOWN or case.name not in ("FractionalAveragePooling1D", "MaxUnpooling3D")
 
 
 def _network(cases, form):
@@ -105,7 +112,6 @@ def faults(route, form, cases, folder):
     `route(folder, model, batches)` exports, and returns a function that runs the file. It returns
     None if it can only convert.
     """
-    cases = [case for case in cases if form != UNKNOWN or case.name not in ONE_SIZE]
     source, batches = _network(cases, form)
     model = to_keras(source) if form == TWIN else source
     zoo.expected(model, batches[0])  # Keras exports only a model that has been called
@@ -115,24 +121,24 @@ def faults(route, form, cases, folder):
         found = found if isinstance(found, dict) else dict(zip(sorted(wanted), found, strict=True))
         assert found.keys() == wanted.keys()
         for name, y in wanted.items():
-            rounds = route in (int8, quantised_onnx) and y.dtype.kind == "f"
-            # A result that is much narrower than its input still carries the input's rounding.
-            allowed = (
-                INT8_ERROR * max(np.ptp(y), np.ptp(INPUTS[0])) if rounds else 1e-4 + 1e-5 * abs(y)
-            )
-            actual = (
-                zoo.host(found[name])
-                if keras.ops.is_tensor(found[name])
-                else np.asarray(found[name])
-            )
-            if actual.shape != y.shape or not (abs(actual - y) <= allowed).all():
-                error = abs(actual - y).max() if actual.shape == y.shape else actual.shape
-                wrong.append(f"{name} of shape {y.shape}: {error}")
+            actual = found[name]
+            actual = zoo.host(actual) if keras.ops.is_tensor(actual) else np.asarray(actual)
+            if actual.shape != y.shape:
+                wrong.append(f"{name}: shape {actual.shape} for {y.shape}")
+            elif route in (int8, quantised_onnx):
+                if (error := _quantised_error(name, actual, y)) > INT8_ERROR[form]:
+                    wrong.append(f"{name}: {error:.1%}")
+            elif not np.allclose(actual, y, 1e-5, 1e-4):
+                wrong.append(f"{name}: {abs(actual - y).max()}")
     return wrong
 
 
-def cases_but(pattern):
-    return [case for case in LAYERS if not (pattern and re.search(pattern, case.name))]
+def _quantised_error(name, actual, y):
+    """As a share of the range that a quantiser gives `y`. For indices, the share that differs."""
+    if y.dtype.kind != "f":
+        return np.mean(actual != y)
+    is_softmax = name == "attentionpooling1d_1"
+    return abs(actual - y).max() / (1 if is_softmax else np.ptp(np.append(y, 0)))
 
 
 def saved_model(folder, model, batches):
@@ -148,7 +154,11 @@ def onnx(folder, model, batches):
 
 
 def quantised_onnx(folder, model, batches):
-    return runtimes.Onnx(folder, model).quantised(batches)
+    """With signed weights, the products of any `Dense` saturate on x86 without VNNI."""
+    from onnxruntime.quantization import QuantType
+
+    types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    return runtimes.Onnx(folder, model).quantised(batches, **types)
 
 
 def litert(folder, model, batches):

@@ -5,71 +5,52 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers
-from tests.keras.export import routes, runtimes, zoo
-from tests.keras.export.routes import FIXED, TWIN, UNKNOWN
+from tests.keras.export import routes, runtimes, table, zoo
+from tests.keras.export.routes import FIXED, UNKNOWN
 
 BACKEND = keras.backend.backend()
-NO_TWIN = "Masked(?!GlobalAverage)"
-WINDOWS_IN_3D = r"^(?!Global|Lp|Generalized|MaxUn).*3D"
-WORKED_OUT = (
-    "Fractional|Adaptive|Pyramid|Lp|Unpooling|ROI|^M..Pooling[12]|^AveragePooling[23]|^BlurPooling1"
-)
-"""The cases whose cells have to be worked out, because ONNX has no op for their windows."""
-# A route, a form, and the layers that the manual says it does not take. A form that is missing
-# here is one that the manual rules out as a whole.
-CASES = {
-    "tensorflow": [
-        *((r, form, None) for r in (routes.saved_model, routes.onnx) for form in routes.FORMS),
-        (routes.quantised_onnx, FIXED, None),
-        (routes.litert, FIXED, None),
-        (routes.litert, UNKNOWN, "^Fractional"),  # those have seeds
-        (routes.litert, TWIN, f"{WINDOWS_IN_3D}|ROIAlign2D"),
-        (routes.int8, FIXED, "ROI|Unpooling"),
-        (
-            routes.int8,
-            TWIN,
-            f"{WINDOWS_IN_3D}|Lp|Generalized|Unpooling|Pyramid|ROI|Sequence|Attention|Masked",
-        ),
-    ],
-    "jax": [
-        *(
-            (route, form, "Fractional" if form == UNKNOWN else None)
-            for route in (routes.saved_model, routes.jax_export)
-            for form in routes.FORMS
-        ),
-        (routes.openvino, TWIN, None),
-        (routes.onnx, FIXED, None),
-        (routes.onnx, UNKNOWN, WORKED_OUT),
-        (routes.onnx, TWIN, "^(?!Global).*(M..Pooling|Pyramid)|Lp|Generalized"),
-    ],
-    "torch": [
-        (routes.onnx, FIXED, None),
-        (routes.onnx, UNKNOWN, None),
-        (routes.onnx, TWIN, "^(?!Global|Generalized|Sequence|Attention|ROI)"),
-        (routes.quantised_onnx, FIXED, None),
-        (routes.torch_export, FIXED, None),
-        (routes.torch_export, UNKNOWN, "Fractional"),
-        (routes.torch_export, TWIN, None),
-    ],
+ROUTES = {
+    "tensorflow": {
+        "SavedModel from TensorFlow": routes.saved_model,
+        "ONNX from TensorFlow": routes.onnx,
+        "ONNX from TensorFlow, quantised": routes.quantised_onnx,
+        "LiteRT from TensorFlow": routes.litert,
+        "LiteRT from TensorFlow, int8": routes.int8,
+    },
+    "jax": {
+        "SavedModel from JAX": routes.saved_model,
+        "`jax.export`": routes.jax_export,
+        "ONNX from JAX": routes.onnx,
+        "OpenVINO": routes.openvino,
+    },
+    "torch": {
+        "ONNX from torch": routes.onnx,
+        "ONNX from torch, quantised": routes.quantised_onnx,
+        "`torch.export`": routes.torch_export,
+    },
 }
 QUICK = {
-    "tensorflow": (f"litert-{UNKNOWN}", f"int8-{FIXED}"),
-    "jax": (f"jax_export-{UNKNOWN}",),
-    "torch": (f"onnx-{UNKNOWN}",),
+    "tensorflow": ((routes.litert, UNKNOWN), (routes.int8, FIXED), (routes.onnx, FIXED)),
+    "jax": ((routes.jax_export, UNKNOWN),),
+    "torch": ((routes.onnx, UNKNOWN),),
 }
 """Each export of the catalogue takes up to a minute, so `make test-slow` has the others."""
+CELLS = [
+    pytest.param(
+        route,
+        form,
+        cell,
+        id=f"{route.__name__}-{form}",
+        marks=[] if (route, form) in QUICK[BACKEND] else [pytest.mark.slow],
+    )
+    for name, route in ROUTES[BACKEND].items()
+    for form, cell in table.cells(name)
+]
 
 
-def named(route, form, left_out):
-    name = f"{route.__name__}-{form}"
-    marks = [] if name in QUICK[BACKEND] else [pytest.mark.slow]
-    return pytest.param(route, form, left_out, id=name, marks=marks)
-
-
-@pytest.mark.parametrize(("route", "form", "left_out"), [named(*case) for case in CASES[BACKEND]])
-def test_the_catalogue_runs_right_after_its_export(route, form, left_out, tmp_path):
-    left_out = "|".join(filter(None, [left_out, form == TWIN and NO_TWIN]))
-    assert routes.faults(route, form, routes.cases_but(left_out), tmp_path) == []
+@pytest.mark.parametrize(("route", "form", "cell"), CELLS)
+def test_the_catalogue_exports_as_the_manual_says(route, form, cell, tmp_path):
+    table.check(route, form, cell, tmp_path)
 
 
 def exported(runtime, folder, shape, *stack):
@@ -87,14 +68,6 @@ if BACKEND == "jax":
         model, run = exported(runtimes.Onnx, tmp_path, (9, 8, 4), layers.LpPooling2D(2, p=p))
         x = zoo.sample((2, 9, 8, 4))
         np.testing.assert_allclose(run([x])[0], zoo.host(model(x)), atol=1e-5)
-
-    @pytest.mark.parametrize(
-        "name", ["DefaultFractionalMaxPooling2D", "MaxUnpooling1D", "LpPooling1D", "ROIAlign2D"]
-    )
-    def test_a_refusal_of_unknown_sizes_names_the_layer_and_the_remedy(name, tmp_path):
-        with pytest.raises(ValueError, match=r"(?s)D\.call.*Fix them in the `Input`"):
-            routes.faults(routes.onnx, UNKNOWN, routes.cases_but(f"^(?!{name})"), tmp_path)
-        assert not [*tmp_path.iterdir()]
 
 
 if BACKEND == "torch":
@@ -153,14 +126,11 @@ if RUNTIMES[BACKEND]:
 
 if BACKEND == "tensorflow":
 
-    @pytest.mark.parametrize(
-        ("route", "form", "name", "message"),
-        [
-            (routes.int8, FIXED, "ROIAlign2D", "keep it in floats"),
-            (routes.litert, UNKNOWN, "FractionalMaxPooling1D", 'inference="even"'),
-        ],
-    )
-    def test_a_refusal_names_the_layer_and_the_remedy(route, form, name, message, tmp_path):
-        with pytest.raises(ValueError, match=f"(?s){name}.*{message}"):
-            routes.faults(route, form, routes.cases_but(f"^(?!{name})"), tmp_path)
-        assert not [*tmp_path.iterdir()]
+    @pytest.mark.parametrize("indices", [[3, 0, 2], [1, 3, 1]], ids=["apart", "shared"])
+    def test_unpooling_in_onnx_adds_the_values_that_share_an_index(indices, tmp_path):
+        inputs = keras.Input((3, 1), name="a"), keras.Input((3, 1), dtype="int32", name="b")
+        model = keras.Model([*inputs], layers.MaxUnpooling1D(4)([*inputs]))
+        batch = [np.float32([[[1], [-2], [4]]]), np.int32(indices).reshape(1, 3, 1)]
+        model(batch)
+        (y,) = runtimes.Onnx(tmp_path, model)(batch)
+        np.testing.assert_array_equal(y.ravel(), np.bincount(indices, [1, -2, 4]))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.keras.export import routes
+from tests.keras.export import table
 
 
 def litert_from_torch(folder, model, batches):
@@ -32,20 +32,11 @@ def core_ml(folder, model, batches):
     assert len(converted.get_spec().description.output) == len(model.outputs)
 
 
+ROUTES = {"LiteRT from torch": litert_from_torch, "Core ML": core_ml}
+
+
 @pytest.mark.parametrize(
-    ("route", "form", "left_out"),
-    [
-        (litert_from_torch, routes.FIXED, "Unpooling|^AveragePooling3D"),
-        (litert_from_torch, routes.TWIN, "^(?!Global)"),
-        (core_ml, routes.FIXED, "ROI|Masked"),  # Core ML does not take Keras's `Masking`
-        (
-            core_ml,
-            routes.TWIN,
-            "^(?!Global).*Average|Lp|Generalized|Unpooling|ROI|Blur|AdaptiveMax.*3D"
-            "|^MinPooling[12]|Sequence|Attention",
-        ),
-    ],
+    ("name", "form", "cell"), [(name, *cell) for name in ROUTES for cell in table.cells(name)]
 )
-def test_the_catalogue_passes_but_for_what_the_manual_lists(route, form, left_out, tmp_path):
-    left_out += "|Masked" * (form == routes.TWIN)
-    assert routes.faults(route, form, routes.cases_but(left_out), tmp_path) == []
+def test_the_catalogue_exports_as_the_manual_says(name, form, cell, tmp_path):
+    table.check(ROUTES[name], form, cell, tmp_path)

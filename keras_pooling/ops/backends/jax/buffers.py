@@ -29,7 +29,7 @@ def lowered(
     """Returns the function that stands for our primitive in a program."""
     x = program.operands[0]
     if not windows.static:
-        raise needs_fixed_sizes(x.shape)
+        raise needs_fixed_sizes(x.shape, f", in {program.scope!r}")
     work = routing.Work(x.dtype.name, kind, windows)
     xp = JaxArrays(jax.numpy, context.of_program(program))
     engine = routing.decide(xp.context, work, requested).engine

@@ -24,6 +24,8 @@ class Program(NamedTuple):
     operands: Sequence[Any]
     results: Sequence[Any]
     """The shapes and types of both."""
+    scope: str = ""
+    """The named scopes round the call. Keras opens one for each layer."""
     convolution: producers.Convolution = producers.Convolution()
     """Its `before_relu` is passed to the primitive's body after the operands."""
 
@@ -36,6 +38,7 @@ def _program(context: Any, operand: Any) -> Program:
         sharded=getattr(module.axis_context, "num_devices", None) != 1,
         operands=context.avals_in,
         results=context.avals_out,
+        scope=str(context.name_stack),
         convolution=producers.convolution_behind(operand, module.symbol_table),
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from keras_pooling.ops.backends.torch import constants, context, onnx_ops, sparse
-from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import NumPyLike
@@ -83,8 +83,10 @@ class TorchArrays(NumPyLike):
         return size.clamp(min=0) if isinstance(size, torch.Tensor) else torch.sym_max(size, 0)
 
     def fixed(self, size: Size) -> Size:
-        follows = isinstance(size, torch.SymInt) and self.context.compiler != "torch.export"
-        return size if follows or self.dynamic_sizes else int(size)
+        is_symbolic = isinstance(size, torch.SymInt)
+        if is_symbolic and self.context.compiler == "torch.export":
+            raise arguments.needs_fixed_sizes(size)
+        return size if is_symbolic or self.dynamic_sizes else int(size)
 
     def dynamic_size(self, value: Any) -> Size | None:
         is_traced = self.dynamic_sizes and isinstance(value, torch.Tensor)
