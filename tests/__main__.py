@@ -7,7 +7,7 @@ import sys
 from tests import runner
 
 
-def on_each_backend(*arguments, left_out=None):
+def on_each_backend(*arguments, left_out=None, shared=None):
     """`left_out` lists tests of `tests/keras` under a backend's name, or under "all"."""
     runs, left_out = {}, left_out or {}
     for backend in ("tensorflow", "jax", "torch"):
@@ -15,18 +15,20 @@ def on_each_backend(*arguments, left_out=None):
         variables = {"TF_ENABLE_ONEDNN_OPTS": "1"} if backend == "tensorflow" else {}
         runs[f"keras on {backend}"] = (
             [*arguments, *(f"--deselect=tests/keras/{test}" for test in tests)],
-            {"KERAS_BACKEND": backend, **variables},
+            {"KERAS_BACKEND": backend, **variables, **(shared or {})},
         )
     return runs
 
 
 # A run is pytest's arguments and the environment's variables. Keras fixes its backend at import,
-# so each backend needs a process of its own. The longest runs come first.
+# so each backend needs a run of its own.
 PROPERTIES = "tests/ops/test_properties.py"
 OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
 ENGINES = ["tests/engines", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
-BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1"}
+BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
+QUICK_XLA = {"XLA_FLAGS": f"{runner.SETTINGS['XLA_FLAGS']} --xla_cpu_use_fusion_emitters=false"}
+"""XLA's older code generator compiles a third faster. The slow suite has the one that users get."""
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
 NEED_NEWER_VERSIONS = {
     "all": [
@@ -65,17 +67,14 @@ NEED_NEWER_VERSIONS = {
 }
 SUITES = {
     "all": {
-        "ops": (OPS, {}),
+        "ops and project": ([*OPS, "tests/project", f"--ignore={NOTEBOOKS}"], QUICK_XLA),
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
-        **on_each_backend("tests/keras"),
-        "kernels as they ship": (["tests/engines/test_numba.py", "--sample=4"], {}),
-        "project": (["tests/project", f"--ignore={NOTEBOOKS}"], {}),
+        **on_each_backend("tests/keras", shared=QUICK_XLA),
     },
-    # Each of these takes a minute or so, and has quicker relatives in the first suite.
+    # The other combinations of the first suite's parameters, and its long relatives.
     "slow": {
-        "notebooks": ([NOTEBOOKS], {}),
-        "kernels as they ship": (["tests/engines/test_numba.py"], {}),
-        "ops and project": (["tests/ops", "tests/project", "-m=slow"], {}),
+        "notebooks, and kernels as they ship": ([NOTEBOOKS, "tests/engines/test_numba.py"], {}),
+        "all but Keras": (["tests", "--ignore=tests/keras", "-m=slow"], {}),
         **on_each_backend("tests/keras", "-m=slow"),
     },
     "counts": {
@@ -138,6 +137,8 @@ SUITES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests", description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="all")
-    parser.add_argument("--jobs", type=int, default=runner.WORKERS, help="runs at a time")
-    options = parser.parse_args()
-    sys.exit(runner.run_all(SUITES[options.suite], options.jobs))
+    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()), help="workers")
+    options, further = parser.parse_known_args()
+    workers = [f"--numprocesses={options.jobs}", "--dist=worksteal", *further]
+    runs = SUITES[options.suite].items()
+    sys.exit(runner.run_all({name: runner.Run([*a, *workers], v) for name, (a, v) in runs}))

@@ -23,15 +23,33 @@ def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="run at most N cases of each test")
 
 
+def _shuffled(items):
+    """By a hash of the names, so a sample is spread out and the same in every run."""
+    return sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
+
+
+@pytest.hookimpl(specname="pytest_collection_modifyitems", tryfirst=True)  # before `-m`
+def pytest_mark_further_combinations_slow(items):
+    """Under `each_value(n)`, a case is slow once all its values have come up `n` times."""
+    seen = collections.Counter()
+    for item in _shuffled(items):
+        if (mark := item.get_closest_marker("each_value")) and not item.get_closest_marker("slow"):
+            test = item.nodeid.partition("[")[0]
+            values = [(test, *value) for value in enumerate(item.callspec._idlist)]
+            if all(seen[value] >= mark.args[0] for value in values):
+                item.add_marker("slow")
+            else:
+                seen.update(values)
+
+
 @pytest.hookimpl(trylast=True)  # after `-k` and `--deselect`
 def pytest_collection_modifyitems(config, items):
-    """Picks by a hash of the names, so the sample is spread out and the same in every run."""
     most, seen = config.getoption("sample") or len(items), collections.Counter()
     left_out = [name for name in ("slow", "xla_gpu") if name not in config.option.markexpr]
     dropped = {item for item in items if any(map(item.get_closest_marker, left_out))}
-    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+    for item in _shuffled(items):
         test = item.nodeid.partition("[")[0]
-        seen[test] += 1
+        seen[test] += item not in dropped
         if seen[test] > most:
             dropped.add(item)
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])

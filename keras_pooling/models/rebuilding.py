@@ -257,7 +257,8 @@ class Rebuilder:
     def _functional(self, model: keras.Model, inputs: Any) -> keras.Model:
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
             if len(args) == 2 and [*inspect.signature(layer.call).parameters][1:2] == ["mask"]:
-                args, kwargs["mask"] = args[:1], args[1]
+                kwargs["mask"] = args[1]
+                args = (args[0],)
             first = None if args else _first_parameter(layer, kwargs)
             x = args[0] if first is None else kwargs[first]
             new = self.layer_for_call(layer, x, kwargs.get("mask"))

@@ -132,6 +132,7 @@ class TwinReplacer:
             raise NoTwin("a mask may reach it", "Give the model an `Input`")
         facts = self._flow.of_call(tensors, mask)
         twin, indexed = _twin(layer, tensors, facts)
+        form: Any
         if isinstance(twin, keras.Model):
             form = [(x.shape, x.dtype) for x in tensors], self._flow.cache_key(layer, tensors, mask)
         else:  # one Keras layer serves every call that gives it the same arguments

@@ -67,7 +67,7 @@ def compile_for(variant, architecture):
     return log.decode()
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 def test_kernels_compile_and_stay_in_registers(architecture, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # a cached build has no report
     for variant in variants():

@@ -17,9 +17,6 @@ FRAMEWORK = next(adapter for adapter in EAGER if adapter.name == keras.backend.b
 QUICKEST = JIT if FRAMEWORK is JAX else FRAMEWORK
 """Eager JAX compiles each op for each shape, which takes longer than compiling the whole call."""
 
-slow_on_jax = pytest.mark.slow if FRAMEWORK is JAX else lambda test: test
-"""For a test of what no backend changes, which JAX spends a minute compiling."""
-
 LAYOUTS = ("channels_last", "channels_first")
 SIZES = {1: (13,), 2: (7, 9), 3: (5, 4, 6)}
 CHANNELS = 4
@@ -93,6 +90,11 @@ ARGUMENTS = {
 }
 ATTENTION = [np.sin(np.arange(np.prod(s)) * 2).reshape(s) / 4 for s in ((CHANNELS, 3), 3, (3, 1))]
 """The weights of `AttentionPooling1D`."""
+
+
+def quick_on(*backends):
+    """Marks a test or a case as slow on the other backends, where it mostly repeats itself."""
+    return pytest.mark.quick if FRAMEWORK.name in backends else pytest.mark.slow
 
 
 def boxes(rank):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import from_keras, layers, replace_layers, to_keras
-from tests.keras.catalogue import host
+from tests.keras.catalogue import host, quick_on
 from tests.keras.test_converting import X, assert_same, outputs, sequential
 from tests.keras.test_copying import each_mode, fractional
 
@@ -114,6 +114,7 @@ def test_a_task_keeps_its_preprocessor_and_backbone_through_a_file(convert, tmp_
     assert_same([made.predict(X), loaded.predict(X)], [wanted] * 2)
 
 
+@quick_on("jax")
 def test_other_processes_load_a_subclass_and_its_twin(tmp_path):
     model = Backbone(3, ours=True)
     to_keras(model).save(tmp_path / "twin.keras")

@@ -16,8 +16,8 @@ from tests.keras.catalogue import (
     QUICKEST,
     every_layer,
     host,
+    quick_on,
     samples,
-    slow_on_jax,
     tied,
 )
 from tests.keras.export import zoo
@@ -36,7 +36,7 @@ def assert_same(actual, wanted, tolerance=1e-5):
         np.testing.assert_allclose(a.astype(float), w.astype(float), tolerance, tolerance)
 
 
-def is_stock(model):
+def is_of_keras(model):
     kinds = {type(layer) for layer in layers_within(model)}
     return keras.layers.Lambda not in kinds and {k.__module__[:6] for k in kinds} == {"keras."}
 
@@ -52,14 +52,14 @@ def twinned(layout, policy="float32", dtype="float32"):
 @pytest.mark.parametrize(
     ("layout", "policy", "dtype", "tolerance"),
     [
-        ("channels_last", "float32", "float32", 1e-5),
-        ("channels_first", "float32", "float32", 1e-5),
-        ("channels_last", "float32", "int8", 1e-5),
+        pytest.param("channels_last", "float32", "float32", 1e-5, marks=quick_on("jax")),
+        pytest.param("channels_first", "float32", "float32", 1e-5, marks=quick_on("torch")),
+        pytest.param("channels_last", "float32", "int8", 1e-5, marks=quick_on("tensorflow")),
     ],
 )
 def test_the_twin_of_every_layer_predicts_the_same(case, layout, policy, dtype, tolerance):
     twin, actual, wanted = twinned(layout, policy, dtype)
-    assert is_stock(twin)
+    assert is_of_keras(twin)
     assert_same(actual[case.name], wanted[case.name], tolerance)
 
 
@@ -74,7 +74,7 @@ for layout in sys.argv[1:]:
 """
 
 
-@slow_on_jax
+@quick_on("torch")
 def test_the_twin_loads_where_the_package_cannot_be_imported(tmp_path):
     layout = LAYOUTS[keras.backend.backend() == "torch"]
     twin, _, wanted = twinned(layout)
@@ -174,7 +174,7 @@ def test_one_layer_at_two_sizes_and_in_a_wrapper():
     frames = keras.layers.TimeDistributed(layers.FractionalAveragePooling2D(1.2))(x)
     model = keras.Model(x, pool(pool(frames[:, 1])))
     twin = to_keras(model)
-    assert is_stock(twin) and {"pool", "pool_2"} <= {layer.name for layer in twin.layers}
+    assert is_of_keras(twin) and {"pool", "pool_2"} <= {layer.name for layer in twin.layers}
     assert_same(outputs(twin, CLIPS["clips"]), outputs(model, CLIPS["clips"]))
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from keras_pooling import from_keras, layers, replace_layers, to_keras
 from keras_pooling.layers.traversal import layers_within
-from tests.keras.catalogue import QUICKEST, slow_on_jax, tied
+from tests.keras.catalogue import QUICKEST, quick_on, tied
 from tests.keras.test_converting import assert_same, outputs
 from tests.keras.test_copying import NoConfig, Scale, Tied
 
@@ -152,7 +152,7 @@ CONVERTERS = {
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
-@slow_on_jax
+@quick_on("torch")
 @pytest.mark.parametrize("name", CONVERTERS)
 def test_a_generated_model_keeps_its_predictions_and_state_or_is_refused(name, tmp_path):
     source, reference, convert = CONVERTERS[name]

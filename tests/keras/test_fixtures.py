@@ -16,7 +16,13 @@ WEIGHTS = sorted(Path(__file__).parent.glob("fixtures/*/picked_seeds.weights.h5"
 MASKED = [path for path in FILES if path.stem == "masked"]
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def saved(path):
+    """A version in development saved what its release does."""
+    marks = [pytest.mark.slow] if "dev" in path.parent.name else []
+    return pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=marks)
+
+
+@pytest.mark.parametrize("path", [*map(saved, FILES)])
 def test_saved_model_predicts_what_it_did(path):
     model, kept = keras.saving.load_model(path), np.load(path.with_suffix(".npz"))
     inputs = [kept[name] for name in kept if name.startswith("input")]

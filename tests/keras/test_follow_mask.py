@@ -34,6 +34,7 @@ def check(layer, mode, windows, x, adapter=FRAMEWORK):
     np.testing.assert_allclose(dx.transpose(order), gradient, atol=1e-4)
 
 
+@pytest.mark.each_value(2)
 @pytest.mark.parametrize("engine", ["numba", "numpy", "portable"])
 @pytest.mark.parametrize("mode", KINDS)
 @pytest.mark.parametrize(
@@ -46,6 +47,7 @@ def test_values_and_gradients(windows, channels, layout, mode, engine):
         check(layer, mode, windows, padded(channels), QUICKEST)
 
 
+@pytest.mark.each_value(2)
 @pytest.mark.parametrize("engine", ["numba", "numpy", "portable"])
 @pytest.mark.parametrize("mode", KINDS)
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -39,6 +39,7 @@ def test_a_step_costs_about_what_keras_does(case, counter):
         assert ours.launches <= 2 * theirs.launches + CORRECTION + 3 * case.kind.endswith("3D")
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("case", cases.FRACTIONAL, ids=lambda case: case.name)
 @pytest.mark.parametrize("backward", [False, True])
 def test_fractional_pooling_never_waits(case, backward, counter):
@@ -77,6 +78,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("name", OTHERS)
 @pytest.mark.parametrize("backward", [False, True])
 def test_no_other_layer_waits(name, backward, counter):

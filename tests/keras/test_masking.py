@@ -124,6 +124,7 @@ def test_masked_zeros_in_a_sequential_model(signal, layer, result):
     assert built.predict(x, verbose=0).item() == result
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("name", "arguments", "steps", "reduce"), WINDOW_LAYERS)
 def test_given_mask_hides_even_nan(name, arguments, steps, reduce, layout):
@@ -271,6 +272,7 @@ def test_rematerialised_fractional_layer_draws_once_a_step():
     assert plain[-1] == 3
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize(
     ("make", "wanted"),
     [

@@ -9,7 +9,7 @@ import pytest
 from keras_pooling import layers, to_keras
 from tests import conformance, reference, roi_reference
 from tests.keras.catalogue import FRAMEWORK, QUICKEST, tied
-from tests.keras.test_converting import assert_same, is_stock, outputs
+from tests.keras.test_converting import assert_same, is_of_keras, outputs
 
 OPS = [op for op in conformance.OPS if op != "max_unpool"]
 SEED = ["jax", "tensorflow", "torch"].index(FRAMEWORK.name)
@@ -20,7 +20,7 @@ def twin_of(layer, *shapes, dtype="float32"):
     inputs = [keras.Input(shapes[0], dtype=dtype), *map(keras.Input, shapes[1:])]
     given = inputs if shapes[1:] else inputs[0]
     twin = to_keras(keras.Model(given, layer(given)))
-    assert is_stock(twin)
+    assert is_of_keras(twin)
     return QUICKEST.compiled(keras.Model.from_config(twin.get_config()))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers, ops, predict_averaged
-from tests.keras.catalogue import host, tied
+from tests.keras.catalogue import host, quick_on, tied
 
 X = tied((4, 23, 2))
 Y = np.zeros((4, 15, 2), "float32")
@@ -51,7 +51,7 @@ def test_an_unseeded_layer_takes_the_seed_of_a_file(name, tmp_path):
     np.testing.assert_array_equal(host(rebuilt(X)), host(saved(X)))
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=quick_on("torch"))])
 def test_loops_that_are_already_traced_follow_each_file(deterministic, tmp_path):
     rebuilt = network(deterministic=deterministic)
     outer = keras.Sequential([keras.Input(X.shape[1:]), rebuilt])

@@ -81,6 +81,7 @@ def test_one_torch_program_serves_many_sizes(op):
         assert_right(case, *on_torch(pool, case))
 
 
+@pytest.mark.slow
 def test_a_compiled_ratio_gives_the_length_of_float32_division():
     for ratio, rounding, half in (1.1, "floor", 0), (1.2, "floor", 0), (1.2, "nearest", 0.5):
         torch.compiler.reset()
@@ -173,6 +174,7 @@ def test_tensorflow_takes_a_gradient_of_unknown_rank_and_recomputes(op, engine):
             gradient(case.x, case(case.x)[:, 1:])
 
 
+@pytest.mark.each_value(1)
 @each_op
 @pytest.mark.parametrize("known", [True, False])
 def test_a_session_gives_values_and_gradients(op, known):
@@ -285,7 +287,7 @@ for op in OPTIONS:
 
 
 def test_each_way_to_shard_on_jax():
-    flags = "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
+    flags = f"--xla_force_host_platform_device_count=2 {os.getenv('XLA_FLAGS', '')}"
     command, env = [sys.executable, "-c", SHARDED], {**os.environ, "XLA_FLAGS": flags}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.stdout.split() == list(OPTIONS), done.stderr[-3000:]

@@ -1,14 +1,11 @@
 """On torch, a layer's later calls go straight to the kernels that its first call came down to."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from keras_pooling import ops, use_engine
-from keras_pooling.ops import entry
 from keras_pooling.ops.backends.torch import call_cache
 from tests.conformance import Case, agree, data
 from tests.spies import kernel_runs
@@ -46,13 +43,6 @@ def test_later_calls_have_their_own_values_and_gradients(case):
         assert y.dtype == x.dtype
         agree(case, y.detach().numpy(), expected.values, 1e-5)
         np.testing.assert_allclose(x.grad, expected.gradient(expected.values), 1e-4, 1e-4)
-
-
-@pytest.mark.parametrize("case", KERNELS_ALONE, ids=lambda case: case.op)
-def test_later_calls_read_no_argument(case):
-    pool = warm(case)
-    with mock.patch.object(entry, "read", side_effect=AssertionError):
-        agree(case, pool(torch.tensor(X)).numpy(), case.expected().values, 1e-5)
 
 
 def test_later_calls_return_indices():

@@ -63,6 +63,7 @@ def check(row, found):
         close(way, value, wanted[way.partition(":")[0]], 2e-4)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("row", [row for row in ROWS if row.wide], ids=str)
 @pytest.mark.parametrize("sizes", [(12_000_000,), (3000, 4000)], ids=["signal", "photograph"])
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_tens_of_millions_of_cells_do_not_drift(row, sizes, adapter):
     assert y.size and max(y.max() - LEVEL, LEVEL - y.min()) <= 2e-5 * LEVEL
 
 
+@pytest.mark.each_value(1)
 @each_row
 @pytest.mark.parametrize("adapter", [TORCH, TENSORFLOW, slow(JIT)], ids=str)
 def test_very_large_and_very_small_values(row, adapter):

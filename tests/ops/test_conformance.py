@@ -11,11 +11,13 @@ from tests.conformance import DTYPES, OPS, ROWS, Case, check, data, random_cases
 from tests.frameworks import GRAPH, JAX, JIT, NUMPY, TENSORFLOW, TORCH, XLA
 
 
+@pytest.mark.each_value(6)
 @pytest.mark.parametrize("case", ROWS, ids=lambda case: case.name)
 def test_known_case(case, route):
     check(case, route)
 
 
+@pytest.mark.each_value(3)
 @pytest.mark.parametrize("op", OPS)
 def test_random_cases(op, uncompiled):
     for case in random_cases(OPS.index(op), 24, ops=[op]):
@@ -36,12 +38,14 @@ def test_random_cases(op, uncompiled):
     ],
     ids=str,
 )
-def test_random_cases_compiled(seed, count, adapter, engine):
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_random_cases_compiled(seed, count, adapter, engine, half):
     with keras_pooling.use_engine(engine):
-        for case in random_cases(seed, count):
+        for case in random_cases(seed, count)[half * count // 2 :][: count // 2]:
             check(case, adapter)
 
 
+@pytest.mark.each_value(3)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("adapter", "engine"),
@@ -54,6 +58,7 @@ def test_every_op_takes_every_type(adapter, engine, dtype):
             check(case, adapter)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("adapter", "engine"), [(JIT, "auto"), (JIT, "portable"), (XLA, "auto")], ids=str
@@ -91,6 +96,7 @@ def test_the_check_notices_a_small_fault(op, fault):
         check(Faulty(op, x, case.options, others=case.others), TORCH)
 
 
+@pytest.mark.each_value(2)
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 @pytest.mark.parametrize(
     ("op", "options"), [("max_pool", {}), ("average_pool", {"divisor_override": 3})]

@@ -68,6 +68,7 @@ def test_a_signal_in_chunks_of_every_length(padding, size, stride):
             check(ops.average_pool, x, chunk, pool_size=size, strides=stride, **options)
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_two_processes():
     x = conformance.data(np.random.default_rng(0), (24, 20, 18), "float32", "special")
     settings = {"n_workers": 2, "threads_per_worker": 2, "dashboard_address": None}

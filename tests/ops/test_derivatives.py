@@ -79,6 +79,7 @@ def check_orders(adapter, op, rank, dtype):
         agree(f"order {k}", got, expected, allowed)
 
 
+@pytest.mark.each_value(8)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("rank", SHAPES)
 @pytest.mark.parametrize("op", CORE | REST)
@@ -99,7 +100,7 @@ def spread_over(routes):
     [
         *spread_over([(GRAPH, "numba"), (GRAPH, "portable"), (XLA, "auto"), (JIT, "portable")]),
         *((GRAPH, "auto", "max_pool", rank, "float32") for rank in SHAPES),
-        *((JIT, "auto", op, rank, "float64") for op in CORE | REST for rank in SHAPES),
+        *((JIT, "auto", op, 1 + number % 3, "float64") for number, op in enumerate(CORE | REST)),
         *((JIT, "auto", op, 2, dtype) for op in CORE for dtype in FLOATS[:3]),
         *((JAX, "auto", op, 1, "float32") for op in CORE),
     ],

@@ -54,6 +54,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize(("op", "options"), CALLS, ids=[op for op, _ in CALLS])
 def test_two_sizes_on_one_graph(op, options, engine):
     adapter, rng = OneGraph(-1), np.random.default_rng(0)
@@ -62,9 +63,10 @@ def test_two_sizes_on_one_graph(op, options, engine):
     assert adapter.graphs[1].outputs[0].shape[-1] == (2 if "channel" in op else 3)
 
 
-@pytest.mark.parametrize("case", random_cases(40, 14), ids=lambda case: case.op)
-def test_random_cases_with_no_size_known(case):
-    check(case, OneGraph())
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_random_cases_with_no_size_known(half):
+    for case in random_cases(40, 14)[half::2]:
+        check(case, OneGraph())
 
 
 @pytest.mark.parametrize(("op", "options"), [CALLS[i] for i in (1, 5, 9)])

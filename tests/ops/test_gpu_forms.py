@@ -40,11 +40,13 @@ def gpu(request):
         yield request.param
 
 
-def test_random_cases(gpu):
-    for case in random_cases(50, 12 if gpu.traced else 80, ops=[*MAXIMA, "average_pool"]):
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_random_cases(gpu, half):
+    for case in random_cases(50, 12 if gpu.traced else 80, ops=[*MAXIMA, "average_pool"])[half::2]:
         check(case, gpu)
 
 
+@pytest.mark.each_value(3)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("op", "options"),

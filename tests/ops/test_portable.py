@@ -99,6 +99,7 @@ def compiler(request):
             yield XLA if request.param == "xla" else JIT
 
 
+@pytest.mark.each_value(1)
 @each(REGULAR)
 def test_regular_windows_are_slices_under_xla(case, compiler):
     names = {name for name, _ in lowered(compiler, case)}
@@ -106,12 +107,14 @@ def test_regular_windows_are_slices_under_xla(case, compiler):
     check(case, compiler)
 
 
+@pytest.mark.each_value(1)
 @each(IRREGULAR)
 def test_no_gradient_scatters_under_xla(case, compiler):
     assert ("scatter", "f32") not in lowered(compiler, case)
     check(case, compiler)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("op", [ops.fractional_max_pool, ops.fractional_average_pool])
 def test_no_gradient_scatters_with_a_traced_seed(op, compiler):
     def pool(x, seed):
@@ -123,6 +126,7 @@ def test_no_gradient_scatters_with_a_traced_seed(op, compiler):
     agree("gradient", dx, Case(op.__name__, X, FRACTIONAL).expected().gradient(y), 1e-5)
 
 
+@pytest.mark.each_value(1)
 @each(STRETCHED[2:4] + STRETCHED[6:])
 def test_no_gradient_scatters_with_a_traced_mask(case, compiler):
     kept, wanted = stretches.KEPT, case.expected()
@@ -168,6 +172,7 @@ WIDE = {"pool_size": (70, 2), "strides": (6, 1), "dilation_rate": (4, 3), **SAME
 DYNAMIC = tf.TensorSpec((None, None, None, 3))
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("op", ["max_pool", "average_pool"])
 @pytest.mark.parametrize("adapter", [GRAPH, XLA], ids=str)
 def test_no_gradient_of_wide_dilated_windows_scatters_at_dynamic_sizes(op, adapter):
@@ -181,6 +186,7 @@ def test_no_gradient_of_wide_dilated_windows_scatters_at_dynamic_sizes(op, adapt
         agree("gradient", dx.numpy(), wanted.gradient(wanted.values), 1e-4)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("adapter", [GRAPH, XLA], ids=str)
 def test_no_gradient_of_compat_torch_scatters_at_dynamic_sizes(dtype, adapter):
@@ -278,6 +284,7 @@ def test_the_count_of_terms_finds_a_scatter():
     assert added.most > 2
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_gradient_of_compat_torch_scatters_under_xla(dtype, compiler):
     samples = np.random.default_rng(0).random((2, 24, 2), "float32")

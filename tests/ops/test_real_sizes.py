@@ -53,6 +53,7 @@ def test_the_deviation_of_integers_that_float32_cannot_hold(adapter, dtype, valu
     agree("deviation", y, np.array([[wanted]]), 1e-6 * wanted)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("adapter", [NUMPY, GRAPH, JIT, TORCH], ids=str)
 @pytest.mark.parametrize("ratio", [2, None])
 @pytest.mark.parametrize("dtype", ["int32", "float64"])

@@ -44,6 +44,7 @@ def check(adapter, x, boxes, **options):
     np.testing.assert_allclose(y, wanted.values.astype(x.dtype), 1e-5, 1e-5, strict=True)
 
 
+@pytest.mark.each_value(2)
 @each_adapter
 @each_sampling
 @pytest.mark.parametrize("rank", SIZES)
@@ -78,6 +79,7 @@ def test_nan_and_infinity_reach_only_their_own_bins(adapter, ratio):
     check(adapter, *example(2, "special"), output_size=(3, 2), sampling_ratio=ratio)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("adapter", [NUMPY, TENSORFLOW, GRAPH, JIT, TORCH], ids=repr)
 @pytest.mark.parametrize(("rank", "ratio"), [(1, None), (1, 40), (2, None), (3, 3)])
 def test_a_large_input_that_is_read_in_tiles(adapter, rank, ratio):
@@ -176,6 +178,7 @@ def test_second_derivatives_and_no_gradient_for_boxes(adapter, ratio):
     assert not of_boxes.any()
 
 
+@pytest.mark.each_value(1)
 @each_sampling
 @pytest.mark.parametrize("compiler", ["graph", "xla", "jax.export", "torch.compile"])
 def test_one_program_takes_any_number_of_boxes(compiler, ratio):
@@ -223,6 +226,7 @@ def test_bad_arguments_are_named(name, value):
         ops.roi_align(np.zeros((1, 4, 4, 1)), **arguments)
 
 
+@pytest.mark.each_value(1)
 @each_sampling
 @pytest.mark.parametrize(("batch", "count"), [(0, 2), (2, 0)])
 def test_a_graph_of_unknown_sizes_takes_no_samples_or_no_boxes(ratio, batch, count):

@@ -108,6 +108,7 @@ def emptied(op, axis):
     return case
 
 
+@pytest.mark.each_value(2)
 @pytest.mark.parametrize("op", OPS)
 def test_an_empty_batch(op, route):
     check(emptied(op, 0), route)

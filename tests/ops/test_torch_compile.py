@@ -75,6 +75,7 @@ def test_a_compiled_function_may_run_the_backward_pass_of_the_kernels(op, wanted
     assert x.grad.ravel().tolist() == wanted
 
 
+@pytest.mark.slow
 def test_a_small_model_runs_the_kernels_under_inductor():
     torch.manual_seed(0)
     convolution = torch.nn.Conv2d(3, 8, 2).to(memory_format=torch.channels_last)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_pooling import layers, to_keras
+from keras_pooling import ensemble, layers, to_keras
 from tests.keras.catalogue import ATTENTION, CASES, boxes, samples, tied
 from tests.keras.export import runtimes, zoo
 
@@ -69,6 +69,7 @@ LAYERS = [
         SequencePooling1D=(("mean", "max"),),
         AttentionPooling1D=(3,),
     ),
+    Default("FractionalEnsemble2D", lambda: ensemble(layers.FractionalMaxPooling2D(1.4), 2)),
     Default(
         "MaskedFollowingAdaptiveMaxPooling1D",
         lambda: layers.AdaptiveMaxPooling1D(3, follow_mask=True),
@@ -130,7 +131,16 @@ def faults(route, form, cases, folder):
                     wrong.append(f"{name}: {error:.1%}")
             elif not np.allclose(actual, y, 1e-5, 1e-4):
                 wrong.append(f"{name}: {abs(actual - y).max()}")
+    if route in (onnx, litert):
+        wrong += _spoiled_by_a_neighbour(run, batches[0])
     return wrong
+
+
+def _spoiled_by_a_neighbour(run, inputs):
+    """NaN and infinities in one sample must leave the others alone, whatever the runtime's rule."""
+    mixed = [np.concatenate([bad[:1], x[1:]]) for bad, x in zip(zoo.spoiled(inputs), inputs)]
+    pairs = enumerate(zip(run(mixed), run(inputs), strict=True))
+    return [f"output {n}, beside NaN" for n, (a, b) in pairs if not np.allclose(a[1:], b[1:])]
 
 
 def _quantised_error(name, actual, y):

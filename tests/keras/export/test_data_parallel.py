@@ -56,7 +56,7 @@ def two_processes(save, folder, monkeypatch):
 
 ROUTES = {
     "jax": [jax_data_parallel],
-    "tensorflow": [mirrored_strategy, two_processes],
+    "tensorflow": [mirrored_strategy, pytest.param(two_processes, marks=pytest.mark.slow)],
     "torch": [two_processes],
 }
 

@@ -23,6 +23,7 @@ def test_litert_is_one_graph_of_integers(kind):
     assert_near(run(X), wanted, 0.05)
 
 
+@pytest.mark.slow
 def test_the_demo_loses_under_a_point_in_int8():
     from examples import demo
 
@@ -57,6 +58,7 @@ except TypeError as error:
 """
 
 
+@pytest.mark.slow
 def test_openvino_runs_the_twin_and_the_error_points_to_it(tmp_path):
     model, wanted = deployable("default")
     model.save(tmp_path / "model.keras")

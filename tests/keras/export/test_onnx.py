@@ -7,25 +7,6 @@ from tests.keras.export import zoo
 from tests.keras.export.runtimes import Onnx
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    model = zoo.every_kind()
-    zoo.expected(model, zoo.batch(1))  # Keras exports only a model that has been called
-    return model, Onnx(tmp_path_factory.mktemp("onnx"), model)
-
-
-@pytest.mark.parametrize("count", [1, 3])
-def test_every_kind_matches_at_any_batch_size(exported, count):
-    model, run = exported
-    inputs = zoo.batch(count)
-    zoo.assert_matches(run(inputs), model, inputs)
-
-
-def test_nan_and_infinity_leave_the_finite_samples_alone(exported):
-    model, run = exported
-    zoo.assert_finite_sample_matches(run, model)
-
-
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_ordinary_pooling_is_one_op_that_keeps_nan_to_its_windows(rank, tmp_path):
     model, inputs = zoo.ordinary(rank), zoo.with_nans(rank)

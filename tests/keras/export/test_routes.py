@@ -34,23 +34,29 @@ QUICK = {
     "jax": ((routes.jax_export, UNKNOWN),),
     "torch": ((routes.onnx, UNKNOWN),),
 }
-"""Each export of the catalogue takes up to a minute, so `make test-slow` has the others."""
+"""Each export of the catalogue takes up to a minute. `make test` takes one layer of each kind."""
+ONE_OF_EACH_KIND = (
+    "Default.*2D|Masked|Ensemble|^(ROIAlign|MaxUnpooling|AdaptiveMaxPooling|LpPooling)1D"
+    "|^(MaxPooling|GeneralizedMeanPooling)2D"
+)
 CELLS = [
-    pytest.param(
-        route,
-        form,
-        cell,
-        id=f"{route.__name__}-{form}",
-        marks=[] if (route, form) in QUICK[BACKEND] else [pytest.mark.slow],
-    )
+    pytest.param(route, form, cell, id=f"{route.__name__}-{form}")
     for name, route in ROUTES[BACKEND].items()
     for form, cell in table.cells(name)
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("route", "form", "cell"), CELLS)
 def test_the_catalogue_exports_as_the_manual_says(route, form, cell, tmp_path):
     table.check(route, form, cell, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("route", "form", "cell"), [each for each in CELLS if each.values[:2] in QUICK[BACKEND]]
+)
+def test_each_kind_exports_as_the_manual_says(route, form, cell, tmp_path):
+    table.check(route, form, cell, tmp_path, ONE_OF_EACH_KIND)
 
 
 def exported(runtime, folder, shape, *stack):

@@ -2,13 +2,19 @@
 
 import keras
 import numpy as np
+import pytest
 
 from tests.keras.export import zoo
 from tests.keras.export.runtimes import served
 
+OPEN_SIZES = [False]
+if keras.backend.backend() == "tensorflow":  # the one backend that leaves spatial sizes open
+    OPEN_SIZES.append(pytest.param(True, marks=pytest.mark.slow))
 
-def test_export_straight_after_fit_and_predict_serves_without_the_package(tmp_path):
-    if keras.backend.backend() == "tensorflow":  # the one backend that leaves spatial sizes open
+
+@pytest.mark.parametrize("open_sizes", OPEN_SIZES)
+def test_export_straight_after_fit_and_predict_serves_without_the_package(open_sizes, tmp_path):
+    if open_sizes:
         model, sizes = zoo.every_kind({r: (None,) * r for r in zoo.SIZES}), zoo.OTHER_SIZES
     else:
         model, sizes = zoo.every_kind(), zoo.SIZES

@@ -69,6 +69,7 @@ def test_functions_of_the_users_are_saved_after_predict_has_used_the_kernels(tmp
     np.testing.assert_array_equal(tf.saved_model.load(tmp_path).serve(x), wanted)
 
 
+@pytest.mark.slow
 def test_onnx_draws_the_regions_of_every_seed_at_an_unknown_size(tmp_path):
     x = keras.Input((None, 1))
     model = keras.Model(x, [layers.FractionalMaxPooling1D(1.6, seed=seed)(x) for seed in range(4)])

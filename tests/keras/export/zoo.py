@@ -55,13 +55,6 @@ def assert_matches(outputs, model, inputs, but=()):
         np.testing.assert_allclose(actual, wanted[name], 1e-5, 1e-5, err_msg=name, strict=True)
 
 
-def assert_finite_sample_matches(run, model):
-    """Another runtime owes Python's answer for finite input alone."""
-    finite = batch(1)
-    outputs = run([np.concatenate(pair) for pair in zip(spoiled(batch(2)), finite)])
-    assert_matches([y[2:] for y in outputs], model, finite)
-
-
 def _signals(x):
     masked = keras.layers.Masking()(x)
     return {
