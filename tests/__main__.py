@@ -7,7 +7,7 @@ import sys
 from tests import runner
 
 
-def on_each_backend(*arguments, left_out=None, shared=None):
+def on_each_backend(*arguments, left_out=None):
     """`left_out` lists tests of `tests/keras` under a backend's name, or under "all"."""
     runs, left_out = {}, left_out or {}
     for backend in ("tensorflow", "jax", "torch"):
@@ -15,7 +15,7 @@ def on_each_backend(*arguments, left_out=None, shared=None):
         variables = {"TF_ENABLE_ONEDNN_OPTS": "1"} if backend == "tensorflow" else {}
         runs[f"keras on {backend}"] = (
             [*arguments, *(f"--deselect=tests/keras/{test}" for test in tests)],
-            {"KERAS_BACKEND": backend, **variables, **(shared or {})},
+            {"KERAS_BACKEND": backend, **variables},
         )
     return runs
 
@@ -27,8 +27,6 @@ OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
 ENGINES = ["tests/engines", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
 BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
-QUICK_XLA = {"XLA_FLAGS": f"{runner.SETTINGS['XLA_FLAGS']} --xla_cpu_use_fusion_emitters=false"}
-"""XLA's older code generator compiles a third faster. The slow suite has the one that users get."""
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
 NEED_NEWER_VERSIONS = {
     "all": [
@@ -67,9 +65,9 @@ NEED_NEWER_VERSIONS = {
 }
 SUITES = {
     "all": {
-        "ops and project": ([*OPS, "tests/project", f"--ignore={NOTEBOOKS}"], QUICK_XLA),
+        "ops and project": ([*OPS, "tests/project", f"--ignore={NOTEBOOKS}"], {}),
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
-        **on_each_backend("tests/keras", shared=QUICK_XLA),
+        **on_each_backend("tests/keras"),
     },
     # The other combinations of the first suite's parameters, and its long relatives.
     "slow": {

@@ -12,7 +12,8 @@ SETTINGS = {
     "KERAS_BACKEND": "jax",
     "PYTHONDONTWRITEBYTECODE": "",  # `make` installs none, and many processes import the same
     "OMP_WAIT_POLICY": "PASSIVE",
-    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
 }
 
 

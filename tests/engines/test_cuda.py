@@ -123,6 +123,7 @@ print(*routing.decide(routing.Context("torch", "cuda"), routing.Work("float32"))
     assert said.startswith("portable CuPy, of the extra `cuda`")
 
 
+@pytest.mark.slow
 def test_cupy_and_the_frameworks_on_mock_devices(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
     env = {**os.environ, "CUPY_CACHE_DIR": str(tmp_path)}

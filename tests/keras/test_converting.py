@@ -74,7 +74,7 @@ for layout in sys.argv[1:]:
 """
 
 
-@quick_on("torch")
+@pytest.mark.slow
 def test_the_twin_loads_where_the_package_cannot_be_imported(tmp_path):
     layout = LAYOUTS[keras.backend.backend() == "torch"]
     twin, _, wanted = twinned(layout)

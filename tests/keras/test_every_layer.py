@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers
-from tests.keras.catalogue import ARGUMENTS, CASES, LAYOUTS, every_layer, host, samples
+from tests.keras.catalogue import ARGUMENTS, CASES, LAYOUTS, every_layer, host, quick_on, samples
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 # Layout, dtype policy, input type.
 SETTINGS = [
     ("channels_last", "float32", "float32"),
-    ("channels_first", "float32", "float32"),
-    ("channels_last", "mixed_float16", "float32"),
+    pytest.param("channels_first", "float32", "float32", marks=quick_on("torch")),
+    pytest.param("channels_last", "mixed_float16", "float32", marks=quick_on("jax", "torch")),
     ("channels_first", "mixed_bfloat16", "float32"),
-    ("channels_last", "float32", "int8"),
+    pytest.param("channels_last", "float32", "int8", marks=quick_on("tensorflow", "torch")),
 ]
 ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
@@ -124,6 +124,7 @@ def test_data_format_follows_keras_when_the_layer_is_made(case):
     assert case.layer().get_config()["data_format"] == "channels_last"
 
 
+@quick_on("torch")  # `test_fixtures.py` loads every layer on each backend
 @pytest.mark.parametrize(("layout", "policy", "dtype"), SETTINGS[::3])
 def test_saved_model_loads_and_predicts_the_same(layout, policy, dtype, tmp_path):
     model, predictions = predicted(layout, policy, dtype)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import __version__, ensemble, layers
+from tests.keras.catalogue import quick_on
 from tests.keras.fixtures.make import masked, picked_seeds
 
 FILES = sorted(Path(__file__).parent.glob("fixtures/*/*.keras"))
@@ -17,8 +18,8 @@ MASKED = [path for path in FILES if path.stem == "masked"]
 
 
 def saved(path):
-    """A version in development saved what its release does."""
-    marks = [pytest.mark.slow] if "dev" in path.parent.name else []
+    """`make test` loads every version on torch, and the newest on all three backends."""
+    marks = [] if path.parent.name == __version__ else [quick_on("torch")]
     return pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=marks)
 
 

@@ -53,6 +53,7 @@ def pools(folder, before=""):
     return said.splitlines()[-1] == b"[5.0, 3.0]"
 
 
+@pytest.mark.slow
 def test_a_damaged_or_full_cache_costs_a_compilation(tmp_path):
     def files():
         return {path: path.read_bytes() for path in tmp_path.rglob("*.nb[ic]")}

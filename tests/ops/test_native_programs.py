@@ -165,6 +165,7 @@ atexit.register(lambda: print(pool(tf.ones((1, 2, 3))).shape))
 """
 
 
+@pytest.mark.slow
 def test_python_exits_while_a_pipeline_plans_new_shapes_and_exit_handlers_still_pool():
     command = [sys.executable, "-c", LAST_HANDLER + EXITING]
     assert subprocess.check_output(command, text=True, timeout=120).strip() == "(1, 1, 3)"

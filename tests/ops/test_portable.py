@@ -57,6 +57,10 @@ OVERLAPPING_IN_3D = [
 STRETCHED = list(stretches.cases())
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.op)
 
@@ -305,8 +309,8 @@ def test_no_gradient_of_compat_torch_scatters_under_xla(dtype, compiler):
     ("op", "options"),
     [
         ("max_pool", {"pool_size": 3, "strides": 2, "dilation_rate": 2, **SAME}),
-        ("average_pool", {"pool_size": 300, "strides": 2, **SAME}),
-        ("max_pool", {"pool_size": 150, "strides": 3, "dilation_rate": 2, **SAME}),
+        slow("average_pool", {"pool_size": 300, "strides": 2, **SAME}),
+        slow("max_pool", {"pool_size": 150, "strides": 3, "dilation_rate": 2, **SAME}),
         ("fractional_average_pool", {"output_size": 4, "overlapping": True, "seed": 1}),
         ("adaptive_max_pool", {"output_size": 13}),
     ],

@@ -226,7 +226,7 @@ def test_bad_arguments_are_named(name, value):
         ops.roi_align(np.zeros((1, 4, 4, 1)), **arguments)
 
 
-@pytest.mark.each_value(1)
+@pytest.mark.slow
 @each_sampling
 @pytest.mark.parametrize(("batch", "count"), [(0, 2), (2, 0)])
 def test_a_graph_of_unknown_sizes_takes_no_samples_or_no_boxes(ratio, batch, count):

@@ -43,6 +43,7 @@ def check(adapter, pool, wanted, x, *others):
     np.testing.assert_allclose(y, values.astype("float32"), 1e-5, 1e-6, strict=True)
 
 
+@pytest.mark.each_value(2)
 @each_adapter
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 @pytest.mark.parametrize("masked", [True, False])

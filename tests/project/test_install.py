@@ -94,6 +94,7 @@ def test_installation_has_every_file_of_the_package_and_no_other(route, request)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == [PACKAGE.name]
 
 
+@pytest.mark.slow
 def test_wheel_trains_saves_and_loads_a_model(from_wheel, tmp_path):
     assert_works(from_wheel, tmp_path, MODEL, KERAS_BACKEND="jax")
 

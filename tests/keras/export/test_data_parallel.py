@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import use_engine
+from tests.keras.catalogue import quick_on
 
 SCRIPT = Path(__file__).parents[3] / "examples" / "data_parallel.py"
 EXAMPLE = runpy.run_path(str(SCRIPT))
@@ -61,6 +62,7 @@ ROUTES = {
 }
 
 
+@quick_on("tensorflow")
 @pytest.mark.parametrize("route", ROUTES[keras.backend.backend()])
 def test_two_replicas_reach_the_weights_of_one_device(route, one_device, tmp_path, monkeypatch):
     route(f"--save={tmp_path / 'weights.npz'}", tmp_path, monkeypatch)

@@ -30,7 +30,7 @@ ROUTES = {
     },
 }
 QUICK = {
-    "tensorflow": ((routes.litert, UNKNOWN), (routes.int8, FIXED), (routes.onnx, FIXED)),
+    "tensorflow": ((routes.litert, UNKNOWN), (routes.int8, FIXED)),
     "jax": ((routes.jax_export, UNKNOWN),),
     "torch": ((routes.onnx, UNKNOWN),),
 }
@@ -135,7 +135,7 @@ if BACKEND == "tensorflow":
     @pytest.mark.parametrize("indices", [[3, 0, 2], [1, 3, 1]], ids=["apart", "shared"])
     def test_unpooling_in_onnx_adds_the_values_that_share_an_index(indices, tmp_path):
         inputs = keras.Input((3, 1), name="a"), keras.Input((3, 1), dtype="int32", name="b")
-        model = keras.Model([*inputs], layers.MaxUnpooling1D(4)([*inputs]))
+        model = keras.Model([*inputs], layers.MaxUnpooling1D(output_size=4)([*inputs]))
         batch = [np.float32([[[1], [-2], [4]]]), np.int32(indices).reshape(1, 3, 1)]
         model(batch)
         (y,) = runtimes.Onnx(tmp_path, model)(batch)

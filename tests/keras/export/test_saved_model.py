@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+from tests.keras.catalogue import quick_on
 from tests.keras.export import zoo
 from tests.keras.export.runtimes import served
 
@@ -12,6 +13,7 @@ if keras.backend.backend() == "tensorflow":  # the one backend that leaves spati
     OPEN_SIZES.append(pytest.param(True, marks=pytest.mark.slow))
 
 
+@quick_on("tensorflow")
 @pytest.mark.parametrize("open_sizes", OPEN_SIZES)
 def test_export_straight_after_fit_and_predict_serves_without_the_package(open_sizes, tmp_path):
     if open_sizes:
