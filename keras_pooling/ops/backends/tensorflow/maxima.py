@@ -17,11 +17,8 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
 from keras_pooling.ops.engines.portable import by_axis, whole
-from keras_pooling.ops.geometry import grids, stock_windows
+from keras_pooling.ops.geometry import stock_windows
 from keras_pooling.ops.geometry.tables import tables_of
-
-_MOST_COPIES = 16
-"""Maxima are not taken on a grid that would copy each cell more often than this."""
 
 
 def is_reduction(xp: TensorFlowArrays, windows: Windows) -> bool:
@@ -54,8 +51,6 @@ def values(
         y = _by_op(xp, x, windows)
         # tf2onnx forgets the shape of what a branch captures.
         return tf.cond(_is_finite(x), lambda: y, lambda: by_selects(tf.ensure_shape(x, x.shape)))
-    if windows.skip_nans and (tables := _tables_for_a_quantiser(xp, x, windows, runtime_tables)):
-        return _on_grids(xp, x, windows, tables)
     fuses_slices = xp.under_xla and portable.has_plain_gradient(xp, windows)
     if fuses_slices or not by_axis.has_maxima(windows):
         return by_selects(x)
@@ -132,28 +127,3 @@ def _correction(xp: TensorFlowArrays, x: tf.Tensor, windows: Windows) -> tf.Tens
     largest = float(ml_dtypes.finfo(x.dtype.as_numpy_dtype).max)
     marks = tf.abs(largest / x)  # at least 1 for a finite cell, and 0 for an infinity
     return 2 - tf.sign(pooling_ops.pool(xp, tf.nn.avg_pool, marks, windows))
-
-
-def _tables_for_a_quantiser(
-    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, runtime_tables: Sequence[Array]
-) -> list[Array] | None:
-    if xp.prefers_slices() or x.dtype != tf.float32:
-        return None
-    tables = grids.known_tables(windows, runtime_tables)
-    modest = tables and all(
-        (a.window_size or a.input_size) * a.output_size <= _MOST_COPIES * a.input_size
-        for a in windows.axes
-    )
-    return tables if modest else None
-
-
-def _on_grids(
-    xp: TensorFlowArrays, x: tf.Tensor, windows: Windows, tables: Sequence[Array]
-) -> tf.Tensor:
-    """Takes maxima by a gather and a pooling op for each axis. Both can be quantised."""
-    for dim, (axis, table) in enumerate(zip(windows.axes, tables), windows.first):
-        grid = grids.for_maxima(axis, table)
-        if not np.array_equal(grid.cells, np.arange(axis.input_size)):
-            x = xp.take(x, grid.cells, dim)
-        x = pooling_ops.maxima_on_grid(xp, x, dim, grid)
-    return x

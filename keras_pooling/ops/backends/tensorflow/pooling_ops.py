@@ -1,7 +1,6 @@
 """TensorFlow's own pooling ops: which windows they take, and how they are called."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.portable import exported
-from keras_pooling.ops.geometry import grids, stock_windows
+from keras_pooling.ops.geometry import stock_windows
 
 _NEVER_OVERHANGS = 4
 """The widest window for which `may_overhang` is always false."""
@@ -51,16 +50,6 @@ def pool(xp: Arrays, op: Callable[..., Array], x: Array, windows: Windows) -> Ar
         return op(x, sizes, strides, padding)
     # Besides suiting LiteRT, this avoids the CPU's 3-D gradient, which is wrong for ties.
     return exported.by_planes(xp, functools.partial(op, padding=padding), x, windows)
-
-
-def maxima_on_grid(xp: Arrays, x: tf.Tensor, dim: int, grid: grids.Grid) -> tf.Tensor:
-    if x.shape.rank == 4 and dim in (1, 2):  # the op's own layout
-        size, stride = ((n, 1) if dim == 1 else (1, n) for n in (grid.window_size, grid.stride))
-        return tf.nn.max_pool2d(x, size, stride, "VALID")
-    shape = xp.shape(x)
-    rows = xp.reshape(x, (math.prod(shape[:dim]), 1, shape[dim], math.prod(shape[dim + 1 :])))
-    y = maxima_on_grid(xp, rows, 2, grid)
-    return xp.reshape(y, (*shape[:dim], y.shape[2], *shape[dim + 1 :]))
 
 
 def may_overhang(windows: Windows) -> bool:
