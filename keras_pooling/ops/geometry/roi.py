@@ -63,7 +63,9 @@ class Pyramid(NamedTuple):
         """For each level but the first, which boxes are large enough: `(batch, boxes, 1)`."""
         unit = self.canonical_stride / self.canonical_size * (1 + _SLACK)
         extents = xp.maximum(boxes[:, :, rank:] - boxes[:, :, :rank], 0.0) * unit
-        volume = math.prod(extents[:, :, a, None] for a in range(rank))
+        # Core ML's converter refuses a slice of a whole axis.
+        sides = [extents[:, :, a : a + 1] for a in range(rank)] if rank > 1 else [extents]
+        volume = math.prod(sides)
         return [volume >= stride**rank for stride in self.strides[1:]]
 
 
