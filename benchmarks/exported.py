@@ -30,7 +30,7 @@ def _runs(case):
         inputs, peer = [x], {PYTHON: functools.partial(model.predict_on_batch, [x])}
     expected = keras.ops.convert_to_numpy(model(inputs))
     run, _ = runtimes.session(model, *inputs)
-    np.testing.assert_allclose(run()[0], expected, atol=1e-3)
+    np.testing.assert_allclose(run()[0], expected, 0, 1e-4 * abs(expected).max())
     return {OURS: run, **peer}
 
 

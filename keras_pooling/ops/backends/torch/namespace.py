@@ -102,10 +102,9 @@ class TorchArrays(NumPyLike):
         if isinstance(x, torch.SymInt):
             x = torch.full((), x, dtype=torch.int64, device=self.device)
         elif not isinstance(x, torch.Tensor):
-            # Integers are cast on the host, since litert-torch confuses constants of two widths.
-            x = torch.tensor(
-                np.array(x, dtype if dtype in ("int32", "int64") else None), device="cpu"
-            )
+            # The cast is made on the host, since litert-torch confuses constants of two widths.
+            on_host = dtype if dtype in ("int32", "int64", "float32") else None
+            x = torch.tensor(np.array(x, on_host), device="cpu")
         if x.device != self.device:
             x = x.to(self.device, non_blocking=self.device.type == "cuda")
         return x if dtype is None or dtype == self.dtype(x) else x.to(getattr(torch, dtype))

@@ -158,6 +158,9 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
     past_the_end = int(np.iinfo(xp.dtype(indices)).max)
     if xp.context.runtime == "Keras":  # OpenVINO selects in float32, where that would overflow
         past_the_end = 2**31 - 2**7
+    if xp.context.for_onnx:  # ONNX Runtime's select is several times as slow as this
+        missed = xp.cast(~hits, xp.dtype(indices)) * past_the_end
+        return best, xp.min(xp.maximum(indices, missed), dim)
     return best, xp.min(xp.where(hits, indices, past_the_end), dim)
 
 
