@@ -112,6 +112,9 @@ def _loop_cases():
         x = conformance.data(rng, shape, dtype, "special")
         for op in ("max_pool", "average_pool"):
             yield conformance.Case(op, x, options, "loops", dy=rng.integers(-8, 9, 101) / 4)
+    x = conformance.data(rng, (2, 40, 4), "float32", "special")
+    for op in ("max_pool", "min_pool"):
+        yield conformance.Case(op, x, {"pool_size": 3, "propagate_nans": False}, "loops")
 
 
 def main(seed, count):

@@ -298,3 +298,11 @@ def test_a_layer_whose_constructor_takes_no_keywords_is_copied():
     made = from_keras(model)
     assert made.layers[0].name == model.layers[0].name
     assert_same(outputs(made, X), outputs(model, X))
+
+
+@pytest.mark.parametrize("scales", [True, False])
+def test_the_loss_is_scaled_only_if_it_was(scales):
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.MaxPooling2D()])
+    model.dtype_policy = "mixed_float16"
+    model.compile("sgd", "mse", auto_scale_loss=scales)
+    assert isinstance(from_keras(model).optimizer, keras.optimizers.LossScaleOptimizer) == scales
