@@ -130,8 +130,9 @@ def generalized_mean_pool(
         unit = xp.max(unit, dim)
     unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
     factor = _shaped(source, p[None], True) if len(p.shape) else p
-    if xp.context.runtime or xp.context.exported:
-        # The file may be quantised, which spoils a logarithm and makes `epsilon` 0.
+    if xp.context.exported or xp.context.runtime in ("ONNX", "Keras"):
+        # The file may be quantised, which spoils a logarithm and makes `epsilon` 0. LiteRT from
+        # torch is left out, because it takes no power over five axes.
         powers = (x / _shaped(source, xp.where(unit > 0, unit, 1), True)) ** factor
     else:
         offset = _shaped(source, xp.log(unit) * -p, True)
