@@ -77,7 +77,7 @@ test-platforms: .venv/dev
 	$(BIN)/python -m tests.platforms
 
 test-exports: .venv-exports/tools
-	KERAS_BACKEND=torch .venv-exports/bin/python -m pytest tests/keras/export/third_party.py
+	JAX_ENABLE_X64=1 KERAS_BACKEND=torch .venv-exports/bin/python -m pytest tests/keras/export/third_party.py
 
 test-applications: .venv/dev
 	$(BIN)/python -m tests.applications

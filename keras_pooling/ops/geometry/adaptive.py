@@ -39,9 +39,8 @@ def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
 
     A row with none gets the last step alone.
     """
-    route = f"{xp.context.runtime} from {xp.context.framework}"
-    if route in ("ONNX from JAX", "LiteRT from torch"):  # their converters fail on these integers
-        raise refusal("follow_mask", f"cannot go to {route}. Export from TensorFlow", True)
+    if xp.context.for_onnx and xp.context.framework == "JAX":
+        raise refusal("follow_mask", "cannot go to ONNX from JAX. Export from TensorFlow", True)
     _, n = xp.shape(kept)
     steps, i = xp.cast(xp.arange(n), "int32"), xp.cast(xp.arange(output_size + 1), "int32")
     flags, last = xp.cast(kept, "int32"), xp.asarray(n - 1, "int32")
