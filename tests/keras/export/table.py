@@ -48,7 +48,7 @@ def check(route, form, cell, folder, pattern=""):
         cases = [case for case in cases if not re.match(_NO_TWIN, case.name)]
     if cell == "no":
         with pytest.raises(Exception, match=r"\w"):
-            routes.faults(route, form, _matching(["Default.*(Max|Blur).*2D"], cases), folder)
+            routes.faults(route, form, _matching(["Default(Max|Blur)Pooling2D"], cases), folder)
         return
     verdict, *exceptions = cell.split("; ")
     assert verdict == "yes"
