@@ -55,7 +55,8 @@ NEED_NEWER_VERSIONS = {
         # An old Keras rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masking.py::test_rematerialised_layer_passes_its_mask_on",
         "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
-        # Its own 3-D average with "same" padding gives other numbers than it does now.
+        # Its own average with "same" padding is wrong, so ours has a twin only at fixed sizes.
+        "test_twins.py::test_a_twin_at_unknown_sizes[AveragePooling1D]",
         *(
             "test_keras_parity.py::test_layer_from_a_keras_config_gives_the_result_of_keras"
             f"[windows1-channels_{end}-AveragePooling3D]"

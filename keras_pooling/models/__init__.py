@@ -1,1 +1,1 @@
-"""Functions of whole models. They know no kind of pooling: each layer declares its own twin."""
+"""Functions of whole models. They know no kind of pooling: a layer's own call writes its twin."""

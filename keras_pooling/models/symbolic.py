@@ -32,6 +32,13 @@ def needs_sizes(reason: str = "it depends on a size that is unknown") -> NoTwin:
     return NoTwin(reason, "Give the model an `Input` with fixed sizes")
 
 
+def keras_miscounts(padding: Any, window_sizes: Sequence[int]) -> bool:
+    """Whether Keras's average is wrong. On torch, before 3.16, it counts copies of end cells in."""
+    is_old = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+    on_torch = keras.backend.backend() == "torch"
+    return is_old and on_torch and padding == "same" and max(window_sizes) > 2
+
+
 class _OpenSize:
     """The unknown size of a tensor's axis. Arithmetic on it gives one with no tensor."""
 
@@ -113,7 +120,7 @@ class SymbolicArrays(NumPyLike):
             return self.module.reshape(x, known)
         if getattr(shape[0], "axis", None) != 0 or known[1:].count(-1) > 1:
             raise needs_sizes()
-        return keras.layers.Reshape(known[1:], dtype=x.dtype)(x)
+        return keras.layers.Reshape(known[1:], dtype=dtypes.averaged(x.dtype))(x)
 
     def broadcast(self, x: Array, shape: Sequence[Size]) -> Array:
         """Leaves constants and open sizes to be broadcast by the ops that read them."""
@@ -189,6 +196,9 @@ class SymbolicArrays(NumPyLike):
         padding = stock_windows.named_padding(windows)
         if padding is None or windows.divisor or stock_windows.counts_padding(windows):
             return None
+        rules: list[Any] = [axis.rule for axis in windows.axes]
+        if not selects and keras_miscounts(padding, [r.window_size for r in rules]):
+            return None
 
         def pool(x: Array, sizes: Any, strides: Any, layout: str = "channels_last") -> Array:
             kind = getattr(keras.layers, f"{'Max' if selects else 'Average'}Pooling{len(sizes)}D")
@@ -196,7 +206,6 @@ class SymbolicArrays(NumPyLike):
 
         if windows.rank == 3 and windows.static and x.shape[-1]:
             return exported.by_planes(self, pool, x, windows)
-        rules: list[Any] = [axis.rule for axis in windows.axes]
         layout = "channels_last" if windows.first == 1 else "channels_first"
         return pool(x, [r.window_size for r in rules], [r.stride for r in rules], layout)
 

@@ -9,6 +9,7 @@ from keras_pooling import layers
 from keras_pooling.layers import averaged, seeding
 from keras_pooling.layers.base import Pooling
 from keras_pooling.layers.masking import WholePooling, WindowPooling
+from keras_pooling.layers.regular import AveragePooling
 from keras_pooling.layers.traversal import (
     has_own_call,
     is_graph,
@@ -40,6 +41,8 @@ def _twin(
     tracer = symbolic.Tracer(facts.indexed)
     # Keras's layers would misread a mask of whole samples, and take no maxima of integers.
     suits_keras = facts.mask_rank != 1 and (x.dtype in dtypes.FLOATS or not layer._selects)
+    if isinstance(layer, AveragePooling):
+        suits_keras = suits_keras and not symbolic.keras_miscounts(layer.padding, layer.pool_size)
     if facts.mask_rank > 1 and layer.supports_masking:
         outputs = _masked_mean(layer, x)
     elif suits_keras and layer._equals_keras:
@@ -49,7 +52,8 @@ def _twin(
         with backends.symbolic(tracer):
             outputs = layer.call([x, *others] if others else x)
     if others:  # older Keras refuses an input that nothing reads, such as unpooling's `like`
-        outputs, *_ = keras.layers.Identity(dtype=outputs.dtype)([outputs, *others])
+        identity = keras.layers.Identity(dtype=dtypes.averaged(outputs.dtype))
+        outputs, *_ = identity([outputs, *others])
     model = keras.Model(inputs if others else inputs[0], outputs)
     _, *operations = model.operations
     is_one_layer = len(operations) == 1 and "Pooling" in type(operations[0]).__name__

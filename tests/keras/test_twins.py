@@ -69,6 +69,16 @@ def test_a_twin_at_unknown_sizes(layer):
         assert_same(outputs(twin, x), outputs(layer, x))
 
 
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (4, 1), (300, 1)])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_twin_of_an_average_counts_no_uneven_padding(rank, size, stride):
+    """Keras's own layer does, on torch before 3.16."""
+    x, options = tied((2, *(6, 5, 4)[:rank], 2)), {"strides": stride, "padding": "same"}
+    case = conformance.Case("average_pool", x, {"pool_size": (size, 3, 2)[:rank], **options})
+    twin = twin_of(getattr(layers, f"AveragePooling{rank}D")(**case.options), x.shape[1:])
+    np.testing.assert_allclose(outputs(twin, x), case.expected().values, 1e-5, 1e-5)
+
+
 def test_the_twin_of_a_sequence_of_integers_that_float32_cannot_hold():
     x = 1_700_000_000 + tied((2, 5, 3), dtype="int32")
     for modes in (("max", "min", "last"), ("std",)):
