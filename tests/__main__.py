@@ -67,8 +67,8 @@ NEED_NEWER_VERSIONS = {
 SUITES = {
     "all": {
         "ops and project": ([*OPS, "tests/project", f"--ignore={NOTEBOOKS}"], {}),
-        "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
         **on_each_backend("tests/keras"),
+        "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
     },
     # The other combinations of the first suite's parameters, and its long relatives.
     "slow": {
@@ -136,8 +136,12 @@ SUITES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests", description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="all")
-    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()), help="workers")
+    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()), help="processes")
     options, further = parser.parse_known_args()
-    workers = [f"--numprocesses={options.jobs}", "--dist=worksteal", *further]
+    # Each worker imports the frameworks and warms their caches anew, so two runs go side by side
+    # before any is shared out.
+    at_once = min(options.jobs, 2)
+    if (workers := options.jobs // at_once) > 1:
+        further = [f"--numprocesses={workers}", "--dist=worksteal", *further]
     runs = SUITES[options.suite].items()
-    sys.exit(runner.run_all({name: runner.Run([*a, *workers], v) for name, (a, v) in runs}))
+    sys.exit(runner.run_all({n: runner.Run([*a, *further], v) for n, (a, v) in runs}, at_once))

@@ -1,8 +1,10 @@
 """Settings that have to be made before any framework is imported, and the options of a run."""
 
 import collections
+import gc
 import hashlib
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -23,6 +25,14 @@ def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="run at most N cases of each test")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_are_frozen():
+    """Whatever walks all objects, the collector or a weights file, then walks few."""
+    gc.freeze()
+    yield
+    gc.collect()
+
+
 def _shuffled(items):
     """By a hash of the names, so a sample is spread out and the same in every run."""
     return sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
@@ -30,9 +40,12 @@ def _shuffled(items):
 
 @pytest.hookimpl(specname="pytest_collection_modifyitems", tryfirst=True)  # before `-m`
 def pytest_mark_further_combinations_slow(items):
-    """Under `each_value(n)`, a case is slow once all its values have come up `n` times."""
+    """Applies `slow_except` and `each_value`, which `pyproject.toml` describes."""
     seen = collections.Counter()
     for item in _shuffled(items):
+        mark = item.get_closest_marker("slow_except")
+        if mark and not re.search(mark.args[0], item.callspec.id):
+            item.add_marker("slow")
         if (mark := item.get_closest_marker("each_value")) and not item.get_closest_marker("slow"):
             test = item.nodeid.partition("[")[0]
             values = [(test, *value) for value in enumerate(item.callspec._idlist)]

@@ -148,13 +148,13 @@ def _fractional_windows(
 def _maximum(cells, divisor, propagate_nans=True, beats=np.greater):
     """Each reducer takes (cells, batch, channels) and gives values, winners and slopes."""
     best, winner = cells[0], np.zeros(cells.shape[1:], int)
-    for t, cell in enumerate(cells):
+    for t, cell in enumerate(cells[1:], 1):
         if propagate_nans:
             wins = beats(cell, best) | ((cell != cell) & (best == best))
         else:
             wins = beats(cell, best) | (best != best)
         best, winner = np.where(wins, cell, best), np.where(wins, t, winner)
-    slopes = np.stack([winner == t for t in range(len(cells))]).astype(float)
+    slopes = np.equal.outer(range(len(cells)), winner).astype(float)
     if not propagate_nans:
         slopes[:, ~beats(best.astype(float), -np.inf if beats is np.greater else np.inf)] = np.nan
     return best, winner, slopes
@@ -180,7 +180,7 @@ def _pool(x, data_format, draws, reduce):
     sizes, lengths = _sizes(x, data_format), [len(axis) for axis in draws[0]]
     rows = _rows(x, data_format)
     shape = (rows.shape[0], math.prod(lengths), rows.shape[2])
-    values, indices, links = None, np.ma.zeros(shape, "int32"), []
+    values, indices, unspecified, links = None, np.zeros(shape, "int32"), np.zeros(shape, bool), []
     for number, axes in enumerate(draws):
         samples = slice(None) if len(draws) == 1 else slice(number, number + 1)
         for w, box in enumerate(itertools.product(*axes)):
@@ -194,7 +194,8 @@ def _pool(x, data_format, draws, reduce):
             values = np.zeros(shape, value.dtype) if values is None else values
             values[samples, w] = value
             if winner is not None:
-                indices[samples, w] = np.ma.array(np.array(cells)[winner], mask=np.isnan(slopes[0]))
+                indices[samples, w] = np.array(cells)[winner]
+                unspecified[samples, w] = np.isnan(slopes[0])
             links.append((samples, w, cells, slopes.transpose(1, 0, 2)))
 
     def gradient(dy):
@@ -206,9 +207,8 @@ def _pool(x, data_format, draws, reduce):
             unspecified[samples, cells] |= np.isnan(slopes)
         return _unrows(_masked(dx, unspecified), sizes, data_format)
 
-    unspecified = np.ma.getmaskarray(indices)
     values, indices = (
-        _unrows(_masked(a, unspecified), lengths, data_format) for a in (values, indices.data)
+        _unrows(_masked(a, unspecified), lengths, data_format) for a in (values, indices)
     )
     return Result(values, None if winner is None else indices, gradient)
 

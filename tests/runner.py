@@ -1,12 +1,13 @@
-"""Runs pytest several times in turn, each with an environment of its own."""
+"""Runs pytest several times, each with an environment of its own."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-# The workers share the cores, so idle threads must not spin; and the programs that XLA compiles
+# The runs share the cores, so idle threads must not spin; and the programs that XLA compiles
 # here are too small to repay LLVM's optimiser.
 SETTINGS = {
     "KERAS_BACKEND": "jax",
@@ -24,13 +25,22 @@ class Run(NamedTuple):
     python: Sequence[str] = (sys.executable,)
 
 
-def run_all(runs):
+def _passes(name, run):
+    print(f"Started: {name}", flush=True)
+    done = subprocess.run(
+        [*run.python, "-m", "pytest", "-q", "--disable-warnings", *run.arguments],
+        env={**os.environ, **SETTINGS, **run.variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    print(f"\n{name}\n{done.stdout.decode(errors='replace')}", flush=True)
+    return done.returncode == 0
+
+
+def run_all(runs, at_once=1):
     """Returns a message that names the runs that failed, or None."""
-    failed = []
-    for name, run in runs.items():
-        print(f"\n{name}", flush=True)
-        command = [*run.python, "-m", "pytest", "-q", "--disable-warnings"]
-        env = {**os.environ, **SETTINGS, **run.variables}
-        if subprocess.run([*command, *run.arguments], env=env, stdin=subprocess.DEVNULL).returncode:
-            failed.append(name)
+    with ThreadPoolExecutor(at_once) as pool:
+        results = pool.map(_passes, runs, runs.values())
+        failed = [name for name, passed in zip(runs, results) if not passed]
     return f"Failed: {', '.join(failed)}" if failed else None

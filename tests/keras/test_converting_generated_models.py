@@ -150,6 +150,7 @@ CONVERTERS = {
 }
 
 
+@pytest.mark.slow_except("to_keras|replace_layers")
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
 @quick_on("torch")

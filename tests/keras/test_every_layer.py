@@ -15,11 +15,13 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 # Layout, dtype policy, input type.
 SETTINGS = [
-    ("channels_last", "float32", "float32"),
+    pytest.param("channels_last", "float32", "float32", marks=quick_on("jax", "torch")),
     pytest.param("channels_first", "float32", "float32", marks=quick_on("torch")),
-    pytest.param("channels_last", "mixed_float16", "float32", marks=quick_on("jax", "torch")),
-    ("channels_first", "mixed_bfloat16", "float32"),
-    pytest.param("channels_last", "float32", "int8", marks=quick_on("tensorflow", "torch")),
+    pytest.param("channels_last", "mixed_float16", "float32", marks=quick_on("torch")),
+    pytest.param(
+        "channels_first", "mixed_bfloat16", "float32", marks=quick_on("tensorflow", "torch")
+    ),
+    pytest.param("channels_last", "float32", "int8", marks=quick_on("jax", "torch")),
 ]
 ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
@@ -80,6 +82,7 @@ def test_config_holds_every_argument(case):
     assert named - {"self", "args", "kwargs"} <= set(layer.get_config())
 
 
+@pytest.mark.each_value(1)
 @each_case
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_eager_call_equals_the_op(case, layout):
@@ -165,7 +168,13 @@ def learned(layout, policy):
 
 
 @each_case
-@pytest.mark.parametrize(("layout", "policy"), [setting[:2] for setting in SETTINGS[::3]])
+@pytest.mark.parametrize(
+    ("layout", "policy"),
+    [
+        pytest.param("channels_last", "float32", marks=quick_on("tensorflow", "torch")),
+        pytest.param("channels_first", "mixed_bfloat16", marks=quick_on("jax", "torch")),
+    ],
+)
 def test_fit_sends_the_right_gradient_through(case, layout, policy):
     x = samples(layout)[case.rank - 1]
     y = keras.tree.flatten(case.expected(x, layout, training=True))[0]

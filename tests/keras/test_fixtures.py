@@ -18,8 +18,9 @@ MASKED = [path for path in FILES if path.stem == "masked"]
 
 
 def saved(path):
-    """`make test` loads every version on torch, and the newest on all three backends."""
-    marks = [] if path.parent.name == __version__ else [quick_on("torch")]
+    """`make test` loads every file on torch, and the newest, in one layout, on all backends."""
+    is_newest = path.parent.name == __version__ and path.stem != "channels_last"
+    marks = [] if is_newest else [quick_on("torch")]
     return pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=marks)
 
 

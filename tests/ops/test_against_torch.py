@@ -27,6 +27,7 @@ def tensor(*shape):
     return torch.tensor(data(np.random.default_rng(0), shape, "float32"), requires_grad=True)
 
 
+@pytest.mark.slow_except("numba")
 @pytest.mark.parametrize("name", ["numpy", "numba"])
 def test_adaptive_pooling_for_every_pair_of_lengths(name):
     with keras_pooling.use_engine(name), torch.no_grad():

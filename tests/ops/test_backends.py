@@ -68,6 +68,7 @@ def test_a_torch_trace_is_right_or_refuses_at_other_sizes(op):
         assert_right(other, y)
 
 
+@pytest.mark.slow_except("^(max|lp|fractional_average|adaptive_max)_pool")
 @each_op
 @torch._dynamo.config.patch(cache_size_limit=4)
 def test_one_torch_program_serves_many_sizes(op):
@@ -262,11 +263,11 @@ def test_jax_keys_are_seeds(make):
 
 
 SHARDED = """
-import jax, numpy as np
+import sys, jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from tests.ops.test_backends import OPTIONS, assert_right, case_of
+from tests.ops.test_backends import assert_right, case_of
 
-for op in OPTIONS:
+for op in sys.argv[1:]:
     case = case_of(op)
 
     def both(x):
@@ -286,11 +287,18 @@ for op in OPTIONS:
 """
 
 
-def test_each_way_to_shard_on_jax():
+QUICK = ["max_pool", "fractional_average_pool"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [QUICK, pytest.param([op for op in OPTIONS if op not in QUICK], marks=pytest.mark.slow)],
+)
+def test_each_way_to_shard_on_jax(names):
     flags = f"--xla_force_host_platform_device_count=2 {os.getenv('XLA_FLAGS', '')}"
-    command, env = [sys.executable, "-c", SHARDED], {**os.environ, "XLA_FLAGS": flags}
+    command, env = [sys.executable, "-c", SHARDED, *names], {**os.environ, "XLA_FLAGS": flags}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.stdout.split() == list(OPTIONS), done.stderr[-3000:]
+    assert done.stdout.split() == names, done.stderr[-3000:]
 
 
 INTERRUPTED = """

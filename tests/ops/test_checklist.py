@@ -107,6 +107,9 @@ def half_square(row, x, total=None):
     return (total or (lambda y: y.sum()))(row.call(x) ** 2) / 2
 
 
+@pytest.mark.slow_except(
+    "-(max_pool|average_pool skipping|fractional_max_pool|lp_pool|max_unpool|roi_align)$"
+)
 @each_row
 @pytest.mark.parametrize("engine", ["auto", slow("portable")])
 def test_the_transforms_of_jax(row, engine):
@@ -184,6 +187,9 @@ def tangent(function, x):
     return forward.jvp(y)
 
 
+@pytest.mark.slow_except(
+    "-(min_pool|max_pool masked|average_pool|fractional_max_pool|lp_pool|max_unpool|roi_align)$"
+)
 @each_row
 @pytest.mark.parametrize(
     ("engine", "thorough"),

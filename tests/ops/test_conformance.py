@@ -11,13 +11,13 @@ from tests.conformance import DTYPES, OPS, ROWS, Case, check, data, random_cases
 from tests.frameworks import GRAPH, JAX, JIT, NUMPY, TENSORFLOW, TORCH, XLA
 
 
-@pytest.mark.each_value(6)
+@pytest.mark.each_value(3)
 @pytest.mark.parametrize("case", ROWS, ids=lambda case: case.name)
 def test_known_case(case, route):
     check(case, route)
 
 
-@pytest.mark.each_value(3)
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("op", OPS)
 def test_random_cases(op, uncompiled):
     for case in random_cases(OPS.index(op), 24, ops=[op]):
@@ -45,7 +45,7 @@ def test_random_cases_compiled(seed, count, adapter, engine, half):
             check(case, adapter)
 
 
-@pytest.mark.each_value(3)
+@pytest.mark.each_value(2)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("adapter", "engine"),
@@ -96,7 +96,7 @@ def test_the_check_notices_a_small_fault(op, fault):
         check(Faulty(op, x, case.options, others=case.others), TORCH)
 
 
-@pytest.mark.each_value(2)
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
 @pytest.mark.parametrize(
     ("op", "options"), [("max_pool", {}), ("average_pool", {"divisor_override": 3})]

@@ -79,7 +79,7 @@ def check_orders(adapter, op, rank, dtype):
         agree(f"order {k}", got, expected, allowed)
 
 
-@pytest.mark.each_value(8)
+@pytest.mark.each_value(4)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("rank", SHAPES)
 @pytest.mark.parametrize("op", CORE | REST)
@@ -95,6 +95,7 @@ def spread_over(routes):
             yield adapter, engine, op, rank, dtype
 
 
+@pytest.mark.each_value(2)
 @pytest.mark.parametrize(
     ("adapter", "name", "op", "rank", "dtype"),
     [

@@ -70,6 +70,7 @@ def test_a_long_axis_of_unknown_size_in_a_graph_with_no_sampler(how):
     agree("maxima", y, wanted)
 
 
+@pytest.mark.slow_except("numba")
 @pytest.mark.each_value(1)
 @pytest.mark.parametrize("op", OPS)
 def test_a_compiled_torch_function_takes_many_sizes(op, engine):

@@ -21,6 +21,7 @@ print(*{{"keras", "tensorflow", "jax", "torch", "cupy"}} & set(sys.modules) - be
 """
 
 
+@pytest.mark.slow_except("others-blocked|jax")
 @pytest.mark.parametrize(
     "setup",
     [

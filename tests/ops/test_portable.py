@@ -118,6 +118,7 @@ def test_no_gradient_scatters_under_xla(case, compiler):
     check(case, compiler)
 
 
+@pytest.mark.slow_except("xla-fractional_max|kernels-fractional_average")
 @pytest.mark.each_value(1)
 @pytest.mark.parametrize("op", [ops.fractional_max_pool, ops.fractional_average_pool])
 def test_no_gradient_scatters_with_a_traced_seed(op, compiler):
@@ -164,6 +165,7 @@ def scatters_in(graph):
     return {node.op for node in nodes if re.search("Segment|Scatter", node.op)}
 
 
+@pytest.mark.slow_except("^(max_pool1|average_pool1|lp_pool|fractional|adaptive|blur_pool1)")
 @each(REGULAR + IRREGULAR + STRETCHED[2:4])
 def test_no_gradient_of_two_orders_scatters_in_a_plain_tensorflow_graph(case):
     function = GRAPH.compiled(with_gradient(GRAPH, lambda x: with_gradient(GRAPH, case)(x)[1]))
@@ -305,6 +307,7 @@ def test_no_gradient_of_compat_torch_scatters_under_xla(dtype, compiler):
         agree("the result and its gradient", found, expected)
 
 
+@pytest.mark.slow_except("^max_pool|fractional")
 @pytest.mark.parametrize(
     ("op", "options"),
     [

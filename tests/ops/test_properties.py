@@ -130,6 +130,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow_except("numba|portable")
 @on_every_engine
 @pytest.mark.parametrize("op", conformance.OPS)
 def test_an_op_agrees_with_the_reference_or_refuses_what_it_refuses(op, name):

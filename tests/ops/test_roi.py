@@ -178,7 +178,7 @@ def test_second_derivatives_and_no_gradient_for_boxes(adapter, ratio):
     assert not of_boxes.any()
 
 
-@pytest.mark.each_value(1)
+@pytest.mark.slow_except("(xla|torch.compile)-2|(graph|jax.export)-None")
 @each_sampling
 @pytest.mark.parametrize("compiler", ["graph", "xla", "jax.export", "torch.compile"])
 def test_one_program_takes_any_number_of_boxes(compiler, ratio):

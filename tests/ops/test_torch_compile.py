@@ -33,9 +33,12 @@ class Compiled(Torch):
         return results, torch.autograd.grad(results[0], x, dy)[0]
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("op", OPS)
-def test_an_op_is_one_graph(op):
-    check(random_cases(50, 1, ops=[op])[0], Compiled())
+@pytest.mark.parametrize(("name", "seed"), [("auto", 50), ("portable", 51)])
+def test_an_op_is_one_graph(op, name, seed):
+    with use_engine(name):
+        check(random_cases(seed, 1, ops=[op])[0], Compiled())
 
 
 def test_a_seed_tensor_gives_fresh_regions_without_recompiling():
@@ -115,9 +118,3 @@ def test_inductor_compiles_tables_and_the_sampler_at_dynamic_sizes():
             wanted = results(model, x)
         with use_engine("portable"):
             torch.testing.assert_close(results(compiled, x), wanted)
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_stock_ops_are_one_graph_too(op):
-    with use_engine("portable"):
-        check(random_cases(51, 1, ops=[op])[0], Compiled())
