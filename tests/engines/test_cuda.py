@@ -67,10 +67,18 @@ def compile_for(variant, architecture):
     return log.decode()
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
-def test_kernels_compile_and_stay_in_registers(architecture, monkeypatch):
+def largest_of_each_kind():
+    """For each op and each way to read, the variant with the most axes."""
+    by_rank = sorted(variants(), key=lambda v: v.rank)
+    return {(v.file, v.op, v.lanes > 1, v.rows > 0, v.offset): v for v in by_rank}.values()
+
+
+@pytest.mark.slow_except("largest_of_each_kind-sm_90")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("chosen", [largest_of_each_kind, variants])
+def test_kernels_compile_and_stay_in_registers(chosen, architecture, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # a cached build has no report
-    for variant in variants():
+    for variant in chosen():
         report = compile_for(variant, architecture)
         local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
         assert set(local) == {"0"}, f"{variant}\n{report}"

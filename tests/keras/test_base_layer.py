@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers, ops
-from tests.keras.catalogue import ARGUMENTS, ATTENTION, CASES, host, samples, tied
+from tests.keras.catalogue import ARGUMENTS, ATTENTION, CASES, host, quick_on, samples, tied
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 SINGLE = [case for case in CASES if not case.name.startswith(("MaxUnpooling", "ROI", "Multi"))]
@@ -33,6 +33,7 @@ def test_a_subclass_that_has_weights_is_built_later():
     assert layer.count_params() == 3
 
 
+@quick_on("tensorflow", "torch")
 @pytest.mark.parametrize("case", SINGLE, ids=lambda case: case.name)
 def test_time_distributed_with_a_mask_of_frames(case):
     x = samples("channels_last")[case.rank - 1]

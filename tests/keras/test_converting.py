@@ -178,6 +178,7 @@ def test_one_layer_at_two_sizes_and_in_a_wrapper():
     assert_same(outputs(twin, CLIPS["clips"]), outputs(model, CLIPS["clips"]))
 
 
+@quick_on("tensorflow", "torch")
 def test_indices_find_their_way_into_a_nested_model():
     x = keras.Input(X.shape[1:])
     encoder = keras.Model(x, layers.MaxPooling2D(3, 2, return_indices=True)(x))

@@ -6,7 +6,7 @@ import pytest
 
 from keras_pooling import layers, use_engine
 from tests import reference
-from tests.keras.catalogue import FRAMEWORK, LAYOUTS, QUICKEST, host, tied
+from tests.keras.catalogue import FRAMEWORK, LAYOUTS, QUICKEST, host, quick_on, tied
 
 STEPS = 40
 STRETCHES = [slice(*ends) for ends in [(0, 40), (0, 17), (29, 40), (8, 11), (39, 40), (0, 1)]]
@@ -47,6 +47,7 @@ def test_values_and_gradients(windows, channels, layout, mode, engine):
         check(layer, mode, windows, padded(channels), QUICKEST)
 
 
+@quick_on("tensorflow", "torch")
 @pytest.mark.each_value(2)
 @pytest.mark.parametrize("engine", ["numba", "numpy", "portable"])
 @pytest.mark.parametrize("mode", KINDS)

@@ -105,6 +105,7 @@ print(set(keras_pooling.__all__) <= set(dir(keras_pooling)), hasattr(keras_pooli
     assert python(code, "jax") == ["[]", "True False"]
 
 
+@pytest.mark.slow_except("tensorflow")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_without_a_backend_ops_work_and_layers_name_the_extras(backend):
     code = """

@@ -8,7 +8,7 @@ import pytest
 
 from keras_pooling import layers, to_keras
 from tests import conformance, reference, roi_reference
-from tests.keras.catalogue import FRAMEWORK, QUICKEST, tied
+from tests.keras.catalogue import FRAMEWORK, QUICKEST, quick_on, tied
 from tests.keras.test_converting import assert_same, is_of_keras, outputs
 
 OPS = [op for op in conformance.OPS if op != "max_unpool"]
@@ -24,6 +24,7 @@ def twin_of(layer, *shapes, dtype="float32"):
     return QUICKEST.compiled(keras.Model.from_config(twin.get_config()))
 
 
+@quick_on("tensorflow", "torch")
 @pytest.mark.parametrize(
     "case",
     conformance.random_cases(SEED, 120 if SEED == 2 else 30, ("float32", "int8", "int32"), OPS),
@@ -69,6 +70,7 @@ def test_a_twin_at_unknown_sizes(layer):
         assert_same(outputs(twin, x), outputs(layer, x))
 
 
+@quick_on("torch")
 @pytest.mark.parametrize(("size", "stride"), [(3, 2), (4, 1), (300, 1)])
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_the_twin_of_an_average_counts_no_uneven_padding(rank, size, stride):

@@ -193,6 +193,7 @@ def named_alike():
 FILES = ["model.weights.h5", "model.weights.json", "model.keras", "model.h5"]
 
 
+@pytest.mark.slow_except("weights.h5|keras|checkpoint|list")
 @pytest.mark.parametrize(
     "restore",
     [by_a_list, *map(by_a_file, FILES), by_a_state_tree, by_assignment, by_the_backends_checkpoint],

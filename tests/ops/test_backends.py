@@ -287,7 +287,7 @@ for op in sys.argv[1:]:
 """
 
 
-QUICK = ["max_pool", "fractional_average_pool"]
+QUICK = ["average_pool", "fractional_max_pool"]
 
 
 @pytest.mark.parametrize(

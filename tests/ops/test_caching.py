@@ -72,6 +72,13 @@ def test_a_damaged_or_full_cache_costs_a_compilation(tmp_path):
         assert all(data != damaged[path] for path, data in files().items())
 
 
+@pytest.mark.slow
+def test_kernels_that_were_built_without_optimisation_serve_no_other_process(tmp_path):
+    assert pools(tmp_path, "import os; os.environ['NUMBA_OPT'] = '0'")
+    plain = len([*tmp_path.rglob("*.nbc")])
+    assert pools(tmp_path) and len([*tmp_path.rglob("*.nbc")]) == 2 * plain > 0
+
+
 FORKING = """
 import os, threading, time
 import numpy as np

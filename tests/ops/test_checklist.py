@@ -63,6 +63,7 @@ def check(row, found):
         close(way, value, wanted[way.partition(":")[0]], 2e-4)
 
 
+@pytest.mark.slow_except("average|mean_pool$|lp|blur|sequence|roi|-max_pool$")
 @pytest.mark.each_value(1)
 @pytest.mark.parametrize("row", [row for row in ROWS if row.wide], ids=str)
 @pytest.mark.parametrize("sizes", [(12_000_000,), (3000, 4000)], ids=["signal", "photograph"])

@@ -109,6 +109,7 @@ print(all(same), len(set(draws)), work(0)[0])
 """
 
 
+@pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("kind", ["np.asarray", "torch.from_numpy"])
 def test_forked_workers_after_the_parent_has_pooled(kind):
     """Each worker also draws its own unseeded regions."""

@@ -95,7 +95,7 @@ def spread_over(routes):
             yield adapter, engine, op, rank, dtype
 
 
-@pytest.mark.each_value(2)
+@pytest.mark.slow_except("-(max|average|fractional_max|lp)_pool-[12]|graph-portable|unpool")
 @pytest.mark.parametrize(
     ("adapter", "name", "op", "rank", "dtype"),
     [

@@ -103,6 +103,7 @@ def test_installation_from_git_pools(from_git, tmp_path):
     assert_works(from_git, tmp_path)
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("has_home", [True, False])
 def test_kernels_run_where_no_cache_can_be_written_beside_them(from_git, tmp_path, has_home):
     site, home = tmp_path / "site", tmp_path / "home"

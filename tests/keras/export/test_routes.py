@@ -69,6 +69,7 @@ RUNTIMES = {"tensorflow": [runtimes.Onnx, runtimes.LiteRT], "torch": [runtimes.O
 
 if BACKEND == "jax":
 
+    @pytest.mark.slow_except("3")
     @pytest.mark.parametrize("p", [2, 3])
     def test_norms_over_two_axes_run_in_onnx_runtime(p, tmp_path):
         model, run = exported(runtimes.Onnx, tmp_path, (9, 8, 4), layers.LpPooling2D(2, p=p))
