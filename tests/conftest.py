@@ -49,7 +49,8 @@ def pytest_mark_further_combinations_slow(items):
         if (mark := item.get_closest_marker("each_value")) and not item.get_closest_marker("slow"):
             test = item.nodeid.partition("[")[0]
             values = [(test, *value) for value in enumerate(item.callspec._idlist)]
-            if all(seen[value] >= mark.args[0] for value in values):
+            is_named = item.callspec.id == mark.kwargs.get("also")
+            if not is_named and all(seen[value] >= mark.args[0] for value in values):
                 item.add_marker("slow")
             else:
                 seen.update(values)

@@ -196,7 +196,7 @@ class SymbolicArrays(NumPyLike):
         padding = stock_windows.named_padding(windows)
         if padding is None or windows.divisor or stock_windows.counts_padding(windows):
             return None
-        rules: list[Any] = [axis.rule for axis in windows.axes]
+        rules = windows.rules
         if not selects and keras_miscounts(padding, [r.window_size for r in rules]):
             return None
 

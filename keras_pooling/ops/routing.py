@@ -165,8 +165,9 @@ def _fuses(context: Context, work: Work) -> bool:
         return False
     padding = stock_windows.named_padding(work.windows)
     if work.primitive is Primitive.MAX and not context.wants_gradient and padding:
-        rules: list[Any] = [axis.rule for axis in work.windows.axes]
-        return all(r.window_size <= min(r.stride + 1, _WIDEST_FUSED_MAXIMUM) for r in rules)
+        return all(
+            r.window_size <= min(r.stride + 1, _WIDEST_FUSED_MAXIMUM) for r in work.windows.rules
+        )
     is_small = stock_windows.are_disjoint(work.windows, _WIDEST_FUSED_AVERAGE)
     return work.primitive is Primitive.SUM and is_small and padding == "valid"
 

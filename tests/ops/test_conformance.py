@@ -11,7 +11,7 @@ from tests.conformance import DTYPES, OPS, ROWS, Case, check, data, random_cases
 from tests.frameworks import GRAPH, JAX, JIT, NUMPY, TENSORFLOW, TORCH, XLA
 
 
-@pytest.mark.each_value(3)
+@pytest.mark.each_value(3, also="torch-numba-bfloat16-sum")
 @pytest.mark.parametrize("case", ROWS, ids=lambda case: case.name)
 def test_known_case(case, route):
     check(case, route)
@@ -45,7 +45,7 @@ def test_random_cases_compiled(seed, count, adapter, engine, half):
             check(case, adapter)
 
 
-@pytest.mark.each_value(2)
+@pytest.mark.each_value(2, also="torch-portable-uint16")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("adapter", "engine"),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
@@ -115,6 +115,10 @@ class Windows(NamedTuple):
     @property
     def stop(self) -> int:
         return self.first + len(self.axes)
+
+    @property
+    def rules(self) -> list[Any]:
+        return [axis.rule for axis in self.axes]
 
     @property
     def input_sizes(self) -> tuple[Size, ...]:

@@ -14,23 +14,19 @@ from keras_pooling.ops.geometry.tables import host_table, tables_of
 from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 
-def known_tables(windows: Windows, runtime_tables: Sequence[Array]) -> list[Table] | None:
-    """The tables, if they are on the host and all samples share them."""
-    shared = all(
-        isinstance(t, np.ndarray) and t.ndim == windows.runtime_table_rank for t in runtime_tables
-    )
-    return tables_of(HOST, windows, runtime_tables) if shared and windows.static else None
-
-
 def regularised(
     windows: Windows, runtime_tables: Sequence[Array]
 ) -> tuple[Windows, Sequence[Array]]:
     """Gives the windows regular rules, if they happen to be regular on every axis."""
     if all(isinstance(axis.rule, Sliding) for axis in windows.axes) or is_unpooling(windows):
         return windows, runtime_tables
-    tables = known_tables(windows, runtime_tables) or []
-    axes = [_regular(axis, table) for axis, table in zip(windows.axes, tables)]
-    if not axes or None in axes:
+    are_shared = all(
+        isinstance(t, np.ndarray) and t.ndim == windows.runtime_table_rank for t in runtime_tables
+    )
+    if not (are_shared and windows.static):
+        return windows, runtime_tables
+    axes = [*map(_regular, windows.axes, tables_of(HOST, windows, runtime_tables))]
+    if None in axes:
         return windows, runtime_tables
     return windows._replace(axes=tuple(filter(None, axes)), draw=None), ()
 
@@ -53,15 +49,10 @@ class Grid(NamedTuple):
     stride: int
 
 
-def side_by_side(axis: Axis, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """A row of cells for each window, and which are real. A short window repeats its last."""
-    taps, count = np.arange(table.count.max(), dtype=np.int32), table.count[:, None]
-    return table.start[:, None] + np.minimum(taps, count - 1) * axis.dilation, taps < count
-
-
 def for_maxima(axis: Axis, table: Table) -> Grid:
     """The grid for a maximum, in which a repeated cell stands in for padding and does no harm."""
-    cells, _ = side_by_side(axis, table)
+    taps = np.arange(table.count.max(), dtype=np.int32)
+    cells = table.start[:, None] + np.minimum(taps, table.count[:, None] - 1) * axis.dilation
     rule, window_size = axis.rule, cells.shape[1]
     if isinstance(rule, Sliding) and rule.dilation == 1:
         before, _ = rule.padding(HOST, axis.input_size, axis.output_size)

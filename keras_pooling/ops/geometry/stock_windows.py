@@ -104,8 +104,9 @@ def counts_padding(windows: Windows) -> bool:
 
 def fits_any_size(windows: Windows) -> bool:
     """Whether a pooling op that is set up for one size of input is right for every other."""
-    rules = [axis.rule for axis in windows.axes]
-    return all(isinstance(r, Sliding) and r.pads == (0, 0) and not r.ceil_mode for r in rules)
+    return all(
+        isinstance(r, Sliding) and r.pads == (0, 0) and not r.ceil_mode for r in windows.rules
+    )
 
 
 def have_formulas(windows: Windows) -> bool:
@@ -119,5 +120,6 @@ def have_formulas(windows: Windows) -> bool:
 
 def are_disjoint(windows: Windows, widest: int) -> bool:
     """Whether the windows are regular and small, and no two overlap."""
-    rules = [axis.rule for axis in windows.axes]
-    return all(isinstance(r, Sliding) and r.dilated_size <= min(r.stride, widest) for r in rules)
+    return all(
+        isinstance(r, Sliding) and r.dilated_size <= min(r.stride, widest) for r in windows.rules
+    )

@@ -57,7 +57,7 @@ def _regular(context: Context, kind: str, windows: Windows) -> TorchOp | None:
     axes = stock_windows.explicit(windows, dilated=kind == "max" and not converted)
     if axes is None or (placed := _placed(axes)) is None:
         return None
-    rules: list[Any] = [axis.rule for axis in windows.axes]
+    rules = windows.rules
     pads, ceil_mode, surplus = placed
     options = {
         "kernel_size": [axis.window_size for axis in axes],

@@ -71,8 +71,9 @@ if BACKEND == "jax":
 
     @pytest.mark.slow_except("3")
     @pytest.mark.parametrize("p", [2, 3])
-    def test_norms_over_two_axes_run_in_onnx_runtime(p, tmp_path):
-        model, run = exported(runtimes.Onnx, tmp_path, (9, 8, 4), layers.LpPooling2D(2, p=p))
+    def test_a_maximum_and_norms_over_two_axes_run_in_onnx_runtime(p, tmp_path):
+        stack = layers.MaxPooling2D(2, 1, "same"), layers.LpPooling2D(2, p=p)
+        model, run = exported(runtimes.Onnx, tmp_path, (9, 8, 4), *stack)
         x = zoo.sample((2, 9, 8, 4))
         np.testing.assert_allclose(run([x])[0], zoo.host(model(x)), atol=1e-5)
 

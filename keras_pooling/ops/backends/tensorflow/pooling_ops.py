@@ -44,7 +44,7 @@ def pool(xp: Arrays, op: Callable[..., Array], x: Array, windows: Windows) -> Ar
     if windows.first == 2:
         return channels_last(lambda x, windows: pool(xp, op, x, windows), x, windows)
     padding = str(stock_windows.named_padding(windows)).upper()
-    rules: list[Any] = [axis.rule for axis in windows.axes]
+    rules = windows.rules
     sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
     if windows.rank < 3 or xp.context.compiler == "XLA" or xp.context.for_onnx:
         return op(x, sizes, strides, padding)

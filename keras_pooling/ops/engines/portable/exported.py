@@ -77,7 +77,7 @@ def _by_op(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | Non
     if len(x.shape) != windows.rank + 2 or not stock_windows.ordinary(windows):
         return None
     y = xp.own_pooling(selects, x, windows)
-    rules: list[Any] = [axis.rule for axis in windows.axes]
+    rules = windows.rules
     if y is not None or not selects or any(rule.pads is None for rule in rules):
         return y
     axes = []
@@ -95,7 +95,7 @@ def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows
 
     LiteRT has no 3-D pooling.
     """
-    rules: list[Any] = [axis.rule for axis in windows.axes]
+    rules = windows.rules
     sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
     shape, (_, height, width) = xp.shape(x), windows.output_sizes
     depth, *plane = shape[windows.first : windows.stop]

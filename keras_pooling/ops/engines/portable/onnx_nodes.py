@@ -12,7 +12,7 @@ from keras_pooling.ops.geometry import roi, stock_windows
 
 def pooling(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | None:
     """`MaxPool` or `AveragePool` of undilated regular windows, if it has them."""
-    rules: list[Any] = [axis.rule for axis in windows.axes]
+    rules = windows.rules
     counts_padding = stock_windows.counts_padding(windows)
     if windows.divisor or (counts_padding and any(rule.ceil_mode for rule in rules)):
         return None
