@@ -88,6 +88,7 @@ SUITES = {
                 "--sample=1",
                 "--ignore=tests/ops/test_imports.py",
                 "--ignore=tests/ops/test_backends.py",
+                "--ignore=tests/ops/test_sharding.py",
                 "--ignore=tests/ops/test_portable.py",
                 "--ignore=tests/ops/test_native_programs.py",
                 "--ignore=tests/ops/test_caching.py",

@@ -12,7 +12,6 @@ from typing import NamedTuple
 SETTINGS = {
     "KERAS_BACKEND": "jax",
     "PYTHONDONTWRITEBYTECODE": "",  # `make` installs none, and many processes import the same
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # page faults take a tenth of the time without it
     "OMP_WAIT_POLICY": "PASSIVE",
     "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1",

@@ -84,10 +84,11 @@ def test_kernels_compile_and_stay_in_registers(chosen, architecture, monkeypatch
         assert set(local) == {"0"}, f"{variant}\n{report}"
 
 
-def test_emulated_kernels_match_the_reference_under_the_sanitizers():
+@pytest.mark.parametrize("random_cases", ["18", pytest.param("39", marks=pytest.mark.slow)])
+def test_emulated_kernels_match_the_reference_under_the_sanitizers(random_cases):
     runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     done = subprocess.run(
-        [sys.executable, "-m", "tests.engines.emulation", "0", "39"],
+        [sys.executable, "-m", "tests.engines.emulation", "0", random_cases],
         env={**os.environ, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,
         text=True,

@@ -122,6 +122,7 @@ def test_a_lone_plane_is_interleaved_from_bands(variants, op, shape, options):
     assert all(variant.interleaved for variant in variants)
 
 
+@pytest.mark.slow_except("1-1|3-2")
 @pytest.mark.parametrize(("channels", "stride"), [(1, 1), (1, 2), (3, 2), (5, 3)])
 def test_vectors_run_along_the_rows_of_few_channels(variants, channels, stride):
     rng = np.random.default_rng(stride)

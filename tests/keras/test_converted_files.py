@@ -12,6 +12,8 @@ from tests.keras.catalogue import host, quick_on
 from tests.keras.test_converting import X, assert_same, outputs, sequential
 from tests.keras.test_copying import each_mode, fractional
 
+pytestmark = quick_on("tensorflow", "torch")  # those two track attributes in ways of their own
+
 registered = keras.saving.register_keras_serializable("tests")
 
 
@@ -114,7 +116,7 @@ def test_a_task_keeps_its_preprocessor_and_backbone_through_a_file(convert, tmp_
     assert_same([made.predict(X), loaded.predict(X)], [wanted] * 2)
 
 
-@quick_on("jax")
+@quick_on("torch")
 def test_other_processes_load_a_subclass_and_its_twin(tmp_path):
     model = Backbone(3, ours=True)
     to_keras(model).save(tmp_path / "twin.keras")

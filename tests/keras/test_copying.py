@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 from keras_pooling import from_keras, layers, replace_layers, to_keras
+from tests.keras.catalogue import quick_on
 from tests.keras.test_converting import X, assert_same, outputs, sequential
+
+pytestmark = quick_on("tensorflow", "torch")  # those two track attributes in ways of their own
 
 each_mode = pytest.mark.parametrize("share", [False, True], ids=["copied", "shared"])
 

@@ -123,7 +123,7 @@ for name in ("layers", "predict_averaged"):
     assert [f"keras-pooling[{backend}]" in error for error in errors] == [True, True]
 
 
-def test_the_import_hook_leaves_once_keras_has_loaded():
+def test_importing_leaves_no_hook_and_uses_up_none_of_the_names_of_keras():
     code = """
 import sys
 before = len(sys.meta_path)
@@ -131,5 +131,9 @@ import keras_pooling
 (hook,) = sys.meta_path[: len(sys.meta_path) - before]
 import keras
 print(hook in sys.meta_path, bool(keras.saving.get_registered_object("keras_pooling>LpPooling1D")))
+keras_pooling.ensemble, keras_pooling.to_keras
+x = keras.Input(())
+model = keras.Model(x, keras.layers.Identity()(x))
+print(model.layers[0].name, model.name)
 """
-    assert python(code, "jax") == ["False True"]
+    assert python(code, "jax") == ["False True", "input_layer functional"]

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers, ops
-from tests.keras.catalogue import ARGUMENTS, CASES, tied
+from tests.keras.catalogue import ARGUMENTS, CASES, quick_on, tied
+
+pytestmark = quick_on("tensorflow", "torch")  # JAX changes no refusal
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

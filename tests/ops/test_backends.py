@@ -1,7 +1,5 @@
 """Every op under each framework's other modes: traces, dynamic sizes, sharding, recomputation."""
 
-import dataclasses
-import os
 import subprocess
 import sys
 
@@ -14,37 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from keras_pooling import ops
 from keras_pooling.compat import tf_nn
-from tests.conformance import Case, agree, data
+from tests.conformance import agree
 from tests.frameworks import JAX, JIT, NUMPY, TORCH
+from tests.ops.calls import OPTIONS, assert_right, case_of
 
-OPTIONS = {
-    "max_pool": {"pool_size": 3, "strides": 2, "padding": "same"},
-    "average_pool": {"pool_size": 3, "strides": 2, "padding": "same"},
-    "lp_pool": {"pool_size": 2},
-    "blur_pool": {"pool_size": (3, 4)},
-    "fractional_max_pool": {"pooling_ratio": 1.5, "overlapping": True, "seed": 1},
-    "fractional_average_pool": {"output_size": 3, "per_sample": True, "seed": 1},
-    "adaptive_max_pool": {"output_size": (3, None)},
-    "adaptive_average_pool": {"output_size": 2},
-    "channel_max_pool": {"pool_size": 2},
-    "channel_average_pool": {"pool_size": 2},
-}
 each_op = pytest.mark.parametrize("op", OPTIONS)
-
-
-def case_of(op, height=8, width=6, **options):
-    x = data(np.random.default_rng(height), (2, height, width, 4), "float32")
-    return Case(op, x, {**OPTIONS[op], **options})
-
-
-def assert_right(case, y, dx=None):
-    """`dx` is the gradient of half the sum of the squares."""
-    if case.op == "adaptive_max_pool":
-        case = dataclasses.replace(case, options={"output_size": (3, case.x.shape[2])})
-    wanted = case.expected()
-    agree(f"{case}: values", np.asarray(y), wanted.values, 1e-5)
-    if dx is not None:
-        agree(f"{case}: gradient", np.asarray(dx), wanted.gradient(wanted.values), 1e-4)
 
 
 def on_torch(function, case):
@@ -260,45 +232,6 @@ def test_jax_keys_are_seeds(make):
     assert len(set(eager)) == 3
     assert [np.asarray(JIT.compiled(pool)(x, key)).tobytes() for key in keys] == eager
     assert [pool(x, key).tobytes() for key in keys] == eager
-
-
-SHARDED = """
-import sys, jax, numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from tests.ops.test_backends import assert_right, case_of
-
-for op in sys.argv[1:]:
-    case = case_of(op)
-
-    def both(x):
-        y, backward = jax.vjp(case, x)
-        return y, backward(y)[0]
-
-    for kind, spec in [("Auto", P("d")), ("Explicit", P("d")), ("Explicit", P(None, "d"))]:
-        mesh = jax.make_mesh((2,), ("d",), axis_types=(getattr(AxisType, kind),))
-        x = jax.device_put(case.x, NamedSharding(mesh, spec))
-        assert_right(case, *jax.jit(both)(x))
-        assert_right(case, case(x))
-    case = case_of(op, **({"per_sample": False} if "per_sample" in case.options else {}))
-    x = jax.device_put(case.x, NamedSharding(mesh, P("d")))
-    manual = jax.shard_map(both, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
-    assert_right(case, *jax.jit(manual)(x))
-    print(op)
-"""
-
-
-QUICK = ["average_pool", "fractional_max_pool"]
-
-
-@pytest.mark.parametrize(
-    "names",
-    [QUICK, pytest.param([op for op in OPTIONS if op not in QUICK], marks=pytest.mark.slow)],
-)
-def test_each_way_to_shard_on_jax(names):
-    flags = f"--xla_force_host_platform_device_count=2 {os.getenv('XLA_FLAGS', '')}"
-    command, env = [sys.executable, "-c", SHARDED, *names], {**os.environ, "XLA_FLAGS": flags}
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.stdout.split() == names, done.stderr[-3000:]
 
 
 INTERRUPTED = """

@@ -82,7 +82,7 @@ def test_tens_of_millions_of_cells_do_not_drift(row, sizes, adapter):
 
 @pytest.mark.each_value(1)
 @each_row
-@pytest.mark.parametrize("adapter", [TORCH, TENSORFLOW, slow(JIT)], ids=str)
+@pytest.mark.parametrize("adapter", [TORCH, slow(TENSORFLOW), slow(JIT)], ids=str)
 def test_very_large_and_very_small_values(row, adapter):
     """Every op scales with its input, so its gradient does not."""
     y = row.expected(X)

@@ -63,12 +63,14 @@ def test_two_sizes_on_one_graph(op, options, engine):
     assert adapter.graphs[1].outputs[0].shape[-1] == (2 if "channel" in op else 3)
 
 
-@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_random_cases_with_no_size_known(half):
-    for case in random_cases(40, 14)[half::2]:
+@pytest.mark.slow_except("0")
+@pytest.mark.parametrize("part", range(4))
+def test_random_cases_with_no_size_known(part):
+    for case in random_cases(40, 14)[part::4]:
         check(case, OneGraph())
 
 
+@pytest.mark.slow_except("fractional")
 @pytest.mark.parametrize(("op", "options"), [CALLS[i] for i in (1, 5, 9)])
 def test_under_xla(op, options):
     x = data(np.random.default_rng(0), (2, 9, 8, 3), "float32")

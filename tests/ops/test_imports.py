@@ -36,15 +36,3 @@ def test_no_other_framework_is_imported(setup):
     script = SCRIPT.format(setup=setup)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["done"], done.stdout + done.stderr
-
-
-def test_importing_the_model_functions_uses_up_none_of_the_names_of_keras():
-    script = """
-import keras, keras_pooling
-keras_pooling.ensemble, keras_pooling.to_keras
-x = keras.Input(())
-model = keras.Model(x, keras.layers.Identity()(x))
-print(model.layers[0].name, model.name)
-"""
-    said = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert said.split() == ["input_layer", "functional"]

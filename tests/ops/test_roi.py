@@ -160,6 +160,7 @@ def test_coordinates_keep_their_precision_whatever_the_input(adapter, dtype):
     assert (y.item(), y.dtype.name) == (150, "float32" if dtype == "uint8" else dtype)
 
 
+@pytest.mark.each_value(1)
 @pytest.mark.parametrize("adapter", [TENSORFLOW, JAX, TORCH], ids=repr)
 @each_sampling
 def test_second_derivatives_and_no_gradient_for_boxes(adapter, ratio):

@@ -49,6 +49,7 @@ def test_a_seed_tensor_gives_fresh_regions_without_recompiling():
             agree(draw, pool(torch.tensor(X), torch.tensor([4, draw])).numpy(), wanted)
 
 
+@pytest.mark.slow_except("fractional")
 @pytest.mark.parametrize(
     "pool",
     [

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers
+from tests.keras.catalogue import quick_on
 from tests.keras.export import routes, runtimes, table, zoo
 from tests.keras.export.routes import FIXED, UNKNOWN
 
@@ -52,6 +53,7 @@ def test_the_catalogue_exports_as_the_manual_says(route, form, cell, tmp_path):
     table.check(route, form, cell, tmp_path)
 
 
+@quick_on("tensorflow", "torch")  # JAX has `test_jax_export.py`
 @pytest.mark.parametrize(
     ("route", "form", "cell"), [each for each in CELLS if each.values[:2] in QUICK[BACKEND]]
 )
