@@ -188,3 +188,10 @@ def test_bad_arguments_are_named(op, name, options):
 def test_a_sequence_has_one_axis_of_steps():
     with pytest.raises(ValueError, match="1 spatial axis"):
         ops.sequence_pool(X[None])
+
+
+@pytest.mark.parametrize("levels", [(2, 3), (1, 2, 4)])
+def test_a_pyramid_on_a_wide_input_gives_each_level_its_own_windows(levels):
+    x = np.random.default_rng(0).standard_normal((2, 9, 25, 3), "float32")
+    wanted = [reference.adaptive_max_pool(x, level).values.reshape(2, -1) for level in levels]
+    np.testing.assert_array_equal(ops.spatial_pyramid_pool(x, levels), np.concatenate(wanted, 1))
