@@ -26,11 +26,12 @@ from tests.engines.adapter import SINGLE_PRIMITIVE_OPS, Engine
 _FOLDER = tempfile.TemporaryDirectory()
 _COMPILE = [
     *("g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-fno-gnu-unique"),
-    *("-nostdlib", "-fno-exceptions"),  # linking takes as long as compiling; the process has those
     *("-include", str(Path(__file__).with_name("host.h")), "-x", "c++", "-"),
 ]
 if "libasan" in os.environ.get("LD_PRELOAD", ""):
     _COMPILE += "-fsanitize=address,alignment,signed-integer-overflow", "-fno-sanitize-recover=all"
+    # Linking the sanitizers' libraries takes as long as compiling, so the process brings them.
+    _COMPILE += "-nostdlib", "-fno-exceptions"
     ctypes.CDLL("libubsan.so.1", ctypes.RTLD_GLOBAL)
 _LIBC = ctypes.CDLL(None)
 _LIBC.malloc.restype, _LIBC.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
