@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv or in a folder named .venv-*.
+# Every target but those for a GPU sets up what it needs in .venv or in a folder named .venv-*.
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST_PYTHON := 3.14
@@ -6,7 +6,7 @@ BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
 .PHONY: demo test test-quick test-slow test-bare test-oldest test-platforms test-exports
-.PHONY: test-applications lint docs reference bench test-counts counts test-gpu bench-gpu
+.PHONY: test-applications lint docs reference bench test-counts counts gpu-packages test-gpu bench-gpu
 
 $(BIN)/python:
 	@echo "Making .venv"
@@ -104,10 +104,16 @@ bench: .venv/dev
 
 counts: .venv-xla-gpu/plugin
 	$(WITH_XLA_GPU) $(BIN)/python -m benchmarks.counts
+	$(BIN)/python -m benchmarks.counts.instructions
 
-test-gpu: .venv/dev
-	$(BIN)/python -m tests.gpu
+# These two run in $(PYTHON) itself, which has the user's CUDA frameworks. They install nothing.
+gpu-packages:
+	@$(PYTHON) -m benchmarks.gpu_packages
 
-bench-gpu: .venv/dev
-	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.models --gpu --settings default stock --backends jax torch --out out/gpu
+test-gpu: gpu-packages
+	$(PYTHON) -m tests.gpu
+
+bench-gpu: gpu-packages
+	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.models --gpu --settings default --backends jax torch --steps training \
+		--only MNIST stem volume --rounds 1 --out out/gpu

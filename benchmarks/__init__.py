@@ -4,6 +4,8 @@
 - `python -m benchmarks`: the ops beside TensorFlow's, torch's and JAX's, on the CPU.
 - `python -m benchmarks.gpu`: the same cases beside torch's and JAX's, on a GPU.
 - `python -m benchmarks.counts`: a GPU's launches, bytes and waits, without a GPU (`make counts`).
+- `python -m benchmarks.counts.instructions`: the CUDA kernels' instructions for each byte.
+- `python -m benchmarks.host`: the host's time for a fractional step on torch without CuPy.
 - `python -m benchmarks.compilers`: the ops beside the stock ones, under XLA and `torch.compile`.
 - `python -m benchmarks.layers`: single layers in training and prediction, beside Keras's own.
 - `python -m benchmarks.arrays`: `axes=` beside SciPy and scikit-image, and minima beside maxima.

@@ -101,13 +101,14 @@ def run(cases, device, rounds):
     print("ours: on torch tensors, unless the column names another framework.")
     print("speedup_alike: leaves out the peers that run another algorithm.")
     table, absent = Table(device.peers, device.ours), []
+    plain, others = set(), set()
     for case in cases:
+        (plain if case.dtype == "float32" else others).add(case.name)
         for result in _contest(case, device, rounds, absent):
             table.add(result)
-    plain = {case.name for case in cases if case.dtype == "float32"}
     for step in PASSES:
         table.summarise("float32 cases", step, plain)
-        table.summarise("other cases", step, {case.name for case in cases} - plain)
+        table.summarise("other cases", step, others)
     for line in absent:
         print(f"No kernel: {line}")
     return table

@@ -4,6 +4,7 @@
 """
 
 import os
+import time
 
 import keras_pooling
 from benchmarks import cases, machine, options, timing
@@ -14,6 +15,28 @@ _CLIFFS = (
     cases.Case("long fractional average", "fractional_average", (8, 16000, 64), 1.41),
 )
 """Shapes that leave a GPU idle unless they are planned for."""
+_FRACTIONAL = cases.Case(
+    "fractional max", "fractional_max", (32, 94, 94, 64), 1.41, overlapping=True
+)
+_NARROW = (
+    _FRACTIONAL._replace(dtype="float16"),
+    _FRACTIONAL._replace(dtype="float16", first=True),
+    _FRACTIONAL._replace(shape=(32, 223, 223, 3)),
+    _FRACTIONAL._replace(shape=(32, 95, 95, 33)),
+    _FRACTIONAL._replace(shape=(1, 4001, 4001, 1)),
+)
+"""The shapes and types on which the kernels for narrow windows spend the most instructions."""
+
+
+def within(minutes, chosen):
+    """Yields cases until the time is up, and names those that are left."""
+    end = time.monotonic() + 60 * minutes
+    for number, case in enumerate(chosen):
+        if time.monotonic() > end:
+            left = "; ".join(case.name for case in chosen[number:])
+            print(f"Out of time. Raise --minutes, or pass --only, for: {left}")
+            return
+        yield case
 
 
 def device_clock(run):
@@ -50,8 +73,12 @@ def require_gpu():
 
 
 def main():
-    given = options.parser("benchmarks.gpu", __doc__).parse_args()
-    chosen = options.chosen((*cases.CASES, *_CLIFFS), given.only)
+    parser = options.parser("benchmarks.gpu", __doc__)
+    text = "start no case after this long; default: %(default)s"
+    parser.add_argument("--minutes", type=float, default=3, help=text)
+    given = parser.parse_args()
+    chosen = options.chosen((*cases.CASES, *_NARROW, *_CLIFFS), given.only)
+    chosen.sort(key=lambda case: "fractional" not in case.name)  # the kernels' default cases first
     card = require_gpu()
 
     from benchmarks import contest
@@ -65,7 +92,7 @@ def main():
         bandwidth=bandwidth,
     )
     with keras_pooling.use_engine("cuda"):  # by name, so that it cannot fall back unseen
-        table = contest.run(chosen, device, given.rounds)
+        table = contest.run(within(given.minutes, chosen), device, given.rounds)
     table.write(
         given.out / "gpu.csv", machine.conditions(card, copy_gb_per_s=round(bandwidth / 1e9, 1))
     )

@@ -84,14 +84,15 @@ def main():
     if machine.is_child():
         return run(jobs, os.environ["KERAS_BACKEND"], os.environ[_SETTING], given)
 
-    from benchmarks import chart
-
     for setting in given.settings:
         engine = {"KERAS_POOLING_ENGINE": "portable"} if setting == "stock" else {}
         if machine.run_on_backends("benchmarks.models", given, **{_SETTING: setting}, **engine):
             return 1
-        sources = [_path(given, setting, backend) for backend in given.backends]
-        chart.draw_models(sources, _path(given, setting))
+        if not given.gpu:  # a GPU's environment need not have Matplotlib
+            from benchmarks import chart
+
+            sources = [_path(given, setting, backend) for backend in given.backends]
+            chart.draw_models(sources, _path(given, setting))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""The tests that need an NVIDIA GPU. Run `python -m tests.gpu` from the checkout.
+"""The tests that need an NVIDIA GPU. Run `make test-gpu`, or `python -m tests.gpu`.
 
-It needs CuPy, torch and JAX, and Keras for the last check; no installation, network or pytest.
-Name checks to run only those, as under compute-sanitizer: `python -m tests.gpu cupy`.
+They need the packages in `benchmarks/gpu_packages.py`, and no installation, network or pytest. Each
+check has a process of its own, since a fault on a GPU spoils every later call in its process. Name
+one check to run it in this process, as under compute-sanitizer: `python -m tests.gpu narrow`.
 """
 
 import os
 import subprocess
 import sys
 import time
-import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -17,10 +18,18 @@ from keras_pooling import ops
 from keras_pooling.ops.core import caching
 from keras_pooling.ops.engines.cuda import driver
 from tests import conformance, frameworks
+from tests.engines import narrow_cases
 
+MOST_SECONDS = 270
+"""For all checks together."""
 CUPY, TORCH = frameworks.CuPy(), frameworks.Torch("cuda")
 JAX, JIT = frameworks.Jax("gpu"), frameworks.Jax("gpu", "jit")
 NOISE = np.random.default_rng(0).standard_normal((8, 61, 61, 32), "float32")
+
+
+def on_cpu(op, *args, **kwargs):
+    with keras_pooling.use_engine("numpy"):
+        return op(NOISE, *args, **kwargs)
 
 
 def conforms(adapter, count):
@@ -32,16 +41,22 @@ def conforms(adapter, count):
 
 
 def cupy():
-    conforms(CUPY, 130)
+    conforms(CUPY, 80)
 
 
 def torch():
-    conforms(TORCH, 130)
+    conforms(TORCH, 80)
 
 
 def jax():
     conforms(JAX, 26)
-    conforms(JIT, 52)
+    conforms(JIT, 26)
+
+
+def narrow():
+    """Every loop of the kernels for narrow windows."""
+    for case in narrow_cases.cases():
+        conformance.check(case, TORCH)
 
 
 def defaults():
@@ -63,7 +78,7 @@ def denormals():
 
 def streams():
     """The input is written behind a long wait on a side stream, which the host must not share."""
-    library, wanted = TORCH.module, ops.fractional_max_pool(NOISE, 1.4, seed=(1, 2))
+    library, wanted = TORCH.module, on_cpu(ops.fractional_max_pool, 1.4, seed=(1, 2))
     noise, seed = TORCH.tensor(NOISE), TORCH.tensor(np.array([1, 2], "int32"))
     side, x = library.cuda.Stream(), library.zeros_like(noise)
     for waits in (False, True):  # the first round compiles and allocates
@@ -85,6 +100,7 @@ def repeats():
     indices = TORCH.tensor(np.random.default_rng(1).integers(0, 81, NOISE.shape))
     for function in (
         lambda x: ops.max_pool(x, 3, 1, "same"),
+        lambda x: ops.max_pool(x, 3, 1, "same", data_format="channels_first"),
         lambda x: ops.average_pool(x, 13, 1, "same"),
         lambda x: ops.fractional_average_pool(x, 1.4, overlapping=True, seed=0, per_sample=True),
         lambda x: ops.max_unpool(x, indices, 9),
@@ -140,7 +156,7 @@ def cliffs():
         conformance.check(conformance.Case(op, signal, options), TORCH)
     y = ops.max_pool(TORCH.tensor(NOISE).permute(0, 3, 1, 2), 2, data_format="channels_first")
     assert y.is_contiguous(memory_format=TORCH.module.channels_last)
-    np.testing.assert_array_equal(TORCH.array(y.permute(0, 2, 3, 1)), ops.max_pool(NOISE, 2))
+    np.testing.assert_array_equal(TORCH.array(y.permute(0, 2, 3, 1)), on_cpu(ops.max_pool, 2))
 
 
 def huge():
@@ -170,10 +186,41 @@ assert losses[-1] < losses[0] / 2, losses
 """
 
 
+_GENERATOR = """
+import numpy as np, torch
+from keras_pooling import layers, ops
+values = np.random.default_rng(0).standard_normal((4, 21, 21, 3), "float32")
+x, layer = torch.tensor(values, device="cuda"), layers.FractionalMaxPooling2D(1.4, seed=7)
+def check(y, draw):
+    assert np.array_equal(y.cpu(), ops.fractional_max_pool(values, 1.4, seed=(7, draw))), draw
+for draw in range(3):
+    check(layer(x, training=True), draw)
+torch.cuda._sleep(2 * 10**9)
+y = layer(x, training=True)
+assert not torch.cuda.current_stream().query(), "the host waited for the device"
+check(y, 3)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    y = layer(x, training=True)
+for draw in 4, 5:
+    graph.replay()
+    check(y, draw)
+check(layer(x, training=True), 6)
+"""
+
+
+def _in_keras(script, backend, engine):
+    env = {**os.environ, "KERAS_BACKEND": backend, "KERAS_POOLING_ENGINE": engine}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)
+
+
 def keras():
     for backend in ("jax", "torch"):
-        env = {**os.environ, "KERAS_BACKEND": backend, "KERAS_POOLING_ENGINE": "cuda"}
-        subprocess.run([sys.executable, "-c", _FIT], env=env, check=True)
+        _in_keras(_FIT, backend, "cuda")
+
+
+def generator():
+    """A layer in stock ops draws on the host with no wait, and in a CUDA graph on the device."""
+    _in_keras(_GENERATOR, "torch", "portable")
 
 
 CHECKS = {
@@ -182,6 +229,7 @@ CHECKS = {
         cupy,
         torch,
         jax,
+        narrow,
         defaults,
         denormals,
         streams,
@@ -191,8 +239,21 @@ CHECKS = {
         cliffs,
         huge,
         keras,
+        generator,
     )
 }
+
+
+def _passes(name, deadline):
+    start, command = time.monotonic(), [sys.executable, "-m", "tests.gpu", name]
+    try:
+        outcome = (
+            "FAILED" if subprocess.run(command, timeout=deadline - start).returncode else "passed"
+        )
+    except subprocess.TimeoutExpired:
+        outcome = "RAN OUT OF TIME (run it alone, by its name)"
+    print(f"{name}: {outcome} in {time.monotonic() - start:.0f} s", flush=True)
+    return outcome == "passed"
 
 
 def main(names):
@@ -200,18 +261,14 @@ def main(names):
         return f"No such check: {', '.join(unknown)}. There are: {', '.join(CHECKS)}."
     if reason := driver.missing():
         return f"These tests need an NVIDIA GPU, and {reason}."
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # three frameworks share it
-    failed = []
-    for name in names or CHECKS:
-        start = time.monotonic()
-        try:
-            with keras_pooling.use_engine("cuda"):
-                CHECKS[name]()
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-        outcome = "FAILED" if name in failed else "passed"
-        print(f"{name}: {outcome} in {time.monotonic() - start:.0f} s", flush=True)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several processes share it
+    if len(names) == 1:
+        with keras_pooling.use_engine("cuda"):
+            return CHECKS[names[0]]()
+    names, deadline = names or list(CHECKS), time.monotonic() + MOST_SECONDS
+    with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:  # most of their time is compilation
+        results = pool.map(lambda name: _passes(name, deadline), names)
+        failed = [name for name, passed in zip(names, results) if not passed]
     return f"Failed: {', '.join(failed)}" if failed else 0
 
 

@@ -1,5 +1,6 @@
 """Counts the ATen ops of an eager call on torch, without CuPy. Each is taken as one launch."""
 
+import functools
 import math
 from unittest import mock
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import keras_pooling
 from benchmarks.counts import Count
-from keras_pooling.ops.backends.torch import context
+from keras_pooling.ops.backends.torch import constants, context
 
 _FREE = ("empty", "new_empty", "_unsafe_view", "scalar_tensor")
 """Besides views, these launch nothing."""
@@ -58,18 +59,25 @@ class _Downloads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def _counting_copies():
+    """A copy from pinned memory is a launch, and no wait. Between two CPUs it would be nothing."""
+    return mock.patch.object(constants, "sent", lambda table, _: table.clone())
+
+
 def as_on_a_gpu():
     """Makes the ops treat every tensor as one on an NVIDIA GPU."""
     real = context._eager
-    return mock.patch.object(context, "_eager", lambda *facts: real(*facts)._replace(device="cuda"))
+    return mock.patch.object(
+        context, "_eager", functools.cache(lambda *facts: real(*facts)._replace(device="cuda"))
+    )
 
 
 def count(layer, shape, dtype, backward):
     x = torch.randn(shape, dtype=getattr(torch, dtype), requires_grad=backward)
     with as_on_a_gpu(), keras_pooling.use_engine("portable"):
         dy = torch.ones_like(layer(x, training=backward))
-        for _ in "warm", "counted":
-            with _Downloads() as downloads, _Launches() as counted:
+        for _ in "cold", "warm", "counted":
+            with _Downloads() as downloads, _Launches() as counted, _counting_copies():
                 y = layer(x, training=backward)
                 if backward:
                     torch.autograd.grad(y, x, dy)

@@ -10,6 +10,7 @@ from keras_pooling.layers.base import saveable
 from keras_pooling.layers.seeding import Pass, during, positions_in
 from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.windows import SEED_LIMIT
 
 
 def _mean_dtype(y: Any) -> str:
@@ -54,7 +55,7 @@ class Averaged(keras.Model):
         # Saved ensembles depend on these numbers. `random()` is the one method whose sequence
         # Python keeps from version to version.
         generator = random.Random(self.seed)
-        self.draws = tuple(int(generator.random() * seeds.LIMIT) for _ in range(self.passes))
+        self.draws = tuple(int(generator.random() * SEED_LIMIT) for _ in range(self.passes))
 
     def each_pass(self) -> list[Pass]:
         positions = positions_in(self.model)

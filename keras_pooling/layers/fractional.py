@@ -8,9 +8,11 @@ from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool
 from keras_pooling.layers.seeding import SeededPooling, current_pass
+from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.host import HOST
+from keras_pooling.ops.core.windows import NextDraw
 from keras_pooling.ops.geometry import fractional
 
 
@@ -82,7 +84,9 @@ class FractionalPooling(SeededPooling):
     def _bound(self, training: Any) -> Pool:
         options = self._arguments()
         if training and self._varies:
-            return functools.partial(self._op, seed=self._next_draw(), **options)
+            seed = seeds.advanced(self.seed_generator)
+            bind = bound if type(seed) is NextDraw else functools.partial
+            return bind(self._op, seed=seed, **options)
         seed, options["per_sample"] = self._fixed_draw(current_pass.get()), False
         return bound(self._op, seed=seed, training=seed is not None, **options)
 

@@ -18,7 +18,6 @@ from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.layers.traversal import depth_first
 from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arrays import Array
 
 _EVEN = -(2**31)
 """What a weights file holds in place of a seed, for a layer that predicts with even regions."""
@@ -94,13 +93,6 @@ class SeededPooling(WindowPooling):
     def _restart(self, seed: int | None) -> None:
         self._seed = seed
         self.seed_generator.state.assign([self._training_seed(), 0])
-
-    def _next_draw(self) -> Array:
-        """As `SeedGenerator.next`, which would upload its increment to a GPU at each step."""
-        state = self.seed_generator.state
-        seed = state.value * 1  # a copy
-        state.assign(seed + keras.ops.cast(keras.ops.arange(2), state.dtype))
-        return seed
 
     @property
     def _varies(self) -> bool:

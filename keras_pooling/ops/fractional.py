@@ -8,7 +8,7 @@ from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.windows import Draw
+from keras_pooling.ops.core.windows import Draw, NextDraw
 from keras_pooling.ops.geometry import fractional
 from keras_pooling.ops.geometry.tables import edges_of
 
@@ -33,7 +33,8 @@ def _windows(
         raise refusal("per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample)
     if training := _is_training(training):
         unused = goal.boundaries is not None and seed is None
-        pair = seeds.pair(source.xp, 0 if unused else seeds.advanced(seed))
+        seed = 0 if unused else seeds.advanced(seed)
+        pair, draw = seeds.pair(source.xp, seed), draw._replace(once=type(seed) is NextDraw)
     if goal.boundaries is not None:
         return fractional.given(source.xp, goal, source.sizes, overlapping)
     if not training:

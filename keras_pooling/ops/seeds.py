@@ -1,6 +1,7 @@
 """Reads the `seed` argument as a `(seed, draw)` pair."""
 
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.windows import SEED_LIMIT, NextDraw
 
-LIMIT = 2**31
 _RULE = "must be an int in [0, 2**31), a (seed, draw) pair of them, or a `SeedGenerator`"
 
 
@@ -21,7 +22,7 @@ def fresh() -> int:
 
 def number(seed: Any) -> int:
     """A seed that has to be a plain int."""
-    read = arguments.whole(seed, 0, LIMIT - 1)
+    read = arguments.whole(seed, 0, SEED_LIMIT - 1)
     if read is None:
         raise refusal("seed", "must be an int in [0, 2**31)", seed)
     return read
@@ -29,8 +30,15 @@ def number(seed: Any) -> int:
 
 def advanced(seed: Any) -> Any:
     """The next state of a Keras `SeedGenerator`; any other seed as it is."""
-    generates = not isinstance(seed, int) and hasattr(seed, "next") and hasattr(seed, "state")
-    return seed.next() if generates else seed  # `torch.compile` cannot ask an int for attributes
+    # `torch.compile` cannot ask an int for attributes.
+    if isinstance(seed, int) or not (hasattr(seed, "next") and hasattr(seed, "state")):
+        return seed
+    torch = sys.modules.get("torch")
+    if torch and not torch.compiler.is_dynamo_compiling() and torch.is_tensor(seed.state.value):
+        from keras_pooling.ops.backends.torch import generators
+
+        return generators.advanced(seed)
+    return seed.next()
 
 
 def pair(xp: Arrays, seed: Any) -> Array:
@@ -40,7 +48,9 @@ def pair(xp: Arrays, seed: Any) -> Array:
             rule = "is needed in a traced function, which would otherwise repeat one draw for good"
             raise refusal("seed", rule, seed)
         seed = xp.random_seed()
-    if type(seed) is int and 0 <= seed < LIMIT:
+    if type(seed) is NextDraw:
+        return np.array(seed, np.int32)
+    if type(seed) is int and 0 <= seed < SEED_LIMIT:
         return np.array((seed, 0), np.int32)
     parts: Any = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
     if hasattr(parts, "dtype") and tuple(parts.shape) == (2,):
@@ -55,7 +65,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
             part = xp.asarray(size)  # a Python int that a compiler has made an argument
         part = _known(xp, part, seed)
         if not hasattr(part, "dtype"):
-            part = arguments.whole(part, 0, LIMIT - 1)
+            part = arguments.whole(part, 0, SEED_LIMIT - 1)
         if part is None or tuple(getattr(part, "shape", ())) != ():
             raise refusal("seed", _RULE, seed)
         read.append(part)

@@ -6,6 +6,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import os
 import subprocess
@@ -20,7 +21,7 @@ from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning
 from keras_pooling.ops.engines.cuda.variants import THREADS
 from tests import conformance
-from tests.engines import stretches
+from tests.engines import narrow_cases, stretches
 from tests.engines.adapter import SINGLE_PRIMITIVE_OPS, Engine
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -37,6 +38,7 @@ _LIBC = ctypes.CDLL(None)
 _LIBC.malloc.restype, _LIBC.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _LIBC.free.argtypes = [ctypes.c_void_p]
 LAUNCHED = set()
+WITH_BARRIERS = ("draw", "scatter")
 
 
 @functools.cache
@@ -52,9 +54,10 @@ def argument_bytes(variant):
     return _library(variant).argument_bytes()
 
 
-def launch(variant, argument, blocks, threads):
+def launch(variant, argument, blocks, threads, reverse=True):
     assert len(argument) == argument_bytes(variant), f"{variant} takes another argument"
-    _library(variant).grid(argument, *map(ctypes.c_long, (blocks, threads, variant.file == "draw")))
+    numbers = blocks, threads, variant.file in WITH_BARRIERS, reverse
+    _library(variant).grid(argument, *map(ctypes.c_long, numbers))
 
 
 class HostQueue:
@@ -62,6 +65,9 @@ class HostQueue:
 
     device, stream = 0, 0
     current = contextlib.nullcontext
+
+    def __init__(self, reverse):
+        self.reverse = reverse
 
     def allocate(self, shape, dtype, offset=0):
         kind = conformance.numpy_dtype(dtype)
@@ -85,16 +91,17 @@ class HostQueue:
         ctypes.memset(buffer.pointer, byte, buffer.owner.nbytes)
 
     def launch(self, variant, threads, words):
-        # The draws have a block for each axis and sample, however many those are.
-        assert 0 < threads <= planning.MOST_THREADS or variant.file == "draw"
-        launch(variant, np.array(words, np.int64).tobytes(), -(-threads // THREADS), THREADS)
+        # The kernels with barriers number their blocks, and not their threads.
+        assert 0 < threads <= planning.MOST_THREADS or variant.file in WITH_BARRIERS
+        argument = np.array(words, np.int64).tobytes()
+        launch(variant, argument, -(-threads // THREADS), THREADS, self.reverse)
 
 
-def engine(offset=0):
-    """`offset` elements lie before each operand, as in a view."""
+def engine(offset=0, reverse=True):
+    """`offset` elements lie before each operand, as in a view. `reverse` orders the threads."""
 
     def run(primitive, windows, operands, runtime_tables):
-        queue = HostQueue()
+        queue = HostQueue(reverse)
         buffers = [queue.upload(operand, offset) for operand in operands]
         return [np.array(b.owner) for b in cuda.run(primitive, windows, buffers, runtime_tables)]
 
@@ -117,13 +124,26 @@ def _loop_cases():
             yield conformance.Case(op, x, options, "loops", dy=rng.integers(-8, 9, 101) / 4)
     x = conformance.data(rng, (2, 40, 4), "float32", "special")
     for op in ("max_pool", "min_pool"):
-        yield conformance.Case(op, x, {"pool_size": 3, "propagate_nans": False}, "loops")
+        for size, propagates in itertools.product((3, 5), (False, True)):
+            options = {"pool_size": size, "propagate_nans": propagates}
+            yield conformance.Case(op, x, options, "loops")
+
+
+def _check_that_the_order_of_threads_changes_no_bit(case):
+    dy = np.random.default_rng(0).standard_normal(case.expected().values.shape, "float32")
+    one, other = (engine(reverse=order).vjp(case, dy, case.x)[1] for order in (False, True))
+    assert one.tobytes() == other.tobytes(), case
 
 
 def main(seed, count):
     loops = list(_loop_cases())
     for case in [*conformance.ROWS, *loops]:
         engine().check(case)
+    for case in narrow_cases.cases():
+        engine().check(case)
+    for case in narrow_cases.with_shared_winners():
+        _check_that_the_order_of_threads_changes_no_bit(case)
+    narrow_cases.check_that_every_loop_ran(LAUNCHED)
     wide = conformance.data(np.random.default_rng(0), (2, 700, 3, 2), "float32", "special")
     for op in ("max_pool", "average_pool"):  # few windows, so long that they are reduced in parts
         options = {"pool_size": (500, 2), "strides": (300, 1), "padding": "same"}
@@ -148,7 +168,7 @@ def main(seed, count):
     for case in conformance.random_cases(seed + 1, count // 3, ops=SINGLE_PRIMITIVE_OPS):
         engine().check(case)
     assert "libasan" in os.environ["LD_PRELOAD"]
-    print(*sorted({v.op if v.file == "reduce" else v.file for v in LAUNCHED}))
+    print(*sorted({f"{v.file}:{v.op}" for v in LAUNCHED}))
 
 
 if __name__ == "__main__":

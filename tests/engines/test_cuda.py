@@ -9,8 +9,8 @@ import sys
 
 import numpy as np
 import pytest
-from cuda.bindings import nvrtc
 
+from benchmarks.counts import instructions
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
@@ -22,10 +22,10 @@ from keras_pooling.ops.geometry.unpooling import Unpooling
 from tests.conformance import DTYPES, FLOATS
 
 
-def variants_of(primitive, dtype, rank, channels, size, stride, side=40, **flags):
+def variants_of(primitive, dtype, rank, channels, size, stride, side=40, batch=2**6, **flags):
     rules = sliding.rules(rank, size, stride, "same")
     windows = Windows(1, sliding.axes(HOST, rules, (side,) * rank), **flags)
-    planner = planning.Planner(primitive, windows, (2**6, *windows.input_sizes, channels), ())
+    planner = planning.Planner(primitive, windows, (batch, *windows.input_sizes, channels), ())
     return {launch.variant for launch in planner.build(dtype, windows.winner_dtype, True).launches}
 
 
@@ -35,12 +35,24 @@ def variants():
         {Variant("transpose"), Variant("draw")},
         [p for p in Primitive if not p.is_norm],
     )
-    for primitive, channels in itertools.product(primitives, (1, 16)):
+    for primitive, channels in itertools.product(primitives, (1, 2, 16)):
         for dtype in FLOATS if primitive.backward or primitive.reads_winners else DTYPES:
             if channels > 1 or dtype in (*FLOATS, "uint8", "int64"):
                 found |= variants_of(primitive, dtype, 3, channels, 3, 2)
-        for rank, size, stride in (1, 2, 2), (2, 2, 2), (2, 3, 1), (2, 4, 4), (2, 13, 1):
+        for rank, size, stride in (
+            (1, 2, 2),
+            (2, 2, 2),
+            (2, 3, 2),
+            (2, 3, 1),
+            (3, 3, 1),
+            (2, 4, 4),
+            (2, 13, 1),
+        ):
             found |= variants_of(primitive, "float32", rank, channels, size, stride)
+        for rank, batch in itertools.product((2, 3), (1, 2**6)):
+            found |= variants_of(
+                primitive, "float32", rank, channels, 3, 2, 200, batch, indexed=True
+            )
         found |= variants_of(primitive, "float32", 3, channels, 3, 2, side=2**11, indexed=True)
     found |= variants_of(Primitive.ARGMAX, "float16", 2, 16, 3, 2, skip_nans=True)
     for dtype, skip_nans in ("float32", False), ("bfloat16", True), ("uint8", False):
@@ -55,22 +67,10 @@ def variants():
     return sorted(found)
 
 
-def compile_for(variant, architecture):
-    """The assembler's report, with the options that CuPy gives NVRTC."""
-    options = [f"-arch={architecture}", "--std=c++17", "-ftz=true", "--ptxas-options=-v"]
-    _, program = nvrtc.nvrtcCreateProgram(variant.code().encode(), b"entry.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, f"{variant}\n{log.decode()}"
-    return log.decode()
-
-
 def largest_of_each_kind():
     """For each op and each way to read, the variant with the most axes."""
     by_rank = sorted(variants(), key=lambda v: v.rank)
-    return {(v.file, v.op, v.lanes > 1, v.rows > 0, v.offset): v for v in by_rank}.values()
+    return {(v.file, v.op, v.lanes > 1, v.offset): v for v in by_rank}.values()
 
 
 @pytest.mark.slow_except("largest_of_each_kind-sm_90")
@@ -78,10 +78,25 @@ def largest_of_each_kind():
 @pytest.mark.parametrize("chosen", [largest_of_each_kind, variants])
 def test_kernels_compile_and_stay_in_registers(chosen, architecture, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # a cached build has no report
-    for variant in chosen():
-        report = compile_for(variant, architecture)
-        local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
-        assert set(local) == {"0"}, f"{variant}\n{report}"
+    local = r"(\d+) bytes (?:stack frame|spill stores|spill loads)"
+    found = {v: set(re.findall(local, instructions.compiled(v, architecture)[1])) for v in chosen()}
+    spilling = [f"{variant}: {sizes}" for variant, sizes in found.items() if sizes != {"0"}]
+    assert not spilling, "\n".join(spilling)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("case", instructions.MAIN_CASES, ids=lambda case: case.name)
+def test_narrow_windows_cost_few_instructions_and_write_whole_packs(case, backward):
+    variant, found = instructions.count(case, backward)
+    assert found <= (7 if case.dtype == "float32" else 10)
+    if backward or not case.first:
+        wide_stores = sum("STG.E.128" in line for line in instructions.listing(variant))
+        assert wide_stores >= variant.run
+
+
+def test_a_kernel_with_a_loop_is_not_counted():
+    with pytest.raises(ValueError, match="has a loop"):
+        instructions.count(instructions.Case("max", (5, 5)), backward=False)
 
 
 @pytest.mark.parametrize("random_cases", ["18", pytest.param("39", marks=pytest.mark.slow)])
@@ -94,17 +109,12 @@ def test_emulated_kernels_match_the_reference_under_the_sanitizers(random_cases)
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {
-        "transpose",
-        "displacement",
-        "max",
-        "min",
-        "gather",
-        "scatter_add",
-        "sum_transpose",
-        "sum",
-    } <= set(done.stdout.split())
-    assert "draw" in done.stdout.split()
+    ops = "max", "min", "nanmax", "sum", "sum_transpose", "scatter_add"
+    assert set(done.stdout.split()) >= {
+        *(f"{file}:max" for file in ("transpose", "displacement", "gather", "draw")),
+        *(f"{file}:{op}" for file in ("narrow", "reduce") for op in ops),
+        "scatter:scatter_add",
+    }
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16 + 1, 2**30, 2**31 - 1])

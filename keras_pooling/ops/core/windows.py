@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 BYTE_VALUES = 256
+SEED_LIMIT = 2**31
+"""Seeds and draw numbers are below this."""
 
 
 class Table(NamedTuple):
@@ -86,6 +88,15 @@ class Draw(NamedTuple):
     pseudo_random: bool
     overlapping: bool
     per_sample: bool
+    once: bool = False
+    """Whether the seeds are a `NextDraw`."""
+
+
+class NextDraw(NamedTuple):
+    """A generator's state, known on the host. No later call will have the same."""
+
+    seed: int
+    draw: int
 
 
 class Windows(NamedTuple):

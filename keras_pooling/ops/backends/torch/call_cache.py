@@ -10,15 +10,18 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from keras_pooling.ops import routing
 from keras_pooling.ops.backends.torch import context
 from keras_pooling.ops.core.context import Mode
+from keras_pooling.ops.core.windows import NextDraw
 
 _MOST_KNOWN = 1024
 
-Call = Callable[[torch.Tensor], Sequence[torch.Tensor]]
+Made = Sequence[torch.Tensor]
+Call = Callable[[torch.Tensor, NextDraw | None], Made]
 
 
 class Step(NamedTuple):
@@ -26,7 +29,7 @@ class Step(NamedTuple):
 
     call: Call
     x: torch.Tensor
-    made: Sequence[torch.Tensor]
+    made: Made
 
 
 _steps: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
@@ -35,12 +38,28 @@ _known: dict[tuple[Any, ...], list[Call]] = {}
 """The calls that an op comes down to; none if it does more than those."""
 
 
-def recorded(call: Call, x: torch.Tensor) -> Sequence[torch.Tensor]:
+def recorded(call: Callable[[torch.Tensor], Made], x: torch.Tensor) -> Made:
     """Returns `call(x)`. The call must hold no tensor, and serve any that is like `x`."""
-    made = call(x)
+    return _noted(Step(lambda x, _: call(x), x, call(x)))
+
+
+def recorded_draw(
+    call: Callable[[torch.Tensor, np.ndarray], Made], x: torch.Tensor, seeds: np.ndarray
+) -> Made:
+    """As `recorded`, for `call(x, seeds)`. A repeat puts its own draw into the seeds."""
+
+    def repeat(x: torch.Tensor, draw: NextDraw | None) -> Made:
+        own = seeds.copy()
+        own[..., :2] = draw
+        return call(x, own)
+
+    return _noted(Step(repeat, x, call(x, seeds)))
+
+
+def _noted(step: Step) -> Made:
     if (steps := _steps.get()) is not None:
-        steps.append(Step(call, x, made))
-    return made
+        steps.append(step)
+    return step.made
 
 
 def bound(op: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
@@ -56,7 +75,9 @@ def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any, **more: Any
     facts = context.of_call(x)
     if facts.mode is not Mode.EAGER or routing.logger.isEnabledFor(logging.DEBUG):
         return op(x, **arguments)
-    kind = op, *arguments.values(), x.shape, x.dtype, x.layout, facts, routing.requested()
+    draw = arguments["seed"] if type(arguments.get("seed")) is NextDraw else None
+    values = ({**arguments, "seed": NextDraw} if draw else arguments).values()
+    kind = op, *values, x.shape, x.dtype, x.layout, facts, routing.requested()
     try:
         calls = _known[kind]
     except KeyError:
@@ -66,7 +87,7 @@ def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any, **more: Any
     if not calls:
         return op(x, **arguments)
     for call in calls:
-        made = call(x)
+        made = call(x, draw)
         x = made[0]
     return tuple(made) if len(made) > 1 else x
 

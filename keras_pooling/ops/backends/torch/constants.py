@@ -9,10 +9,27 @@ _captured: dict[int, torch.Tensor] = {}
 """Those that a CUDA graph may read. Nothing tells when the graph goes, so they stay for good."""
 
 
+def is_capturing() -> bool:
+    """Whether work on the current stream is being recorded in a CUDA graph instead of run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def ready_to_send(x: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A table in the host's memory, which is pinned if that lets `sent` return at once."""
+    with torch.inference_mode(False):  # or no backward pass could keep it
+        table = torch.from_numpy(x)
+        return table.pin_memory() if device.type == "cuda" else table
+
+
+def sent(table: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Uploads a table for one use, on the current stream."""
+    return table.to(device, non_blocking=device.type == "cuda")
+
+
 def on_device(x: np.ndarray, dtype: str | None, device: torch.device) -> torch.Tensor:
     """The result is shared, and must never be changed or given to the caller of an op."""
     kept = _uploaded(x.tobytes(), x.shape, x.dtype, dtype, device)
-    if kept.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         _captured[id(kept)] = kept
     return kept
 

@@ -3,22 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from keras_pooling.ops.backends.torch import between_edges
 from keras_pooling.ops.backends.torch.namespace import TorchArrays, pinned
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.engines.portable import exported, gathers
-from keras_pooling.ops.engines.portable.slices import UNROLLED
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import grids, stock_windows, torch_windows
-from keras_pooling.ops.geometry.tables import tables_of
 from keras_pooling.ops.geometry.torch_windows import TorchOp
 
 Pool = Callable[[torch.Tensor], torch.Tensor]
@@ -63,23 +63,51 @@ def on_own_op(
     op, eager = torch_windows.find(xp.context, primitive, windows), xp.context.mode is Mode.EAGER
     if op and (x.ndim == windows.rank + 2 or (eager and x.numel())):
         pool = functools.partial(_pool, xp, op, windows)
-        adds_atomically = op.adds_atomically
-    elif primitive is Primitive.MAX and eager and x.numel() and all(map(_is_cut, windows.axes)):
-        pool = functools.partial(_maxima_between_edges, xp, windows, runtime_tables)
-        adds_atomically = any(axis.shared for axis in windows.axes)
-    else:
+        return _in_its_type(xp, windows, dtype, op.adds_atomically and x.requires_grad, pool)
+    if not (eager and x.numel() and between_edges.serves(windows)):
         return None
+    rows = between_edges.rows_of(xp, windows, runtime_tables, primitive is Primitive.SUM)
+    return functools.partial(_between_edges(xp, primitive, windows, x), rows=rows)
+
+
+def on_next_draws(
+    xp: TorchArrays, primitive: Primitive, windows: Windows, x: torch.Tensor
+) -> Callable[[torch.Tensor, np.ndarray], torch.Tensor] | None:
+    """As `on_own_op`, for regions that the host draws anew from the seeds of each call."""
+    floating = primitive is Primitive.SUM or (primitive is Primitive.MAX and x.is_floating_point())
+    if not (floating and x.numel() and between_edges.serves(windows)):
+        return None
+    pool, averages = _between_edges(xp, primitive, windows, x), primitive is Primitive.SUM
+    return lambda x, seeds: pool(
+        x, rows=between_edges.rows_of_one_draw(xp, windows, seeds, averages)
+    )
+
+
+def _between_edges(
+    xp: TorchArrays, primitive: Primitive, windows: Windows, x: torch.Tensor
+) -> Callable[..., torch.Tensor]:
+    selects, overlaps = primitive is Primitive.MAX, any(axis.shared for axis in windows.axes)
+    pool = functools.partial(between_edges.maxima if selects else between_edges.averages, windows)
+    return _in_its_type(
+        xp, windows, xp.dtype(x), not selects or (overlaps and x.requires_grad), pool
+    )
+
+
+def _in_its_type(
+    xp: TorchArrays, windows: Windows, dtype: str, adds: bool, pool: Callable[..., torch.Tensor]
+) -> Callable[..., torch.Tensor]:
+    """Casts and negates round `pool`. `adds` says whether it would round a sum of 16-bit floats."""
     result = dtypes.averaged(dtype)
-    # CUDA's kernels sum 16-bit floats in float32, except where they add atomically.
-    rounds = xp.context.device not in ("cuda", "ROCm") or (adds_atomically and x.requires_grad)
+    # CUDA's pooling kernels sum 16-bit floats in float32, except where they add atomically.
+    rounds = xp.context.device not in ("cuda", "ROCm") or adds
     work = dtypes.widened(result) if rounds else result
 
-    def pool_in_its_type(x: torch.Tensor) -> torch.Tensor:
+    def pool_in_its_type(x: torch.Tensor, **more: Any) -> torch.Tensor:
         x = x if dtype == work else xp.cast(x, work)
         x = -x if windows.smallest else x
         if windows.skip_nans and not xp.context.runtime:
             x = torch.where(x.isnan(), -np.inf, x)
-        y = -pool(x) if windows.smallest else pool(x)
+        y = -pool(x, **more) if windows.smallest else pool(x, **more)
         return y if xp.dtype(y) == result else xp.cast(y, result)
 
     return pool_in_its_type
@@ -105,29 +133,3 @@ def _pool(xp: TorchArrays, op: TorchOp, windows: Windows, x: torch.Tensor) -> to
         if xp.shape(y)[dim] != length:
             y = y.narrow(dim, count, length)
     return y.permute(0, *range(2, y.ndim), 1) if first == 1 else y
-
-
-def _is_cut(axis: Axis) -> bool:
-    """Whether the axis is cut at edges into narrow windows, so that a cell lies in at most two."""
-    return axis.shared is not None and (axis.window_size or math.inf) <= UNROLLED
-
-
-def _maxima_between_edges(
-    xp: TorchArrays, windows: Windows, runtime_tables: Sequence[Array], x: torch.Tensor
-) -> torch.Tensor:
-    """Gathers the windows of one axis side by side, and pools them as regular ones.
-
-    The gradient of that gather adds at most two terms to a cell, so their order cannot matter.
-    """
-    tables = tables_of(xp, windows, runtime_tables)
-    for a in reversed(range(windows.rank)):
-        dim = windows.first + a
-        cells = gathers.side_by_side(xp, x, dim, windows.axes[a], tables[a])
-        before, (count, size), after = (
-            cells.shape[:dim],
-            cells.shape[dim : dim + 2],
-            x.shape[dim + 1 :],
-        )
-        rows = cells.reshape(math.prod(before), 1, count * size, math.prod(after))
-        x = functional.max_pool2d(rows, (size, 1)).reshape(*before, count, *after)
-    return x

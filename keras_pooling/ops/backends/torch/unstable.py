@@ -41,6 +41,11 @@ def is_plain_tensor(x: torch.Tensor) -> bool:
     return type(x).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
 
 
+def writes_to(x: torch.Tensor) -> int:
+    """A count that grows whenever an op changes `x` in place."""
+    return x._version
+
+
 def forward_mode() -> contextlib.AbstractContextManager[Any]:
     """Turns forward-mode differentiation on."""
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
@@ -56,6 +61,7 @@ def _probe() -> object:
         _faked_or_recorded(),
         _functionalized(),
         recording(),
+        torch.Tensor._version,
         torch._C._functorch.is_legacy_batchedtensor,
         torch.autograd.forward_ad._set_fwd_grad_enabled,
         library(),

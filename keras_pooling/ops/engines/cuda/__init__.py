@@ -16,7 +16,8 @@ from keras_pooling.ops.engines.cuda.driver import (
     Queue,
     capsule_pointer,
 )
-from keras_pooling.ops.engines.cuda.planning import PACK_BYTES, Plan, Planner
+from keras_pooling.ops.engines.cuda.kernel_choice import PACK_BYTES
+from keras_pooling.ops.engines.cuda.planning import Plan, Planner
 from keras_pooling.ops.engines.cuda.records import Address
 from keras_pooling.ops.geometry import sliding
 

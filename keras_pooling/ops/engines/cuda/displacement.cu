@@ -6,7 +6,7 @@
 
 template <int AXIS>
 DEVICE void record(const WindowArguments& p, int64 cell, int32 i) {
-  if (AXIS < 3 - RANK) return;
+  if (!is_pooled(AXIS)) return;
   const int32 displacement = int32(cell - (i * p.axes[AXIS].ratio >> 31));
   int32* bounds = p.target + 2 * AXIS;
   if (-displacement > bounds[0]) atomicMax(bounds, -displacement);
@@ -30,10 +30,10 @@ DEVICE int64 coordinate(const WindowArguments& p, int64& cell) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) entry(const WindowArguments p) {
   if (thread_number() >= p.threads) return;
-  const Position at = locate(p);
-  int64 cell = p.source_winners[row_offset<true>(p, at, at.i, at.j) + at.k * Offset(p.channels)];
+  const Position at = locate(p, thread_number());
+  int64 cell = p.source_winners[target_offset(p, at)];
   if (cell < 0 || cell >= p.axes[0].sources * p.axes[1].sources * p.axes[2].sources) return;
-  record<0>(p, coordinate<0>(p, cell), at.i);
-  record<1>(p, coordinate<1>(p, cell), at.j);
-  record<2>(p, cell, at.k);
+  record<0>(p, coordinate<0>(p, cell), at.on[0]);
+  record<1>(p, coordinate<1>(p, cell), at.on[1]);
+  record<2>(p, cell, at.on[2]);
 }

@@ -2,19 +2,19 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) entry(const WindowArguments p) {
   if (thread_number() >= p.threads) return;
-  const Position at = locate(p);
-  const Offset channels = Offset(p.channels);
-  const Offset window = row_offset<true>(p, at, at.i, at.j) + at.k * channels;
+  const Position at = locate(p, thread_number());
+  const Offset window = target_offset(p, at);
   int64 cell = p.source_winners[window];
-  if (p.local) {
-    uint32 i = uint32(cell), j = p.axes[0].index_stride.split(i);
-    const uint32 k = p.axes[1].index_stride.split(j);
-    cell = (int64(i) + origin<0>(p, at, at.i)) * p.axes[1].sources + j + origin<1>(p, at, at.j);
-    cell = cell * p.axes[2].sources + k + origin<2>(p, at, at.k);
+  if (LOCAL) {
+    const Position inside = local_position(p, uint32(cell));
+    cell = 0;
+    EACH(axis, 3) {
+      cell = cell * p.axes[axis].sources + origin_of(p, at, axis, at.on[axis]) + inside.on[axis];
+    }
   }
   Target value = {};
   if (cell >= 0 && cell < p.axes[0].sources * p.axes[1].sources * p.axes[2].sources) {
-    value = p.source[row_offset<false>(p, at, 0, 0) + Offset(cell) * channels];
+    value = p.source[source_offset(p, at, 0, 0, 0) + Offset(cell) * Offset(p.channels)];
   }
   p.target[window] = value;
 }

@@ -1,4 +1,4 @@
-// The one argument of the kernels that visit every target. `records.py` has its twin.
+// The argument of the kernels that visit every target. `records.py` has the same structs.
 //
 // Forward, targets are windows and sources are cells; backward they swap. A tensor is
 // (samples, planes, depth, height, width, channels), of which the last RANK spatial axes exist.
@@ -10,9 +10,9 @@ struct AxisMap {
   const int32* divisors;  // and its divisor
   int64 window_pitch;
   int64 sources, targets;
-  int64 dilation;  // the distance between two sources of a target
-  int64 window_size;      // no target has more sources
-  int64 ratio;     // of cells to windows, with 31 binary places
+  int64 dilation;        // the distance between two sources of a target
+  int64 window_size;     // no target has more sources
+  int64 ratio;           // of cells to windows, with 31 binary places
   Divider index_stride;  // how much an index grows with each cell of this axis
 };
 
@@ -23,47 +23,88 @@ struct WindowArguments {
   Winner* target_winners;
   AxisMap axes[3];
   int64 planes, channels;
-  int64 local;     // whether indices count from each window's first cell
-  int64 divisor;   // of every sum, or 0 for the tables' divisors
-  int64 run_pitch; // a thread's RUN targets are this far apart in their row
+  int64 source_pitch, target_pitch;  // the elements in a plane
+  int64 divisor;                     // of every sum, with FIXED_DIVISOR
   int64 threads;
-  int64 first[6];  // the box of (sample, plane, i, j, k, channel) that this launch transposed_table
+  int64 first[6];  // the box of (sample, plane, depth, height, width, channel) of this launch
   Divider extent[6];
 };
 
+constexpr int PLANES = -1;  // the number of the planes' axis, which comes before the spatial ones
+
 struct Position {
   Offset sample, plane, channel;
-  int32 i, j, k;
+  uint32 on[3];  // the spatial axes
 };
 
-DEVICE uint32 thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
+DEVICE constexpr bool is_pooled(int axis) { return axis >= 3 - RANK; }
 
-// Neighbouring threads get neighbouring targets, whatever the layout.
-DEVICE Position locate(const WindowArguments& p) {
-  uint32 n = thread_number();
-  Position at;
-  at.channel = (Offset(p.first[5]) + p.extent[5].split(n)) * LANES;
-  at.k = int32(p.first[4]) + p.extent[4].split(n);
-  at.j = RANK > 1 ? int32(p.first[3]) + p.extent[3].split(n) : 0;
-  at.i = RANK > 2 ? int32(p.first[2]) + p.extent[2].split(n) : 0;
-  at.plane = Offset(p.first[1]) + p.extent[1].split(n);
-  at.sample = Offset(p.first[0]) + n;
-  at.plane += at.sample * Offset(p.planes);
+DEVICE uint32 thread_number() { return blockIdx.x * THREADS + threadIdx.x; }
+
+// Takes one coordinate off `n`. Only a tensor with 64-bit offsets needs several launches.
+DEVICE Offset split(const WindowArguments& p, int side, uint32& n) {
+  return (sizeof(Offset) == 8 ? Offset(p.first[side]) : 0) + p.extent[side].split(n);
+}
+
+// Neighbouring numbers get neighbouring targets, whatever the layout.
+DEVICE Position locate(const WindowArguments& p, uint32 n) {
+  Position at = {};
+  at.channel = split(p, 5, n) * LANES;
+  EACH(back, RANK) at.on[2 - back] = uint32(split(p, 4 - back, n));
+  at.plane = PER_SAMPLE || sizeof(Offset) == 8 ? split(p, 1, n) : n;
+  if (PER_SAMPLE) at.sample = (sizeof(Offset) == 8 ? Offset(p.first[0]) : 0) + n;
   return at;
 }
 
-// The offset of element (i, j, 0, channel) among the sources, or among the targets.
+// The offset of the position's channel, at a spatial position among the sources or the targets.
 template <bool TARGETS>
-DEVICE Offset row_offset(const WindowArguments& p, const Position& at, int32 i, int32 j) {
+DEVICE Offset offset_of(const WindowArguments& p, Position at, uint32 i, uint32 j, uint32 k) {
   const AxisMap &a = p.axes[0], &b = p.axes[1], &c = p.axes[2];
-  Offset row = at.plane;
+  Offset row = at.sample * Offset(p.planes) + at.plane;
   if (RANK > 2) row = row * Offset(TARGETS ? a.targets : a.sources) + i;
   if (RANK > 1) row = row * Offset(TARGETS ? b.targets : b.sources) + j;
-  return row * Offset(TARGETS ? c.targets : c.sources) * Offset(p.channels) + at.channel;
+  return (row * Offset(TARGETS ? c.targets : c.sources) + k) * Offset(p.channels) + at.channel;
 }
 
-template <int AXIS>
-DEVICE int32 origin(const WindowArguments& p, const Position& at, int32 window) {
-  const AxisMap& axis = p.axes[AXIS];
-  return AXIS < 3 - RANK ? 0 : axis.origins[at.sample * Offset(axis.window_pitch) + window];
+DEVICE Offset source_offset(const WindowArguments& p, Position at, uint32 i, uint32 j, uint32 k) {
+  return offset_of<false>(p, at, i, j, k);
+}
+
+DEVICE Offset target_offset(const WindowArguments& p, Position at) {
+  return offset_of<true>(p, at, at.on[0], at.on[1], at.on[2]);
+}
+
+// The sources of a target on one axis.
+struct Sources {
+  uint32 first, count;
+};
+
+DEVICE Sources sources_of(const WindowArguments& p, Position at, int axis) {
+  if (!is_pooled(axis)) return {0, 1};
+  const AxisMap& map = p.axes[axis];
+  const Offset entry = at.sample * Offset(map.table_pitch) + at.on[axis];
+  return {uint32(map.table[entry]), uint32(map.table[entry + Offset(map.targets)])};
+}
+
+DEVICE uint32 origin_of(const WindowArguments& p, Position at, int axis, uint32 window) {
+  const AxisMap& map = p.axes[axis];
+  return is_pooled(axis) ? map.origins[at.sample * Offset(map.window_pitch) + window] : 0;
+}
+
+DEVICE Work divisor_of(const WindowArguments& p, Position at, int axis, uint32 window) {
+  if (!is_pooled(axis)) return 1;
+  if (FIXED_DIVISOR) return axis == 2 ? Work(p.divisor) : Work(1);
+  const AxisMap& map = p.axes[axis];
+  return Work(map.divisors[at.sample * Offset(map.window_pitch) + window]);
+}
+
+// Splits a winner into its coordinates in the window. It has to be LOCAL.
+DEVICE Position local_position(const WindowArguments& p, uint32 winner) {
+  Position at = {};
+  EACH(axis, 2) if (is_pooled(axis)) {
+    at.on[axis] = winner;
+    winner = p.axes[axis].index_stride.split(at.on[axis]);
+  }
+  at.on[2] = winner;
+  return at;
 }

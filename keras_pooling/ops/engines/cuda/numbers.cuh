@@ -1,6 +1,7 @@
 // Element types and their arithmetic. No CUDA header is needed, so NVRTC alone compiles this.
 
 #define DEVICE __device__ __forceinline__
+#define EACH(name, count) _Pragma("unroll") for (int name = 0; name < count; ++name)
 
 using int8 = signed char;
 using int16 = short;
@@ -33,8 +34,12 @@ struct bfloat16 {
   uint16 bits;
   bfloat16() = default;
   DEVICE explicit bfloat16(float x) {  // to nearest, ties to even
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
     const uint32 word = __float_as_uint(x);
     bits = x != x ? 0x7FC0 : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+#endif
   }
   DEVICE operator float() const { return __uint_as_float(uint32(bits) << 16); }
 };
@@ -55,6 +60,28 @@ DEVICE bool greater(float a, float b) {
 }
 #endif
 
+// These two return `x` and `pointer + count`, and hide from the compiler how the result was made.
+// It would otherwise work a value out again at each use, or regroup a sum of offsets so that a
+// thread's targets no longer share any of it.
+template <class T>
+DEVICE T opaque(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) asm("" : "+r"(x));
+#endif
+  return x;
+}
+
+template <class T>
+DEVICE T* advanced(T* pointer, uint32 count) {
+#ifdef __CUDA_ARCH__
+  uint64 address = __cvta_generic_to_global(pointer + count);
+  asm("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+#else
+  return pointer + count;
+#endif
+}
+
 // N neighbouring elements, which move in 16-byte loads and stores where they fill them.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
@@ -69,8 +96,15 @@ DEVICE Pack<T, N> load(const T* address) {
 template <class T, class From, int N>
 DEVICE void store(T* address, const From (&values)[N]) {
   Pack<T, N> pack;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pack.at[i] = T(values[i]);
+  EACH(i, N) pack.at[i] = T(values[i]);
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(pack) % 16 == 0) {  // the compiler splits some plain stores into four
+    uint4 words[sizeof(pack) / 16];
+    memcpy(words, &pack, sizeof(pack));
+    EACH(n, sizeof(pack) / 16) __stwb(reinterpret_cast<uint4*>(address) + n, words[n]);
+    return;
+  }
+#endif
   *reinterpret_cast<Pack<T, N>*>(address) = pack;
 }
 

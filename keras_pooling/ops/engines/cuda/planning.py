@@ -12,24 +12,18 @@ from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.engines import kernel_layout
-from keras_pooling.ops.engines.cuda import records
+from keras_pooling.ops.engines.cuda import kernel_choice, records
 from keras_pooling.ops.engines.cuda.records import Address, AxisMap, Buffers, Word, divider
 from keras_pooling.ops.engines.cuda.variants import THREADS, Variant
+from keras_pooling.ops.engines.kernel_layout import Layout
 from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
 from keras_pooling.ops.geometry.unpooling import is_unpooling
 
-MOST_THREADS = 2**30
+MOST_THREADS = 2**31
 """The most threads in one launch, so that a thread's number can be split up in 32 bits."""
 NARROW_OFFSETS = 2**31
 """Tensors with fewer elements are indexed in 32 bits."""
-PACK_BYTES = 16
-"""The widest load."""
 # The rest have not been tuned on a GPU.
-_UNROLLED = 3
-"""The widest window whose loops are unrolled."""
-_SHORTEST_RUN_ROW, _FEW_LOADS = 16, 4
-"""Where channels cannot be packed, a thread takes 2 targets of a long enough row, to keep loads in
-flight. It takes 4 if each has few sources."""
 _MOST_REREADS, _MOST_SOURCES = 12, 256
 """A pass for each axis goes through memory. It pays only if each cell would be read more often than
 this, or a thread would have more sources."""
@@ -75,20 +69,31 @@ def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int,
         yield first, tuple(min(size, n - i) for i, n, size in zip(first, extents, sizes))
 
 
-def _loops(variant: Variant, axes: Sequence[AxisMap], channels: int, aligned: bool) -> Variant:
-    """Chooses the loops of `reduce.cu`, and the type to work in."""
-    work, window_sizes = dtypes.widened(variant.source), [axis.window_size for axis in axes]
-    if variant.op in ("sum", "sum_transpose"):
-        work = kernel_layout.sum_type(
-            work, math.prod(window_sizes) if variant.op == "sum" else max(window_sizes)
-        )
-    lanes = PACK_BYTES // dtypes.itemsize(variant.source)
-    lanes = lanes if aligned and channels % lanes == 0 else 1
-    *_, rows, columns = (size if size <= _UNROLLED else 0 for size in (1, *window_sizes))
-    run = 1
-    if lanes == 1 and columns and axes[-1].targets >= _SHORTEST_RUN_ROW:
-        run = 4 if 0 < rows * columns <= _FEW_LOADS else 2
-    return variant._replace(work=work, lanes=lanes, run=run, rows=rows, columns=columns)
+def _three(axes: Sequence[AxisMap]) -> tuple[AxisMap, ...]:
+    """The kernels always see three spatial axes, of which the last ones are pooled."""
+    return (*[AxisMap()] * (3 - len(axes)), *axes)
+
+
+def _arguments(
+    buffers: Buffers,
+    axes: Sequence[AxisMap],
+    layout: Layout,
+    divisor: int,
+    first: tuple[int, ...],
+    extents: tuple[int, ...],
+) -> records.WindowArguments:
+    return records.WindowArguments(
+        buffers=buffers,
+        axes=_three(axes),
+        planes=layout.planes,
+        channels=layout.channels,
+        source_pitch=layout.channels * math.prod(axis.sources for axis in axes),
+        target_pitch=layout.channels * math.prod(axis.targets for axis in axes),
+        divisor=divisor,
+        threads=math.prod(extents),
+        first=first,
+        extent=tuple(map(divider, extents)),
+    )
 
 
 class Planner:
@@ -114,14 +119,15 @@ class Planner:
             dtype = f"uint{8 * dtypes.itemsize(dtype)}"
         if primitive is Primitive.GATHER:
             variant = Variant("gather", source=dtype, target=dtype, winner=winner)
-            self._visit(variant, buffers, axes, layout)
+            self._visit(self._for(variant, axes, layout), buffers, axes, layout)
             return self.plan
         if is_unpooling(windows):
             self.plan.scratch["displacements"] = Scratch(
                 3 * 2, "int32", _NO_DISPLACEMENT
             )  # each axis, each side
             found = Buffers(source_winners=winners, target=Address("displacements"))
-            self._visit(Variant("displacement", winner=winner), found, axes, layout)
+            variant = self._for(Variant("displacement", winner=winner), axes, layout)
+            self._visit(variant, found, axes, layout)
         if primitive.backward:
             axes = [self._backward(a, axis, axes[a]) for a, axis in enumerate(windows.axes)]
         op = kernel_layout.operation(primitive, windows, dtype)
@@ -130,8 +136,7 @@ class Planner:
         if self._separable(axes) or any(map(self._is_long, range(windows.rank))):
             self._passes(whole, buffers, axes, aligned)
         else:
-            variant = _loops(whole, axes, layout.channels, aligned)
-            self._visit(variant, buffers, axes, layout, windows.divisor or 0)
+            self._reduce(whole, buffers, axes, layout, windows.divisor or 0, aligned)
         return self.plan
 
     def _add(self, variant: Variant, threads: int, argument: tuple[object, ...]) -> None:
@@ -162,7 +167,9 @@ class Planner:
             seeds=Address("runtime_table0"),
             seed=Address("seed"),
             draw=Address("draw"),
-            **windows.draw._asdict(),
+            pseudo_random=windows.draw.pseudo_random,
+            overlapping=windows.draw.overlapping,
+            per_sample=windows.draw.per_sample,
             rank=windows.rank,
             axes=tuple(axes),
         )
@@ -242,41 +249,61 @@ class Planner:
             self._add(Variant("transpose"), threads, argument)
         return made._replace(table_pitch=2 * n if samples > 1 else 0, window_size=window_size)
 
+    def _for(self, variant: Variant, axes: Sequence[AxisMap], layout: Layout) -> Variant:
+        """Tells a variant what it needs to know of the tensor and its tables."""
+        cells = max(math.prod(a.sources for a in axes), math.prod(a.targets for a in axes))
+        # A table has 2 entries for each target.
+        elements = layout.samples * cells * max(layout.planes * layout.channels, 2)
+        return variant._replace(
+            rank=len(axes),
+            offset="uint32" if elements < NARROW_OFFSETS else "uint64",
+            local=self.windows.local,
+            per_sample=layout.samples > 1,
+            dilated=any(axis.dilation > 1 for axis in self.windows.axes),
+        )
+
+    def _reduce(
+        self,
+        variant: Variant,
+        buffers: Buffers,
+        axes: Sequence[AxisMap],
+        layout: Layout,
+        divisor: int,
+        aligned: bool,
+    ) -> None:
+        """Adds the kernel that suits these axes. A `divisor` of 0 stands for the tables' own."""
+        variant = self._for(variant, axes, layout)._replace(fixed_divisor=bool(divisor))
+        variant = kernel_choice.for_targets(variant, axes, layout, aligned)
+        scatters = self.primitive is Primitive.SCATTER_ADD and not is_unpooling(self.windows)
+        tiling = scatters and kernel_choice.for_tiles(
+            variant, self.windows.axes, _three(axes), layout
+        )
+        if not tiling:
+            return self._visit(variant, buffers, axes, layout, divisor)
+        blocks = _arguments(buffers, axes, layout, 0, (0,) * len(tiling.blocks), tiling.blocks)
+        argument = records.TileArguments(blocks, tiling.step, tuple(map(divider, tiling.groups)))
+        return self._add(tiling.variant, blocks.threads * THREADS, argument)
+
     def _visit(
         self,
         variant: Variant,
         buffers: Buffers,
-        pooled: Sequence[AxisMap],
-        layout: kernel_layout.Layout,
+        axes: Sequence[AxisMap],
+        layout: Layout,
         divisor: int = 0,
     ) -> None:
-        """Launches a thread for every target, or pack or run of targets."""
+        """Launches a thread for every target, or for every pack and run of targets."""
         samples, planes, channels = layout
-        cells = max(math.prod(a.sources for a in pooled), math.prod(a.targets for a in pooled))
-        elements = samples * cells * max(planes * channels, 2)  # a table has 2 entries a target
-        offset = "int32" if elements < NARROW_OFFSETS else "int64"
-        variant = variant._replace(rank=len(pooled), offset=offset)
-        outer, middle, inner = axes = (*[AxisMap()] * (3 - len(pooled)), *pooled)
-        run_pitch = math.ceil(inner.targets / variant.run)
-        box = samples, planes, outer.targets, middle.targets, run_pitch, channels // variant.lanes
+        box = [samples, planes, *(a.targets for a in _three(axes)), channels // variant.lanes]
+        box[2 + variant.along] = math.ceil(box[2 + variant.along] / variant.run)
         for first, extents in _boxes(box):
-            argument = records.WindowArguments(
-                buffers=buffers,
-                axes=axes,
-                planes=planes,
-                channels=channels,
-                local=self.windows.local,
-                divisor=divisor,
-                run_pitch=run_pitch,
-                threads=math.prod(extents),
-                first=first,
-                extent=tuple(map(divider, extents)),
-            )
+            argument = _arguments(buffers, axes, layout, divisor, first, extents)
             self._add(variant, argument.threads, argument)
 
     def _separable(self, axes: Sequence[AxisMap]) -> bool:
         pooled_axes = sum(axis.window_size > 1 for axis in axes)
-        if self.primitive is Primitive.SCATTER_ADD or pooled_axes < 2:
+        is_narrow = all(axis.window_size <= kernel_choice.NARROW for axis in axes)
+        if self.primitive is Primitive.SCATTER_ADD or pooled_axes < 2 or is_narrow:
             return False
         windows = self.windows
         sources = math.prod(axis.window_size or axis.input_size for axis in windows.axes)
@@ -332,8 +359,7 @@ class Planner:
                     variant = variant._replace(target=between)
                     divisor = 0 if axis is stages[-1] and not override else 1
                     now = self._into_scratch(now, variant, math.prod(layout) * axis.targets)
-                chosen = _loops(variant, [axis], layout.channels, aligned)
-                self._visit(chosen, now, [axis], layout, divisor)
+                self._reduce(variant, now, [axis], layout, divisor, aligned)
                 variant = variant._replace(source=between, reads_winners=whole.writes_winners)
                 now = Buffers(now.target, now.target_winners)
 

@@ -64,18 +64,26 @@ class Buffers(NamedTuple):
 
 
 class WindowArguments(NamedTuple):
-    """The argument of `reduce.cu`, `gather.cu` and `displacement.cu`, as in `launch.cuh`."""
+    """The argument of the kernels that visit every target, as in `launch.cuh`."""
 
     buffers: Buffers
     axes: tuple[AxisMap, ...]
     planes: int
     channels: int
-    local: int
+    source_pitch: int
+    target_pitch: int
     divisor: int
-    run_pitch: int
     threads: int
     first: tuple[int, ...]
     extent: tuple[Divider, ...]
+
+
+class TileArguments(NamedTuple):
+    """The argument of `scatter.cu`."""
+
+    windows: WindowArguments
+    step: int
+    groups: tuple[Divider, ...]
 
 
 class Transposition(NamedTuple):

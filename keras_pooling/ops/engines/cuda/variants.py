@@ -4,11 +4,19 @@ import functools
 from importlib import resources
 from typing import NamedTuple
 
-THREADS = 256
+THREADS = 128
+PLANES, HEIGHT = -1, 1
+"""Two axes of a kernel. Its spatial axes are 0 to 2, of which the last always exists."""
+
+_TYPES = ("source", "target", "work", "winner", "offset")
+_HEADERS = ("launch.cuh", "merging.cuh")
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for. Each field but the first is a type or constant in it."""
+    """What a kernel is compiled for. Each field but the first is a type or constant in it.
+
+    No size of the input is among them, so a new shape rarely needs a new kernel.
+    """
 
     file: str
     op: str = "max"
@@ -19,21 +27,33 @@ class Variant(NamedTuple):
     winner: str = "uint8"
     reads_winners: bool = False
     writes_winners: bool = False
-    offset: str = "int32"
+    local: bool = False
+    """Whether winners count from each window's first cell."""
+    per_sample: bool = False
+    dilated: bool = False
+    fixed_divisor: bool = False
+    offset: str = "uint32"
     rank: int = 1
     lanes: int = 1
-    run: int = 1
+    """How many neighbouring channels a thread has."""
+    blocks: int = 1
+    """How many blocks have to fit on a multiprocessor, which limits a thread's registers."""
+    depth: int = 0
     rows: int = 0
     columns: int = 0
-    """The top of `reduce.cu` explains these four."""
+    run: int = 1
+    along: int = PLANES
+    ahead: int = 0
+    groups: int = 0
+    tile: int = 0
+    overlaps: bool = False
+    """The tops of `narrow.cu` and `scatter.cu` explain these nine."""
 
     def code(self) -> str:
         """A translation unit with one kernel, `entry`."""
-        types = {
-            name: getattr(self, name) for name in ("source", "target", "work", "winner", "offset")
-        }
-        types["index"] = "int64" if self.winner == "int64" else "int32"
-        numbers = ("reads_winners", "writes_winners", "rank", "lanes", "run", "rows", "columns")
+        types = {name: getattr(self, name) for name in _TYPES}
+        types["index"] = "uint64" if self.winner == "int64" else "uint32"
+        numbers = {name: n for name, n in self._asdict().items() if not isinstance(n, str)}
         return "\n".join(
             [
                 _text("numbers.cuh"),
@@ -41,9 +61,8 @@ class Variant(NamedTuple):
                 f"constexpr Op OP = Op::{self.op};",
                 f"constexpr int THREADS = {THREADS};",
                 *(f"using {name.title()} = {dtype};" for name, dtype in types.items()),
-                *(f"constexpr int {name.upper()} = {getattr(self, name):d};" for name in numbers),
-                _text("launch.cuh"),
-                _text(f"{self.file}.cu"),
+                *(f"constexpr int {name.upper()} = {n:d};" for name, n in numbers.items()),
+                *map(_text, (*_HEADERS, f"{self.file}.cu")),
             ]
         )
 
