@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from keras_pooling import _registration, ops
-from keras_pooling.ops.entry import explain
+from keras_pooling.ops.inputs.entry import explain
 from keras_pooling.ops.routing import use_engine
 
 if TYPE_CHECKING:

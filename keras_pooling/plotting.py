@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import fractional
+from keras_pooling.ops.inputs import entry
 
 __all__ = ["draw_regions"]
 

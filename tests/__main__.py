@@ -90,6 +90,8 @@ SUITES = {
                 "--ignore=tests/ops/test_backends.py",
                 "--ignore=tests/ops/test_sharding.py",
                 "--ignore=tests/ops/test_portable.py",
+                "--ignore=tests/ops/test_forms.py",
+                "--ignore=tests/ops/test_exporters.py",
                 "--ignore=tests/ops/test_native_programs.py",
                 "--ignore=tests/ops/test_caching.py",
                 "--ignore=tests/ops/test_torch_compile.py",
@@ -117,6 +119,8 @@ SUITES = {
             [
                 *OPS,
                 "--ignore=tests/ops/test_dask.py",
+                "--ignore=tests/ops/test_forms.py",
+                "--ignore=tests/ops/test_exporters.py",
                 "--deselect=tests/ops/test_even_regions.py::"
                 "test_a_long_axis_of_unknown_size_in_a_graph_with_no_sampler[onnx]",
                 "-k=not (one_torch_program_serves_many_sizes or onnx_runtime_agrees)",

@@ -64,11 +64,11 @@ def _counting_copies():
     return mock.patch.object(constants, "sent", lambda table, _: table.clone())
 
 
-def as_on_a_gpu():
-    """Makes the ops treat every tensor as one on an NVIDIA GPU."""
+def as_on_a_gpu(device="cuda"):
+    """Makes the ops treat every tensor as one on that device."""
     real = context._eager
     return mock.patch.object(
-        context, "_eager", functools.cache(lambda *facts: real(*facts)._replace(device="cuda"))
+        context, "_eager", functools.cache(lambda *facts: real(*facts)._replace(device=device))
     )
 
 

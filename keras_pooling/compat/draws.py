@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import seeds
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.inputs import seeds
 
 _FROZEN = "is needed in a traced JAX function, which would otherwise repeat one draw for good"
 

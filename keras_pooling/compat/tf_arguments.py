@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_pooling.compat import draws
-from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Pads, refusal
+from keras_pooling.ops.inputs import seeds
 
 VECTORISED = "NCHW_VECT_C"
 _FORMATS = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW", VECTORISED), 3: ("NDHWC", "NCDHW")}

@@ -13,13 +13,14 @@ import numpy as np
 from keras_pooling.compat import draws, tf_arguments, tf_edges
 from keras_pooling.compat.tf_arguments import VECTORISED, Layout
 from keras_pooling.compat.tf_reductions import Stage, reduce
-from keras_pooling.ops import backends, entry
+from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes, refusal, renamed
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Draw
 from keras_pooling.ops.geometry import fractional, sliding
 from keras_pooling.ops.geometry.tables import along, edges_of
+from keras_pooling.ops.inputs import entry
 
 __all__ = [
     "avg_pool",
@@ -317,7 +318,7 @@ def _fractional(
         draw = Draw(pseudo_random, overlapping, per_sample=False)
         regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[:1])
     else:
-        if not xp.dynamic_sizes or all(type(n) is int for n in sizes):
+        if not xp.context.dynamic_sizes or all(type(n) is int for n in sizes):
             sizes, lengths = (tuple(map(_number, group)) for group in (sizes, lengths))
             edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
         else:  # only a TensorFlow graph gets here, and its own op can draw for it

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
 from keras_pooling.ops.engines.portable.gathers import unfold
 from keras_pooling.ops.geometry.tables import along, tables_of
+from keras_pooling.ops.inputs import entry
 
 
 class Stage(NamedTuple):

@@ -12,13 +12,13 @@ import ml_dtypes
 import numpy as np
 
 from keras_pooling.compat import draws
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry.tables import namespace, runtime_table
+from keras_pooling.ops.inputs import entry
 
 __all__ = ["fractional_max_pool2d", "fractional_max_pool3d"]
 
@@ -116,7 +116,7 @@ class _Overlap:
         most = input_size // exact + (self.width + 2)
         if self.dtype in dtypes.HALVES:  # past 2**15 cells positions may overflow, and all may meet
             most = most + input_size // (2**15 + 1) * output_size
-        return xp.smaller(most, output_size)
+        return most - xp.positive(most - output_size)
 
 
 def _pool(
@@ -137,7 +137,7 @@ def _pool(
             f"shorter than 2**31. Received: input.shape={tuple(x.shape)}"
         )
     batch, channels = (1, *lead)[-2:]
-    sizes = sizes if xp.dynamic_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
+    sizes = sizes if xp.context.dynamic_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
     widths = arguments.sizes("kernel_size", kernel_size, rank)
     output_sizes = _output_sizes(xp, sizes, output_size, output_ratio)
     indexed = arguments.flag("return_indices", return_indices)

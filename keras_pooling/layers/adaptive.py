@@ -10,7 +10,7 @@ from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.masks import Pool
+from keras_pooling.ops.inputs.masks import Pool
 
 
 class AdaptivePooling(WindowPooling):

@@ -8,9 +8,9 @@ import keras
 
 from keras_pooling.layers.base import saveable
 from keras_pooling.layers.seeding import Pass, during, positions_in
-from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.windows import SEED_LIMIT
+from keras_pooling.ops.inputs import seeds
 
 
 def _mean_dtype(y: Any) -> str:

@@ -9,7 +9,7 @@ from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import blur
-from keras_pooling.ops.masks import Pool
+from keras_pooling.ops.inputs.masks import Pool
 
 
 class BlurPooling(WindowPooling):

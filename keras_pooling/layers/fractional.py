@@ -8,12 +8,12 @@ from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
 from keras_pooling.layers.masking import Pool
 from keras_pooling.layers.seeding import SeededPooling, current_pass
-from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import NextDraw
 from keras_pooling.ops.geometry import fractional
+from keras_pooling.ops.inputs import seeds
 
 
 class FractionalPooling(SeededPooling):

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from keras_pooling.layers.base import SpatialPooling, saveable, step
-from keras_pooling.ops import masks
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.masks import Pool
+from keras_pooling.ops.inputs import masks
+from keras_pooling.ops.inputs.masks import Pool
 
 
 def _rank(mask: Any) -> int:

@@ -10,7 +10,7 @@ from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.masks import Pool
+from keras_pooling.ops.inputs.masks import Pool
 
 _WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")
 

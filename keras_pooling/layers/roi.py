@@ -8,11 +8,11 @@ import keras
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable
-from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import roi
+from keras_pooling.ops.inputs import entry, masks
 
 
 class BoxPooling(SpatialPooling):

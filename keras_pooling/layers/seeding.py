@@ -16,8 +16,8 @@ import numpy as np
 
 from keras_pooling.layers.masking import WindowPooling
 from keras_pooling.layers.traversal import depth_first
-from keras_pooling.ops import seeds
 from keras_pooling.ops.core import arguments
+from keras_pooling.ops.inputs import seeds
 
 _EVEN = -(2**31)
 """What a weights file holds in place of a seed, for a layer that predicts with even regions."""

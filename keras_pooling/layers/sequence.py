@@ -8,9 +8,10 @@ import keras
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import saveable, step
-from keras_pooling.ops import masks, sequence
+from keras_pooling.ops import sequence
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.inputs import masks
 
 
 class StepPooling(masking.WholePooling):

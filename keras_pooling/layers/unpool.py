@@ -8,10 +8,10 @@ import keras
 from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
-from keras_pooling.ops import masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.inputs import masks
 
 
 class MaxUnpooling(SpatialPooling):

@@ -8,8 +8,9 @@ import keras
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.base import Pooling
 from keras_pooling.layers.traversal import layers_within, own_predict
-from keras_pooling.ops import routing, seeds
+from keras_pooling.ops import routing
 from keras_pooling.ops.core import arguments
+from keras_pooling.ops.inputs import seeds
 
 _KEPT = "_keras_pooling_ensemble"
 """The attribute of a model that holds its last compiled ensemble, so that both go together."""

@@ -10,16 +10,18 @@ import keras
 import numpy as np
 
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array, Size
-from keras_pooling.ops.core.context import Context, Mode
-from keras_pooling.ops.core.host import HOST, NumPyLike
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.context import Context, Export, Mode
+from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
+from keras_pooling.ops.core.sampling import NumPySampling
 from keras_pooling.ops.core.windows import Table, Windows
-from keras_pooling.ops.engines import portable
+from keras_pooling.ops.core.work import Work
 from keras_pooling.ops.engines.portable import exported, winners
 from keras_pooling.ops.geometry import stock_windows
 from keras_pooling.ops.geometry.tables import tables_of
+from keras_pooling.ops.routing import forms
 
 is_symbolic = keras.backend.is_keras_tensor
 
@@ -72,7 +74,7 @@ class _Module:
         return call
 
 
-class SymbolicArrays(NumPyLike):
+class SymbolicArrays(NumPySampling):
     index = "int32"
 
     def shape(self, x: Array) -> tuple[Size, ...]:
@@ -80,9 +82,6 @@ class SymbolicArrays(NumPyLike):
 
     def dtype(self, x: Array) -> str:
         return keras.backend.standardize_dtype(x.dtype)
-
-    def prefers_slices(self, static: bool = True) -> bool:
-        return False
 
     def host(self, x: Array, wait: bool = False) -> None:
         return None
@@ -192,26 +191,30 @@ class SymbolicArrays(NumPyLike):
         total = keras.ops.segment_sum(self.reshape(x, (-1,)), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
 
-    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
-        padding = stock_windows.named_padding(windows)
-        if padding is None or windows.divisor or stock_windows.counts_padding(windows):
-            return None
-        rules = windows.rules
-        if not selects and keras_miscounts(padding, [r.window_size for r in rules]):
-            return None
 
-        def pool(x: Array, sizes: Any, strides: Any, layout: str = "channels_last") -> Array:
-            kind = getattr(keras.layers, f"{'Max' if selects else 'Average'}Pooling{len(sizes)}D")
-            return kind(sizes, strides, padding, layout, dtype=x.dtype)(x)
-
-        if windows.rank == 3 and windows.static and x.shape[-1]:
-            return exported.by_planes(self, pool, x, windows)
-        layout = "channels_last" if windows.first == 1 else "channels_first"
-        return pool(x, [r.window_size for r in rules], [r.stride for r in rules], layout)
+def _keras_supports(work: Work) -> bool:
+    windows, padding = work.windows, stock_windows.named_padding(work.windows)
+    if padding is None or windows.divisor or stock_windows.counts_padding(windows):
+        return False
+    return work.is_maximum or not keras_miscounts(padding, [r.window_size for r in windows.rules])
 
 
+def _by_keras(xp: Arrays, work: Work, x: Array) -> Array:
+    windows, name = work.windows, "Max" if work.is_maximum else "Average"
+
+    def pool(x: Array, sizes: Any, strides: Any, layout: str = "channels_last") -> Array:
+        kind = getattr(keras.layers, f"{name}Pooling{len(sizes)}D")
+        return kind(sizes, strides, stock_windows.named_padding(windows), layout, dtype=x.dtype)(x)
+
+    if windows.rank == 3 and windows.static and x.shape[-1]:
+        return exported.by_planes(xp, pool, x, windows)
+    rules, layout = windows.rules, "channels_last" if windows.first == 1 else "channels_first"
+    return pool(x, [r.window_size for r in rules], [r.stride for r in rules], layout)
+
+
+FORMS = [*forms.for_runtimes(exported.RuntimeOp(_keras_supports, _by_keras), bool), forms.GENERAL]
 _ARRAYS = SymbolicArrays(
-    _Module(), Context("Keras", mode=Mode.EXPORTABLE, runtime="Keras", holds_values=False)
+    _Module(), Context("Keras", mode=Mode.EXPORTABLE, export=Export("Keras"), holds_values=False)
 )
 
 
@@ -246,6 +249,8 @@ class Tracer:
     def arrays(self, x: Array) -> SymbolicArrays:
         return _ARRAYS
 
+    sampling_arrays = arrays
+
     def run(
         self,
         xp: SymbolicArrays,
@@ -270,6 +275,4 @@ class Tracer:
             if stock_windows.is_global(windows):
                 reduce = keras.ops.min if windows.smallest else keras.ops.max
                 return [reduce(x, tuple(range(windows.first, windows.stop)), keepdims=True)]
-        if (y := exported.run(xp, primitive, windows, x, runtime_tables)) is not None:
-            return [y]
-        return portable.run(xp, primitive, windows, operands, runtime_tables)
+        return forms.run(FORMS, xp, primitive, windows, operands, runtime_tables, route)

@@ -41,6 +41,7 @@ def _twin(
     tracer = symbolic.Tracer(facts.indexed)
     # Keras's layers would misread a mask of whole samples, and take no maxima of integers.
     suits_keras = facts.mask_rank != 1 and (x.dtype in dtypes.FLOATS or not layer._selects)
+    suits_keras = suits_keras and getattr(layer, "propagate_nans", True)  # and skip no NaN
     if isinstance(layer, AveragePooling):
         suits_keras = suits_keras and not symbolic.keras_miscounts(layer.padding, layer.pool_size)
     if facts.mask_rank > 1 and layer.supports_masking:
@@ -79,7 +80,7 @@ def _masked_mean(layer: Any, x: Any) -> Any:
     """The mean of the kept steps. Of Keras's pooling layers, only that one applies a mask."""
     is_mean = getattr(layer, "_modes", None) == ("mean",) and not layer.weights
     is_mean = is_mean or isinstance(layer, layers.GlobalAveragePooling1D)
-    if not (is_mean and x.dtype in dtypes.FLOATS):
+    if not (is_mean and x.dtype in dtypes.FLOATS and getattr(layer, "propagate_nans", True)):
         reason = "it is given a mask, which Keras's layers can neither apply here nor pass on"
         raise NoTwin(reason, "Export the model as it is, or build it without the mask")
     result, keepdims = layer._dtype(x), getattr(layer, "keepdims", False)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal, cast, overload
 
-from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
+from keras_pooling.ops.inputs import entry, masks
 
 
 def _axes(source: entry.Input, output_size: OptionalSizes) -> tuple[Axis, ...]:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT, Size
 from keras_pooling.ops.geometry import blur
+from keras_pooling.ops.inputs import entry, masks
 
 
 @entry.op

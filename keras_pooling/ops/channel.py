@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.inputs import entry
 
 
 def _pool(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
-from keras_pooling.ops import backends, entry, masks, seeds
+from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
@@ -11,6 +11,7 @@ from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Draw, NextDraw
 from keras_pooling.ops.geometry import fractional
 from keras_pooling.ops.geometry.tables import edges_of
+from keras_pooling.ops.inputs import entry, masks, seeds
 
 
 def _windows(

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import entry, masks
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import adaptive
+from keras_pooling.ops.inputs import entry, masks
 
 
 @entry.op
@@ -130,7 +131,7 @@ def generalized_mean_pool(
         unit = xp.max(unit, dim)
     unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
     factor = _shaped(source, p[None], True) if len(p.shape) else p
-    if xp.context.exported or xp.context.runtime in ("ONNX", "Keras"):
+    if xp.context.export and (xp.context.framework, xp.context.runtime) != ("torch", "LiteRT"):
         # The file may be quantised, which spoils a logarithm and makes `epsilon` 0. LiteRT from
         # torch is left out, because it takes no power over five axes.
         powers = (x / _shaped(source, xp.where(unit > 0, unit, 1), True)) ** factor
@@ -141,7 +142,9 @@ def generalized_mean_pool(
         return _shaped(source, xp.cast(unit * xp.mean(powers, dims) ** (1 / p), dtype), keepdims)
     share = xp.mean(xp.cast(kept, wide), dims)
     mean = xp.mean(powers * xp.cast(kept, wide), dims) / xp.where(share > 0, share, 1)
-    y = xp.cast(xp.zeroed(unit * xp.where(share > 0, mean, 1) ** (1 / p), share > 0), dtype)
+    y = xp.cast(
+        exported.zeroed(xp, unit * xp.where(share > 0, mean, 1) ** (1 / p), share > 0), dtype
+    )
     return masked.restored(_shaped(source, y, keepdims), _shaped(source, share > 0, keepdims))
 
 

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import backends, entry, masks
+from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.engines.portable.norms import norms
 from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.inputs import entry, masks
 
 _AS_A_MAXIMUM = 2**60
 """Past this exponent, no window has enough cells for its norm to differ from a maximum."""
@@ -73,7 +75,7 @@ def lp_pool(
     dtype = dtypes.averaged(xp.dtype(source.x))
     x = xp.cast(source.x, dtypes.widened(dtype))
     if (kept := masks.read(source, mask, with_axes=axes is not None)) is not None:
-        x = xp.zeroed(x, kept)
+        x = exported.zeroed(xp, x, kept)
     windows = Windows(source.first, source.sliding_axes(rules, padding))
 
     def run(primitive: Primitive, x: Array, windows: Windows) -> Array:

@@ -5,10 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keras_pooling.ops import adaptive, entry, masks
+from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.engines.portable import exported
+from keras_pooling.ops.inputs import entry, masks
 
 Levels = tuple[tuple[int, ...], ...]
 
@@ -82,7 +84,7 @@ def spatial_pyramid_pool(
     with arguments.renamed(output_size="levels"):
         if selects and mask is None and (width := _shared_width(levels, source.sizes[-1])):
             x = pool(x, (*[None] * (source.rank - 1), width))
-        return xp.joined([functools.partial(flattened, level) for level in levels], x)
+        return exported.joined(xp, [functools.partial(flattened, level) for level in levels], x)
 
 
 def _shared_width(levels: Levels, width: Any) -> int | None:

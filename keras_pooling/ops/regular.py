@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
-from keras_pooling.ops import entry, lazy, masks
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
 from keras_pooling.ops.core.arrays import ArrayT
 from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.inputs import dask_arrays, entry, masks
 
 
 def _pool(
@@ -21,8 +21,8 @@ def _pool(
     *windows: Any,
 ) -> Any:
     """`windows` are the arguments of `sliding.rules`."""
-    if lazy.is_dask(inputs):
-        return lazy.pool(reduce, inputs, data_format, axes, mask, windows)
+    if dask_arrays.is_dask(inputs):
+        return dask_arrays.pool(reduce, inputs, data_format, axes, mask, windows)
     masked = masks.spatial(inputs, data_format, layer, axes, mask)
     rules = sliding.rules(masked.source.rank, *windows)
     return reduce(masked, masked.source.sliding_axes(rules, padding=windows[2]))

@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
+from keras_pooling.ops.core.sampling import SamplingArrays
 from keras_pooling.ops.engines.portable import onnx_nodes, sampling
 from keras_pooling.ops.geometry import roi
+from keras_pooling.ops.inputs import entry
 
 _LONGEST_ROUNDED = 2**16
 """On a longer axis, rounding a coordinate to float32 could move it by over 1/500 of a cell."""
@@ -60,7 +61,12 @@ def roi_align(
     parts = _read_boxes(source, boxes)
     source.check_fits("output_size", output_size, (source.xp.shape(parts[0])[1], *bins.output_size))
     _check_cells("inputs", [source])
-    return _restored(source, source.xp.fused(_on_one_map, bins, _channels_last(source), *parts))
+    return _restored(
+        source,
+        source.backend.sampling_arrays(source.xp).fused(
+            _on_one_map, bins, _channels_last(source), *parts
+        ),
+    )
 
 
 @entry.op
@@ -112,7 +118,10 @@ def multiscale_roi_align(
     finest.check_fits("output_size", output_size, (xp.shape(parts[0])[1], *bins.output_size))
     _check_cells("levels", sources)
     maps = [_channels_last(source) for source in sources]
-    return _restored(finest, xp.fused(_on_a_pyramid, (bins, pyramid), *maps, *parts))
+    return _restored(
+        finest,
+        finest.backend.sampling_arrays(xp).fused(_on_a_pyramid, (bins, pyramid), *maps, *parts),
+    )
 
 
 def _read_levels(levels: Any, data_format: Any, count: int) -> list[entry.Input]:
@@ -135,7 +144,7 @@ def _read_levels(levels: Any, data_format: Any, count: int) -> list[entry.Input]
 
 def _check_cells(name: str, sources: Sequence[entry.Input]) -> None:
     cells = sum(math.prod(source.sizes) for source in sources)
-    sources[0].xp.check_exportable(sources[0].x, is_fixed=type(cells) is int)
+    onnx_nodes.check_sizes(sources[0].xp, sources[0].x, is_fixed=type(cells) is int)
     if type(cells) is int and cells >= AXIS_LIMIT:
         raise refusal(name, "must have fewer than 2**31 cells a sample", sources[0].shape)
 
@@ -184,7 +193,7 @@ def _rows(xp: Arrays, x: Array) -> Array:
     return xp.reshape(x, (batch, math.prod(sizes), channels)) if sizes[1:] else x
 
 
-def _on_one_map(xp: Arrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
+def _on_one_map(xp: SamplingArrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
     if onnx_nodes.has_roi_align(xp, bins, x):
         return onnx_nodes.roi_align(xp, bins, x, parts[0])
     sizes = xp.shape(x)[1:-1]
@@ -194,7 +203,9 @@ def _on_one_map(xp: Arrays, bins: roi.Bins, x: Array, *parts: Array) -> Array:
     return sampling.by_matrices(xp, bins, x, boxes)
 
 
-def _on_a_pyramid(xp: Arrays, options: tuple[roi.Bins, roi.Pyramid], *arrays: Array) -> Array:
+def _on_a_pyramid(
+    xp: SamplingArrays, options: tuple[roi.Bins, roi.Pyramid], *arrays: Array
+) -> Array:
     """Treats the levels as one list of rows, in which each box has its own sizes and offset."""
     bins, pyramid = options
     maps, parts = arrays[: len(pyramid.strides)], arrays[len(pyramid.strides) :]

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from operator import floordiv, mod
 from typing import Any
 
-from keras_pooling.ops import entry, global_pooling, masks
+from keras_pooling.ops import global_pooling
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry.tables import along
+from keras_pooling.ops.inputs import entry, masks
 
 SELECTING = ("max", "min", "first", "last")
 WEIGHTED = ("mean", "sum", "std")
@@ -67,7 +69,7 @@ def sequence_pool(
         own = steps if x is source.x else _Steps(source._replace(x=x), kept, weights)
         return xp.cast(getattr(own, name), dtype)
 
-    return xp.joined([functools.partial(pooled, name) for name in modes], source.x)
+    return exported.joined(xp, [functools.partial(pooled, name) for name in modes], source.x)
 
 
 def _read_weights(source: entry.Input, weights: Any) -> Array | None:
@@ -128,7 +130,7 @@ class _Steps:
         """The largest magnitude among the steps, or 1 if that is of no use. It has no gradient."""
         xp = self.xp
         largest = xp.expand_dims(xp.max(abs(xp.constant(x)), self.dim), self.dim)
-        return xp.where(xp.both(largest > 0, xp.is_finite(largest)), largest, 1.0)
+        return xp.where(xp.both(largest > 0, exported.is_finite(xp, largest)), largest, 1.0)
 
     def _weighted_mean(self, x: Array) -> Array:
         """`x` is 0 in the masked steps."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT, Size
@@ -13,6 +12,7 @@ from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
 from keras_pooling.ops.geometry.unpooling import Unpooling
+from keras_pooling.ops.inputs import entry
 
 
 def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from keras_pooling import use_engine
 from keras_pooling.compat import torch_nn
-from keras_pooling.ops import entry
+from keras_pooling.ops.inputs import entry
 from tests.frameworks import EAGER, GRAPH, JIT, NUMPY, ROUTES, TORCH, XLA
 
 

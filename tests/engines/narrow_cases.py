@@ -23,6 +23,7 @@ def cases():
         ((1, 77, 7, 9), "float32", {**OVERLAPPING, **FIRST}),  # planes in a tile, and a short run
         ((3, 3, 41, 43), "float16", {**OVERLAPPING, **FIRST, "per_sample": True}),
         ((1, 27, 67, 3), "float32", {**OVERLAPPING, "return_indices": True}),  # rows in a tile
+        ((1, 9, 171, 3), "float32", OVERLAPPING),  # three groups of windows for each thread
         ((1, 1, 5, 1301), "float32", {**OVERLAPPING, **FIRST}),  # a part of a row
         ((1, 2, 4, 45, 51), "bfloat16", {**OVERLAPPING, **FIRST}),
         ((1, 2, 19, 13, 15), "float64", {**DISJOINT, **FIRST}),

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.geometry import adaptive
+from keras_pooling.ops.inputs import entry
 from tests import conformance, reference
 
 STEPS = 70

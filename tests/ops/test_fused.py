@@ -12,8 +12,7 @@ from tests.frameworks import JAX
 
 CHAINS = {
     "bias": lambda nn, x: x + 0.5,
-    "relu": lambda nn, x: nn.relu(x - 0.5),
-    "relu, then scaled": lambda nn, x: nn.relu(x) * -2,
+    "scaled": lambda nn, x: x * -2,
     "tanh": lambda nn, x: nn.tanh(x),
 }
 POOLS = {
@@ -70,6 +69,7 @@ def test_the_kernels_serve_where_nothing_would_fuse(caplog):
     jax, x = JAX.module, special(8)
     for function in (
         lambda x: ops.max_pool(x + 1, 2),
+        lambda x: read_again_later(jax.nn, x, lambda y: ops.max_pool(y, 2)),
         lambda x: ops.max_pool(convolved(x, 16), 2),
         lambda x: ops.max_pool(convolved(x), 3, 2),
         lambda x: ops.max_pool(jax.nn.leaky_relu(convolved(x)), 2),
@@ -95,46 +95,71 @@ def block(x, kernel=None):
     return JAX.module.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layouts)
 
 
-def residual(nn, x, pool):
+def with_two_nans(size):
+    x = data(np.random.default_rng(0), (4, size, size, 1), "float32")
+    x[0, 5, 9] = x[2, 20, 3] = nan
+    return x
+
+
+def eagerly(function, x):
+    with JAX.module.disable_jit():
+        return JAX.module.tree.map(np.asarray, function(JAX.tensor(x)))
+
+
+@pytest.mark.parametrize("op", [ops.max_pool, ops.average_pool, ops.min_pool])
+@pytest.mark.parametrize("size", [32, 27])
+def test_a_fused_relu_may_lose_nan_and_changes_no_other_window(op, size):
+    def function(x):
+        return op(JAX.module.nn.relu(block(x)), 2)
+
+    y, wanted = (
+        JAX.module.jit(function)(with_two_nans(size)),
+        eagerly(function, with_two_nans(size)),
+    )
+    is_fused = op is not ops.min_pool
+    agree("others", np.asarray(y), np.ma.masked_invalid(wanted) if is_fused else wanted, 1e-5)
+
+
+def read_again_later(nn, x, pool):
     y = nn.relu(block(x))
-    return pool(nn.relu(block(y) + y))
+    return pool(y), block(y)
 
 
-EARLIER = {
-    "on the other operand": lambda nn, x, pool: pool(block(x[::-1]) + nn.relu(block(x))),
-    "before the convolution": lambda nn, x, pool: pool(nn.relu(block(nn.relu(block(x))))),
-    "twice in a row": lambda nn, x, pool: pool(nn.relu(nn.relu(block(x)))),
-    "read twice": residual,
-    "behind a pooling": lambda nn, x, pool: pool(block(nn.relu(block(pool(nn.relu(block(x))))))),
-    "a kernel of equal weights": lambda nn, x, pool: pool(
-        nn.relu(block(x.repeat(32, 3), JAX.module.numpy.full((1, 1, 32, 32), 1 / 32)))
-    ),
-    "clipped": lambda nn, x, pool: pool(block(nn.relu6(block(x)))),
-    "in the caller": lambda nn, x, pool: JAX.module.jit(lambda y: pool(block(y)))(
-        nn.relu(block(x))
-    ),
+def read_again_through_an_alias(nn, x, pool):
+    y = nn.relu(block(x))
+    return pool(JAX.module.lax.stop_gradient(y)), y
+
+
+KEEP_NAN = {
+    "a skip connection": lambda nn, x, pool: [pool(block(x[::-1]) + nn.relu(block(x)) + x)],
+    "a later reader": read_again_later,
+    "an alias": read_again_through_an_alias,
+    "a result of the program": lambda nn, x, pool: (pool(y := nn.relu(block(x))), y),
+    "a kernel of equal weights": lambda nn, x, pool: [
+        pool(nn.relu(block(x.repeat(32, 3), JAX.module.numpy.full((1, 1, 32, 32), 1 / 32))))
+    ],
+    "in the caller": lambda nn, x, pool: [JAX.module.jit(pool)(nn.relu(block(x)))],
 }
 
 
-@pytest.mark.parametrize("model", EARLIER)
+@pytest.mark.parametrize("model", KEEP_NAN)
 @pytest.mark.parametrize("op", [ops.max_pool, ops.average_pool])
 @pytest.mark.parametrize("size", [32, 27])
-def test_a_nan_gets_through_every_earlier_relu(model, op, size, caplog):
-    x = data(np.random.default_rng(0), (4, size, size, 1), "float32")
-    x[0, 5, 9] = x[2, 20, 3] = nan
-
+def test_a_nan_that_reaches_the_pooling_is_kept(model, op, size):
     def function(x):
-        return EARLIER[model](JAX.module.nn, x, lambda y: op(y, 2))
+        return KEEP_NAN[model](JAX.module.nn, x, lambda y: op(y, 2))
 
-    y, found = engines(caplog, function, x)
-    if model in (
-        "on the other operand",
-        "before the convolution",
-        "read twice",
-        "behind a pooling",
-    ):
-        assert found == fused()
-    with JAX.module.disable_jit():
-        wanted = np.asarray(function(JAX.tensor(x)))
-    assert np.isnan(wanted).any()
-    agree(model, np.asarray(y), wanted, 1e-5)
+    x = with_two_nans(size)
+    for y, wanted in zip(JAX.module.jit(function)(x), eagerly(function, x), strict=True):
+        assert np.isnan(wanted).any()
+        agree(model, np.asarray(y), wanted, 1e-5)
+
+
+def test_the_ops_before_a_pooling_are_left_as_they_are():
+    jax, x = JAX.module, np.full((1, 24, 24, 1), 32, "float32")
+
+    def before(x):
+        return block(jax.nn.relu(x.astype("float8_e4m3fn")).astype("float32"))
+
+    y = jax.jit(lambda x: ops.max_pool(before(x), 2))(x)
+    agree("float8", np.asarray(y), np.asarray(jax.jit(before)(x))[:, ::2, ::2])

@@ -1,42 +1,21 @@
 """The stock ops that a GPU gets, run on the CPU against the reference."""
 
-import contextlib
-from unittest import mock
-
-import jax
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.counts import eager_torch, tensorflow_graph
-from keras_pooling import ops, use_engine
-from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling import ops
 from tests import roi_reference
 from tests.conformance import FLOATS, Case, agree, check, data, inf, nan, numpy_dtype, random_cases
+from tests.devices import described_as
 from tests.frameworks import GRAPH, JIT, TENSORFLOW, TORCH, XLA
 
 MAXIMA = ["max_pool", "min_pool", "adaptive_max_pool", "fractional_max_pool"]
 
 
-@contextlib.contextmanager
-def as_on_a_gpu(adapter):
-    if adapter is not JIT:
-        with (
-            use_engine("portable"),
-            (eager_torch if adapter is TORCH else tensorflow_graph).as_on_a_gpu(),
-        ):
-            yield
-        return
-    program = Context("JAX", "cuda", Mode.COMPILED)
-    with mock.patch("keras_pooling.ops.backends.jax.context.of_program", lambda _: program):
-        jax.clear_caches()
-        yield
-    jax.clear_caches()
-
-
 @pytest.fixture(params=[TORCH, TENSORFLOW, GRAPH, XLA, JIT], ids=str)
 def gpu(request):
-    with as_on_a_gpu(request.param):
+    with described_as(request.param, "cuda"):
         yield request.param
 
 
@@ -70,7 +49,7 @@ def test_the_extremes_of_each_type_stay_exact(op, options, dtype, gpu):
 @pytest.mark.parametrize("adapter", [TENSORFLOW, GRAPH], ids=str)
 def test_tensorflow_sums_halves_in_float32_wherever_an_op_is_placed(adapter, dtype):
     x = np.full((2, 8, 8, 3), 60000, numpy_dtype(dtype))
-    with as_on_a_gpu(adapter):
+    with described_as(adapter, "cuda"):
         check(Case("average_pool", x, {"pool_size": 4}), adapter)
         (y,), dx = adapter.vjp(ops.global_average_pool, x[:, 0, 0], x)
     agree("mean", y, x[:, 0, 0])
@@ -90,7 +69,7 @@ def test_roi_align_needs_no_branch_to_keep_nan_in_its_bins(sampling_ratio, gpu):
 def test_a_table_kept_from_inference_mode_serves_a_backward_pass():
     case = Case("fractional_max_pool", data(np.random.default_rng(0), (1, 37, 2), "float32"), {})
     case.options = {"pooling_ratio": 1.7, "seed": 11}
-    with as_on_a_gpu(TORCH):
+    with described_as(TORCH, "cuda"):
         with torch.inference_mode():
             case(torch.tensor(case.x))
         check(case, TORCH)

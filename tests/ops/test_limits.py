@@ -10,7 +10,8 @@ import torch
 
 import keras_pooling
 from keras_pooling import ops
-from keras_pooling.ops import entry, routing
+from keras_pooling.ops import routing
+from keras_pooling.ops.inputs import entry
 from tests.conformance import Case, agree, signal
 from tests.frameworks import EAGER, JIT, TENSORFLOW
 

@@ -20,7 +20,6 @@ from benchmarks.counts import tensorflow_graph
 from benchmarks.counts.eager_torch import as_on_a_gpu
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import torch_nn
-from keras_pooling.ops.backends.torch import context as torch_context
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import sliding, tables, transposed
@@ -223,31 +222,6 @@ def test_the_windows_over_each_cell_at_a_dynamic_size():
             HOST, axis.output_size, n
         )
         assert [[a + t * axis.period for t in range(c)] for a, c in zip(first, count)] == over
-
-
-class Noting(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.__name__)
-        return function(*args, **kwargs or {})
-
-
-def as_on(device, real=torch_context._eager):
-    return lambda *facts: real(*facts)._replace(device=device)
-
-
-@pytest.mark.parametrize("op", ["max_pool", "average_pool"])
-@pytest.mark.parametrize(("device", "uses_the_op"), [("cuda", True), ("mps", False)])
-def test_apple_gpus_get_no_3d_pooling_op_of_torch(op, device, uses_the_op, monkeypatch):
-    monkeypatch.setattr(torch_context, "_eager", as_on(device))
-    options = {"pool_size": 2, **({"propagate_nans": False} if op == "max_pool" else {})}
-    case = Case(op, data(np.random.default_rng(0), (1, 4, 4, 6, 2), "float32"), options)
-    with use_engine("portable"), Noting() as noted:
-        check(case, TORCH)
-    assert any("pool3d" in name for name in noted.names) == uses_the_op
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ TensorFlow, JAX and torch each have a folder with at least these files:
 - `__init__`: the `Backend` protocol, which runs a primitive where `routing` says;
 - `context`: gathers the facts that `routing` decides by;
 - `namespace`: the array namespace;
-- `stock`: the `portable` engine, on the framework's own pooling ops where those are right;
+- `sampling`: its further functions for ROI align;
+- `forms`: the forms of the `portable` engine, in the order in which they are tried;
 - `derivatives`: the primitives' derivative and batching rules;
 - `buffers`: hands a tensor's memory to an engine, and wraps the results;
 - `native`: the op through which a compiled program calls the CPU kernels;

@@ -1,6 +1,8 @@
 """Reads the call stack, for the facts that leave no other mark in a trace.
 
-A wrong answer may cost speed, or make an export refuse. It never changes a result.
+An exporter counts only for a trace that it has made for itself. A function of the user's keeps its
+trace and may be called again from Python, so it gets Python's form, even inside an export. A wrong
+answer may therefore cost speed, or make an export less lean, but never changes a result in Python.
 """
 
 import enum
@@ -11,7 +13,10 @@ from typing import Any, Literal
 _STEPS = ("train_step", "test_step", "predict_step")
 _LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 _LITERT = ("tensorflow.lite.", "litert_torch")
-_TF_FUNCTION = "tensorflow.python.eager.polymorphic_function"
+_TRACERS = ("tensorflow.python.eager.polymorphic_function", "jax._src.pjit")
+"""The modules that trace a function, and keep the trace."""
+_MACHINERY = ("tensorflow.python.", "jax.", "contextlib")
+_EXPORTING = ("tensorflow.", "tf2onnx.", "jax2onnx.", "keras.src.export.", "keras.src.backend.")
 
 
 class Caller(enum.Enum):
@@ -26,12 +31,10 @@ class Caller(enum.Enum):
 _EXPORTERS = {
     ("keras", "export_onnx"): Caller.ONNX_EXPORTER,
     ("jax2onnx", "to_onnx"): Caller.ONNX_EXPORTER,
-    ("tf2onnx", "from_function"): Caller.ONNX_EXPORTER,
     ("tf2onnx", "from_keras"): Caller.ONNX_EXPORTER,
     ("keras", "export_litert"): Caller.LITERT_CONVERTER,
-    ("jax", "converted_fun_tf"): Caller.JAX2TF,
 }
-"""By package and function."""
+"""By package and function. `tf2onnx.convert.from_function` traces a function of the user's."""
 RUNTIMES: dict[Caller, Literal["ONNX", "LiteRT"]] = {
     Caller.ONNX_EXPORTER: "ONNX",
     Caller.LITERT_CONVERTER: "LiteRT",
@@ -43,19 +46,26 @@ def caller() -> Caller:
 
     A `tf.function` of the user's inside a step hides the loop, since an export may reuse its trace.
     """
-    in_step = in_own_function = saves = False
+    traces, in_tracer = 0, False
+    in_step = in_own_function = is_users = saves = False
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
         package = module.partition(".")[0]
-        if exporter := _EXPORTERS.get((package, function)):
-            return exporter
-        if module.startswith(_LITERT):
-            return Caller.LITERT_CONVERTER
-        saves = saves or (package, function) == ("keras", "export_saved_model")
+        if (package, function) == ("jax", "converted_fun_tf"):  # it gets Python's own stock ops
+            return Caller.JAX2TF
+        exporter = Caller.LITERT_CONVERTER if module.startswith(_LITERT) else None
+        if exporter := _EXPORTERS.get((package, function), exporter):
+            return Caller.OTHER if is_users else exporter
+        saves = saves or (not is_users and (package, function) == ("keras", "export_saved_model"))
         if in_step and not in_own_function and package == "keras" and function in _LOOPS:
             return Caller.KERAS_LOOP
         in_step = in_step or function in _STEPS
-        in_own_function = in_own_function or (not in_step and module.startswith(_TF_FUNCTION))
+        in_own_function = in_own_function or (not in_step and module.startswith(_TRACERS))
+        # An exporter's own trace is the only one, and only the exporter's code lies round it.
+        traces += module.startswith(_TRACERS) and not in_tracer
+        in_tracer = module.startswith(_MACHINERY if in_tracer else _TRACERS)
+        is_foreign = traces and not module.startswith(_MACHINERY + _EXPORTING)
+        is_users = is_users or traces > 1 or bool(is_foreign)
     return Caller.SAVED_MODEL if saves else Caller.OTHER
 
 

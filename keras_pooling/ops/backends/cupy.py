@@ -12,8 +12,12 @@ from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
+from keras_pooling.ops.core.sampling import NumPySampling, SamplingArrays
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines import cuda, portable
+from keras_pooling.ops.engines import cuda
+from keras_pooling.ops.routing import forms
+
+FORMS = [forms.GENERAL]
 
 
 def adopt(x: Any) -> Array:
@@ -23,6 +27,10 @@ def adopt(x: Any) -> Array:
 def arrays(x: Array) -> Arrays:
     device = "ROCm" if cupy.cuda.runtime.is_hip else "cuda"
     return NumPyLike(cupy, Context("CuPy", device, gpus=(x.device.id,)))
+
+
+def sampling_arrays(xp: Arrays) -> SamplingArrays:
+    return NumPySampling(xp.module, xp.context)
 
 
 def run(
@@ -36,7 +44,7 @@ def run(
     x = operands[0]
     with x.device:
         if route.engine == "portable":
-            return portable.run(xp, primitive, windows, operands, runtime_tables)
+            return forms.run(FORMS, xp, primitive, windows, operands, runtime_tables, route)
         queue = cuda.Queue(x.device.id, cupy.cuda.get_current_stream().ptr)
         buffers = [queue.describe(cupy.asarray(a, order="C")) for a in operands]
         tables = [

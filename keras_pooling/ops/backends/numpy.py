@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import engines
+from keras_pooling.ops import engines, routing
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
+from keras_pooling.ops.core.sampling import NumPySampling, SamplingArrays
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.routing import forms
 
 
 def _is_lazy(x: Any) -> bool:
@@ -39,6 +41,10 @@ def arrays(x: np.ndarray) -> Arrays:
     return HOST
 
 
+def sampling_arrays(xp: Arrays) -> SamplingArrays:
+    return NumPySampling(xp.module, xp.context)
+
+
 def run(
     xp: Arrays,
     route: Route,
@@ -47,5 +53,8 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    name = "numpy" if route.engine == "portable" else route.engine  # the two are the same code here
+    name = route.engine
+    if name == "portable":  # its one form here is the `numpy` engine
+        work, name = routing.Work(xp.dtype(operands[0]), primitive, windows), "numpy"
+        routing.choose_form([forms.GENERAL], xp.context, work, route)
     return engines.load(name).run(primitive, windows, operands, runtime_tables)

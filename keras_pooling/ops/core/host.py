@@ -16,7 +16,6 @@ class NumPyLike(Arrays):
 
     index = "int64"
     word = "int64"
-    dynamic_sizes = False
 
     def __init__(self, module: Any, context: Context) -> None:
         self.module, self.context = module, context
@@ -41,9 +40,6 @@ class NumPyLike(Arrays):
 
     def small_index_dtype(self) -> str:
         return "int32"
-
-    def prefers_slices(self, static: bool = True) -> bool:
-        return static
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if self.module is np:

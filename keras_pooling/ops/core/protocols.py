@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.sampling import SamplingArrays
 from keras_pooling.ops.core.windows import Windows
 
 Buffer = TypeVar("Buffer")
@@ -22,6 +23,8 @@ class Route(NamedTuple):
     reason: str
     final: bool = True
     """False if JAX has to ask again. `engine` is then the one that was requested."""
+    form: str | None = None
+    """For the `portable` engine, the name of the form, once that has been chosen."""
 
 
 class Backend(Protocol):
@@ -32,6 +35,9 @@ class Backend(Protocol):
 
     def arrays(self, x: Array) -> Arrays:
         """The namespace for `x`, which holds its `Context`. None stands for the default device."""
+
+    def sampling_arrays(self, xp: Any) -> SamplingArrays:
+        """`xp` with the functions that ROI align needs."""
 
     def run(
         self,

@@ -102,7 +102,7 @@ def output_size(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
 def _quotient(xp: Arrays, n: Size, ratio: float, parts: int = 1) -> Size:
     """`floor(parts * float32(n) / float32(ratio))`, which is TensorFlow's rule for one part."""
     ratio = float(np.float32(ratio))
-    if type(n) is not int and not xp.dynamic_sizes:
+    if type(n) is not int and not xp.context.dynamic_sizes:
         return _symbolic_quotient(xp, n, ratio, parts)
     if xp.context.runtime == "LiteRT":
         return _integer_quotient(xp, n, ratio, parts)
@@ -234,7 +234,7 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
     """The windows between the caller's edges."""
     assert goal.boundaries is not None
     axes, runtime_tables = [], []
-    if not xp.dynamic_sizes:  # edges fit one size alone
+    if not xp.context.dynamic_sizes:  # edges fit one size alone
         sizes = tuple(map(arguments.plain, map(xp.fixed, sizes)))
     for a, (edges, n) in enumerate(zip(goal.boundaries, sizes)):
         ip, checked = namespace(xp, edges), output_size(xp, goal, a, n)

@@ -23,7 +23,7 @@ def regularised(
     are_shared = all(
         isinstance(t, np.ndarray) and t.ndim == windows.runtime_table_rank for t in runtime_tables
     )
-    if not (are_shared and windows.static):
+    if not (are_shared and windows.static) or (windows.draw and windows.draw.once):
         return windows, runtime_tables
     axes = [*map(_regular, windows.axes, tables_of(HOST, windows, runtime_tables))]
     if None in axes:

@@ -5,51 +5,51 @@ from typing import Any, NamedTuple
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.context import Context, Mode
-from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.core.work import Work
 from keras_pooling.ops.geometry import stock_windows
 from keras_pooling.ops.geometry.adaptive import Adaptive
 from keras_pooling.ops.geometry.sliding import Sliding
 
-GLOBAL_MAXIMUM, GLOBAL_MEAN = "max", "mean"
 _EXACT_IN_FLOAT32 = 2**24
 """Some of torch's adaptive kernels place their windows in float32."""
+_LONGEST_IN_SHARED_MEMORY = 2**11
 
 
 class TorchOp(NamedTuple):
     name: str
-    """`GLOBAL_MAXIMUM`, `GLOBAL_MEAN`, or a function of `torch.nn.functional`."""
+    """A function of `torch.nn.functional`."""
     options: dict[str, Any]
     surplus: tuple[int, ...] = ()
     """How many unwanted windows it gives at the start of each axis."""
     adds_atomically: bool = False
     """Whether its gradient on a GPU may add several terms to a cell in any order."""
+    needs_channels_first: bool = False
+    """Whether its gradient on a GPU fails on channels-last memory."""
 
 
-def find(context: Context, primitive: Primitive, windows: Windows) -> TorchOp | None:
-    """The op for a maximum or an average of floats. It neither skips NaN nor finds minima."""
-    if primitive not in (Primitive.MAX, Primitive.SUM):
+def find(context: Context, work: Work) -> TorchOp | None:
+    """The op for a maximum of floats or an average. It neither skips NaN nor finds minima."""
+    if not (work.is_maximum or work.is_average):
         return None
-    if is_reduction(context, primitive, windows):
-        return TorchOp(GLOBAL_MAXIMUM if primitive is Primitive.MAX else GLOBAL_MEAN, {})
-    if windows.rank == 3 and context.device == "mps":  # older versions have no such op there
-        return None
-    kind = "max" if primitive is Primitive.MAX else "avg"
+    kind, windows = "max" if work.is_maximum else "avg", work.windows
     op = _regular(context, kind, windows) or _adaptive(context, kind, windows)
     may_be_refused = windows.rank == 3 or (op and op.name.startswith("adaptive"))
     return None if may_be_refused and context.deterministic and context.wants_gradient else op
 
 
-def is_reduction(context: Context, primitive: Primitive, windows: Windows) -> bool:
+def is_reduction(context: Context, work: Work) -> bool:
     """Whether to reduce whole axes. An export keeps an average as the runtime's pooling op."""
-    is_plain_mean = windows.divisor is None and context.mode is not Mode.EXPORTABLE
-    return stock_windows.is_global(windows) and (primitive is Primitive.MAX or is_plain_mean)
+    is_plain_mean = work.windows.divisor is None and context.mode is not Mode.EXPORTABLE
+    return work.is_global and (work.is_maximum or (work.is_average and is_plain_mean))
 
 
-def serves(context: Context, primitive: Primitive, windows: Windows, dtype: str) -> bool:
+def serves(context: Context, work: Work) -> bool:
     """Whether one op of torch's does all of the work."""
-    plain = dtype in dtypes.FLOATS and not (windows.skip_nans or windows.smallest)
-    return plain and find(context, primitive, windows) is not None
+    windows = work.windows
+    work = work._replace(is_global=stock_windows.is_global(windows))
+    plain = work.dtype in dtypes.FLOATS and not (windows.skip_nans or windows.smallest)
+    return plain and (is_reduction(context, work) or find(context, work) is not None)
 
 
 def _regular(context: Context, kind: str, windows: Windows) -> TorchOp | None:
@@ -74,9 +74,17 @@ def _regular(context: Context, kind: str, windows: Windows) -> TorchOp | None:
         divisors = _divisors(windows, pads, converted)
         if divisors is None or (overhangs and windows.rank == 3):  # torch refuses the second
             return None
+        # Compiled, the last window's gradient has the wrong divisor, up to torch 2.14 at least:
+        # https://github.com/pytorch/pytorch/issues/198119
+        if ceil_mode and divisors.get("count_include_pad") and context.mode is not Mode.EAGER:
+            return None
         options |= divisors
     overlaps = any(rule.dilated_size > rule.stride for rule in rules)
-    return TorchOp(f"{kind}_pool{windows.rank}d", options, surplus, overlaps and windows.rank == 3)
+    # CUDA's channels-last gradient forgets the padding, in releases from before July 2026:
+    # https://github.com/pytorch/pytorch/issues/188344
+    forgets_padding = kind == "avg" and any(pads) and windows.rank < 3
+    name = f"{kind}_pool{windows.rank}d"
+    return TorchOp(name, options, surplus, overlaps and windows.rank == 3, forgets_padding)
 
 
 def _placed(axes: list[stock_windows.StockAxis]) -> tuple[list[int], bool, tuple[int, ...]] | None:
@@ -127,4 +135,8 @@ def _adaptive(context: Context, kind: str, windows: Windows) -> TorchOp | None:
         return None
     overlaps = any(axis.input_size % axis.output_size for axis in windows.axes)
     options = {"output_size": windows.output_sizes}
-    return TorchOp(f"adaptive_{kind}_pool{windows.rank}d", options, adds_atomically=overlaps)
+    # CUDA's channels-last gradient keeps tables in 48 KiB, and raises if they do not fit:
+    # https://github.com/pytorch/pytorch/issues/70701
+    is_long = max(windows.input_sizes[-1], sum(windows.output_sizes)) > _LONGEST_IN_SHARED_MEMORY
+    name = f"adaptive_{kind}_pool{windows.rank}d"
+    return TorchOp(name, options, (), overlaps, kind == "avg" and is_long and windows.rank < 3)

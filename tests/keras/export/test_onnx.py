@@ -15,4 +15,4 @@ def test_ordinary_pooling_is_one_op_that_keeps_nan_to_its_windows(rank, tmp_path
     assert sorted(op for op in run.ops if op not in Onnx.LAYOUT) == ["AveragePool", "MaxPool"]
     average, maximum = run(inputs)
     np.testing.assert_allclose(average, wanted["average"], atol=1e-6)
-    np.testing.assert_array_equal(maximum[..., 3], wanted["skipping_max"][..., 3])
+    np.testing.assert_array_equal(maximum[..., 3], wanted["max"][..., 3])

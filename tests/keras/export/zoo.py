@@ -120,7 +120,7 @@ def ordinary(rank):
     """The two poolings that formats have an op for, on one window."""
     x = keras.Input((*[2] * rank, CHANNELS))
     average, maximum = (getattr(layers, f"{kind}Pooling{rank}D") for kind in ("Average", "Max"))
-    outputs = {"average": average(2)(x), "skipping_max": maximum(2, propagate_nans=False)(x)}
+    outputs = {"average": average(2)(x), "max": maximum(2)(x)}
     return keras.Model([x], outputs)
 
 

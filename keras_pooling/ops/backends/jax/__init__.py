@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
-from keras_pooling.ops.backends.jax import context, derivatives, stock, unstable
+from keras_pooling.ops.backends.jax import context, derivatives, forms, unstable
 from keras_pooling.ops.backends.jax.namespace import JaxArrays
+from keras_pooling.ops.backends.jax.sampling import JaxSampling
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.portable import exported
+from keras_pooling.ops.engines.portable import onnx_nodes
+from keras_pooling.ops.routing.forms import plan
 
 
 def adopt(x: Any) -> Array:
@@ -28,6 +30,10 @@ def arrays(x: Array) -> Arrays:
     return JaxArrays(jax.numpy, context.of_call(x))
 
 
+def sampling_arrays(xp: Arrays) -> JaxSampling:
+    return JaxSampling(jax.numpy, xp.context)
+
+
 def run(
     xp: Arrays,
     route: Route,
@@ -37,9 +43,10 @@ def run(
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     x = operands[0]
-    if (y := exported.run(xp, primitive, windows, x, runtime_tables)) is not None:
-        return [y]
-    xp.check_exportable(x, windows.static)
+    if xp.context.for_onnx:
+        form, in_onnx = plan(forms.FORMS, xp, primitive, windows, x, runtime_tables, route)
+        onnx_nodes.check_sizes(xp, x, windows.static or form in forms.ONNX)
+        return in_onnx(*operands)
     pool: Any = functools.partial(_run, xp, route, primitive, windows)
     if not xp.context.obstacle and (spec := unstable.explicit_sharding(x)):
         kept = [
@@ -55,5 +62,5 @@ def _run(
     if not route.final:
         return derivatives.apply(*args, requested=route.engine, kind=primitive, windows=windows)
     if xp.context.obstacle or not windows.static:  # our derivative rules cannot be attached
-        return stock.run(xp, primitive, windows, *primitive.split(args))
-    return derivatives.apply_portable(xp, primitive, windows, *primitive.split(args))
+        return forms.run(xp, primitive, windows, *primitive.split(args), route)
+    return derivatives.apply_portable(xp, route, primitive, windows, *primitive.split(args))

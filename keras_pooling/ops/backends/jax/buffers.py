@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from keras_pooling.ops import engines, routing
-from keras_pooling.ops.backends.jax import context, fused, producers, stock, unstable
+from keras_pooling.ops.backends.jax import context, forms, unstable
 from keras_pooling.ops.backends.jax.namespace import JaxArrays
 from keras_pooling.ops.core.arguments import needs_fixed_sizes
 from keras_pooling.ops.core.arrays import Array
@@ -31,20 +31,13 @@ def lowered(
     if not windows.static:
         raise needs_fixed_sizes(x.shape, f", in {program.scope!r}")
     work = routing.Work(x.dtype.name, kind, windows)
-    xp = JaxArrays(jax.numpy, context.of_program(program))
-    engine = routing.decide(xp.context, work, requested).engine
-    if engine == "portable" and routing.fuses_with_convolution(xp.context, work):
-        producers.keep_nans(program.convolution.earlier_relus)
-        return functools.partial(fused.run, xp, kind, windows)
-    body = _body(xp, engine, program, kind, windows)
-    return lambda *args: body(*args[: len(program.operands)])
-
-
-def _body(
-    xp: JaxArrays, engine: str, program: unstable.Program, kind: Primitive, windows: Windows
-) -> Callable[..., Sequence[Array]]:
-    if engine == "portable":
-        return lambda *args: stock.run(xp, kind, windows, *kind.split(args))
+    facts = context.of_program(program)
+    route = routing.decide(facts, work, requested)
+    if (engine := route.engine) == "portable":
+        if not routing.fuses_with_convolution(facts, work):
+            facts = facts._replace(convolution_channels=0, follows_relu=False)
+        xp = JaxArrays(jax.numpy, facts)
+        return lambda *args: forms.run(xp, kind, windows, *kind.split(args), route)
     if engine == "numba":
         from keras_pooling.ops.backends.jax import native
 

@@ -8,7 +8,7 @@ from keras_pooling.ops.backends.callers import Caller, caller
 from keras_pooling.ops.backends.jax import unstable
 from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.context import Context, Export, Mode
 
 
 def _platform(device: Any) -> str:
@@ -43,7 +43,7 @@ def of_call(x: Array | None) -> Context:
         _platform(jax.local_devices()[0]),
         Mode.EXPORTABLE if who in (Caller.ONNX_EXPORTER, Caller.JAX2TF) else Mode.COMPILED,
         gpus=_gpus(jax.local_devices()),
-        runtime="ONNX" if who is Caller.ONNX_EXPORTER else None,
+        export=Export("ONNX") if who is Caller.ONNX_EXPORTER else None,
         provisional=True,
         obstacle=unstable.obstacle(),
     )
@@ -59,6 +59,7 @@ def of_program(program: unstable.Program) -> Context:
         distributed=program.sharded,
         holds_values=0 not in program.operands[0].shape,
         convolution_channels=program.convolution.channels,
+        follows_relu=program.convolution.ends_in_relu,
         probe_program=_handler_obstacle,
     )
 

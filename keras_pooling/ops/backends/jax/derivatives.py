@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_pooling.ops import routing
 from keras_pooling.ops.backends import batching
-from keras_pooling.ops.backends.jax import buffers, context, stock, unstable
+from keras_pooling.ops.backends.jax import buffers, context, forms, unstable
 from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes, primitives
 from keras_pooling.ops.core.arguments import refusal
@@ -31,6 +31,7 @@ def apply(*args: Array, **params: Any) -> Sequence[Array]:
 
 def apply_portable(
     xp: Arrays,
+    route: routing.Route,
     kind: Primitive,
     windows: Windows,
     operands: Sequence[Array],
@@ -39,15 +40,15 @@ def apply_portable(
     """Traces stock ops alone, for tools that read a jaxpr. A derivative may hold our primitive."""
     is_exported = xp.context.mode is Mode.EXPORTABLE
     is_rule_faster = kind is Primitive.MAX and not is_exported  # than the slices' own gradient
-    if (portable.has_plain_gradient(xp, windows) and not is_rule_faster) or kind.is_norm:
-        return stock.run(xp, kind, windows, operands, runtime_tables)
+    if (portable.has_plain_gradient(xp.context, windows) and not is_rule_faster) or kind.is_norm:
+        return forms.run(xp, kind, windows, operands, runtime_tables, route)
 
     # `custom_jvp` traces its arguments, which would put the sampler of known regions in the graph.
     known = runtime_tables if all(isinstance(a, np.ndarray) for a in runtime_tables) else ()
 
     @jax.custom_jvp
     def pool(x: Array, *runtime_tables: Array) -> Sequence[Array]:
-        return list(stock.run(xp, kind, windows, [x], known or runtime_tables))
+        return list(forms.run(xp, kind, windows, [x], known or runtime_tables, route))
 
     by_rules = functools.partial(apply, requested="portable", kind=kind, windows=windows)
     pool.defjvp(lambda args, tangents: jax.jvp(lambda *a: list(by_rules(*a)), args, tangents))
@@ -107,7 +108,7 @@ def _norm_jvp(
         return made, apply(*tangents, *made, *args, kind=Primitive.NORM_TANGENT, **params)
     dense = [jax.numpy.zeros_like(x) if unstable.is_zero(t) else t for x, t in zip(args, tangents)]
     return jax.jvp(
-        lambda *args: stock.run(JAX, kind, params["windows"], args, ()), args, tuple(dense)
+        lambda *args: forms.run(JAX, kind, params["windows"], args, ()), args, tuple(dense)
     )
 
 

@@ -1,6 +1,5 @@
 """The namespace for JAX."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,19 +8,14 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 
-from keras_pooling.ops.backends.jax import loops
-from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
-from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
-from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.portable import onnx_nodes
 from keras_pooling.ops.geometry.tables import along
 
 _LONGEST_SUM = 1024
 """XLA makes a sum of products a dot product, which on the CPU drifts if it is longer."""
-_PIECE = 32
-"""This many results' taps stay in the cache."""
 
 
 def _available(dtype: str) -> np.dtype:
@@ -30,11 +24,6 @@ def _available(dtype: str) -> np.dtype:
 
 class JaxArrays(NumPyLike):
     word = "uint32"
-
-    @property
-    def prefers_own_maxima(self) -> bool:
-        context = self.context  # an export may run on any device
-        return context.device != "cpu" and context.mode is Mode.COMPILED and not context.provisional
 
     def tracing(self) -> bool:
         # Under `grad` and `vmap` alone, an op on constants is evaluated; under `jit` it is staged.
@@ -53,10 +42,6 @@ class JaxArrays(NumPyLike):
         if jax.export.is_symbolic_dim(size):  # as for JAX's own windows, which later ops rely on
             return jax.core.max_dim(size, 0)
         return super().require_size(size, error)
-
-    def check_exportable(self, x: Array, is_fixed: bool) -> None:
-        if self.context.for_onnx and not is_fixed:
-            raise arguments.needs_fixed_sizes(x.shape)
 
     def key_words(self, x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -101,9 +86,6 @@ class JaxArrays(NumPyLike):
         x = self.pad(x, axis, 0, blocks * _LONGEST_SUM - length, 0)
         x = x.reshape(*x.shape[:axis], blocks, _LONGEST_SUM, *x.shape[axis + 1 :])
         return self.sum(x.sum(axis + 1), axis)
-
-    def matmul(self, a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b, precision="highest")
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:
@@ -156,9 +138,6 @@ class JaxArrays(NumPyLike):
 
         return jax.vmap(jax.vmap(line, 1, 1))(x, cells)
 
-    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
-        return onnx_nodes.pooling(self, selects, x, windows)
-
     def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
         from keras_pooling.ops.backends.jax import onnx_ops
 
@@ -167,88 +146,6 @@ class JaxArrays(NumPyLike):
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
         i = self.arange(count)  # `i * step` may not fit in int32
         return i * (step // divisor) + (i * (step % divisor) + offset) // divisor
-
-    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
-        in_one_pass, count = super().weighted_rows, cells.shape[1]
-        if (
-            self.context.for_onnx
-            or self.context.device != "cpu"
-            or type(count) is not int
-            or 0 in (count, *rows.shape)
-        ):
-            return in_one_pass(rows, cells, weights)
-
-        def in_pieces(rows: Array, cells: Array, weights: Array) -> Array:
-            """XLA's CPU scatter, which is the transpose of this, is fast only on small pieces."""
-
-            def piece(own: tuple[Array, Array]) -> Array:
-                taken = self.take(rows, own[0], 1)
-                return (taken * own[1][..., None]).sum(1)
-
-            swapped = cells.swapaxes(0, 1), weights.swapaxes(0, 1)
-            y = jax.lax.map(piece, swapped, batch_size=_PIECE).swapaxes(0, 1)
-            return jnp.where(weights[:, :, :1] > 0, y, 0)
-
-        product = jax.custom_jvp(in_one_pass)
-
-        @product.defjvp
-        def derivative(args: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
-            # Older JAX transposes a loop only if its own `jvp` has found it to be linear.
-            _, slope = jax.jvp(lambda rows: in_pieces(rows, *args[1:]), args[:1], slopes[:1])
-            return product(*args), slope
-
-        return product(rows, cells, weights)
-
-    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
-        joined = super().weighted_levels
-        sizes = (*cells.shape, *(size for x in levels for size in x.shape))
-        if (
-            len(levels) == 1
-            or not self.counts_by(cells)
-            or not all(type(n) is int and n for n in sizes)
-        ):
-            return joined(levels, cells, weights)
-        product = jax.custom_jvp(loops.box_by_box)
-
-        @product.defjvp
-        def derivative(args: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
-            _, slope = jax.jvp(lambda levels: joined(levels, *args[1:]), args[:1], slopes[:1])
-            return product(*args), slope
-
-        return product([*levels], cells, weights)
-
-    def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
-        if self.context.for_onnx:
-            return super().sum_of(term, count)
-        numbers, zeros = jnp.arange(count), jnp.zeros_like(jax.eval_shape(term, 0))
-        return jax.lax.scan(lambda total, number: (total + term(number), None), zeros, numbers)[0]
-
-    def counts_by(self, x: Array) -> bool:
-        is_static = not any(map(jax.export.is_symbolic_dim, x.shape))
-        return is_static and self.context.device == "cpu" and not self.context.for_onnx
-
-    def linear_sum(
-        self, term: Callable[..., Array], count: Array, x: Array, constants: Any
-    ) -> Array:
-        return loops.linear_sum(lambda number, x: term(number, x, constants), count, x)
-
-    def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
-        return jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=size))(rows, targets)
-
-    def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
-        if self.context.for_onnx or self.context.device != "cpu":
-            return x + term()
-        return jax.lax.cond(flags.any(), lambda: x + term(), lambda: x)
-
-    def fused(self, function: Callable[..., Array], options: Any, *arrays: Array) -> Array:
-        if self.context.for_onnx:
-            return function(self, options, *arrays)
-        return _fused(function, self.context, options, *arrays)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _fused(function: Callable[..., Array], context: Context, options: Any, *arrays: Array) -> Array:
-    return function(JaxArrays(jnp, context), options, *arrays)
 
 
 JAX = JaxArrays(jnp, Context("JAX"))

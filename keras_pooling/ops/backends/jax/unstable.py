@@ -4,6 +4,8 @@ import functools
 import importlib
 import inspect
 import re
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,9 @@ import jax
 from keras_pooling.ops.backends.jax import producers
 from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.arrays import Array
+
+_ALIASING = {"copy", "copy_p", "stop_gradient", "name", "convert_element_type", "device_put"}
+"""These may lower to nothing, so that their result is a value with other readers."""
 
 
 class Program(NamedTuple):
@@ -27,7 +32,24 @@ class Program(NamedTuple):
     scope: str = ""
     """The named scopes round the call. Keras opens one for each layer."""
     convolution: producers.Convolution = producers.Convolution()
-    """Its `before_relu` is passed to the primitive's body after the operands."""
+
+
+def _is_only_reader(context: Any) -> bool:
+    """Whether nothing but the primitive that is being lowered reads its first operand.
+
+    Later readers are not in the StableHLO yet, so this looks at the jaxpr, which only the frame
+    of JAX's lowering loop has. Without that frame the answer is no, which costs only speed.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "jaxpr_subcomp":
+            jaxpr, eqn = frame.f_locals["jaxpr"], frame.f_locals.get("eqn")
+            if eqn is None or eqn.primitive is not context.primitive:
+                return False
+            value = eqn.invars[0]
+            read = [*jaxpr.outvars, *(each for other in jaxpr.eqns for each in other.invars)]
+            makers = [other.primitive.name for other in jaxpr.eqns if value in other.outvars]
+            return sum(each is value for each in read) == 1 and bool(set(makers) - _ALIASING)
+    return False
 
 
 def _program(context: Any, operand: Any) -> Program:
@@ -39,7 +61,9 @@ def _program(context: Any, operand: Any) -> Program:
         operands=context.avals_in,
         results=context.avals_out,
         scope=str(context.name_stack),
-        convolution=producers.convolution_behind(operand, module.symbol_table),
+        convolution=producers.convolution_behind(operand, module.symbol_table)
+        if _is_only_reader(context)
+        else producers.Convolution(),
     )
 
 
@@ -58,12 +82,8 @@ def define_primitive(
     from jax.interpreters import ad, batching, mlir
 
     def lower(context: Any, *args: Any, **params: Any) -> Any:
-        program = _program(context, args[0])
-        body, further = lowered(program, **params), program.convolution.before_relu
-        context = context.replace(
-            avals_in=[*context.avals_in, *context.avals_in[:1] * len(further)]
-        )
-        return mlir.lower_fun(body, multiple_results=True)(context, *args, *further)
+        body = lowered(_program(context, args[0]), **params)
+        return mlir.lower_fun(body, multiple_results=True)(context, *args)
 
     primitive = core.Primitive(name)
     primitive.multiple_results = True

@@ -5,8 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import context, derivatives, stock
+from keras_pooling.ops.backends.tensorflow import context, derivatives
+from keras_pooling.ops.backends.tensorflow.forms import FORMS
 from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays, with_shape
+from keras_pooling.ops.backends.tensorflow.sampling import TensorFlowSampling
 from keras_pooling.ops.core import primitives
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
@@ -14,6 +16,8 @@ from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.geometry.tables import drawn_ahead
+from keras_pooling.ops.routing.forms import plan
 
 
 def adopt(x: Any) -> tf.Tensor:
@@ -27,6 +31,10 @@ def adopt(x: Any) -> tf.Tensor:
 
 def arrays(x: tf.Tensor) -> Arrays:
     return TensorFlowArrays(tf, context.of_call(x))
+
+
+def sampling_arrays(xp: Arrays) -> TensorFlowSampling:
+    return TensorFlowSampling(tf, xp.context)
 
 
 def padded(rows: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -48,7 +56,8 @@ def run(
 ) -> Sequence[Array]:
     x, others = operands[0], (*operands[1:], *runtime_tables)
     if route.engine == "portable":
-        made = stock.run(xp, primitive, windows, operands, runtime_tables)
+        drawn, tables = drawn_ahead(xp, windows, runtime_tables)
+        made = plan(FORMS, xp, primitive, drawn, x, tables, route).pool(*operands)
     elif primitive is Primitive.NORM:
         made = [derivatives.norms(windows, x)]
     else:

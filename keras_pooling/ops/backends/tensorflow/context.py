@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_pooling.ops.backends.callers import RUNTIMES, Caller, caller, quantises
 from keras_pooling.ops.backends.tensorflow import unstable
 from keras_pooling.ops.core import probing
-from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.context import Context, Export, Mode
 
 _training = contextvars.ContextVar("training", default=False)
 _parsed = functools.cache(tf.DeviceSpec.from_string)
@@ -54,13 +54,12 @@ def _in_graph(context: Context) -> Context:
     who, distributed = caller(), tf.distribute.has_strategy()
     # A strategy traces each replica on a thread of its own, whose stack does not show the loop.
     in_replica = distributed and not tf.distribute.in_cross_replica_context()
+    export = Export(RUNTIMES.get(who), quantised=who is Caller.LITERT_CONVERTER and quantises())
     return context._replace(
         mode=Mode.COMPILED if who is Caller.KERAS_LOOP or in_replica else Mode.EXPORTABLE,
         compiler="XLA" if context.obstacle or unstable.under_xla() else None,
         distributed=distributed,
-        runtime=RUNTIMES.get(who),
-        quantised=who is Caller.LITERT_CONVERTER and quantises(),
-        exported=who not in (Caller.KERAS_LOOP, Caller.OTHER),
+        export=None if who in (Caller.KERAS_LOOP, Caller.OTHER) else export,
         training=_training.get(),
         probe_program=_op_obstacle,
     )

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import buffers, stock, tapes, unstable
+from keras_pooling.ops.backends.tensorflow import buffers, stock_gradients, tapes, unstable
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import portable
 
 
 def apply(
@@ -46,7 +47,7 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
     """The 2-norms and their gradient on `numba`'s kernels. Higher derivatives are the formula's."""
 
     def formula(x: tf.Tensor) -> tf.Tensor:
-        return stock.run(stock.for_gradients(), Primitive.NORM, windows, [x], ())[0]
+        return portable.run(stock_gradients.arrays(), Primitive.NORM, windows, [x], ())[0]
 
     def gradient_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         return tapes.pulled_back(formula, [x], dy)[0]

@@ -7,20 +7,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_pooling.ops.backends.tensorflow import pooling_ops, sparse, tapes
+from keras_pooling.ops.backends.tensorflow import tapes
 from keras_pooling.ops.backends.tensorflow.context import device_of
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
-from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.host import NumPyLike
-from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
-from keras_pooling.ops.geometry import stock_windows
 
 _LONGEST_SUM = 256
 """TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
 _MOST_ROUNDS = 3
 """This many rounds of such sums leave few terms of even the longest axis."""
+_SHORTEST_FOR_CUB = 1024
 _MOST_SELECT_AXES = 5
 """The most axes that LiteRT's select op takes."""
 
@@ -52,8 +50,6 @@ def _added_in_onnx(values: Array, cells: Array, size: Size) -> Array:
 
 
 class TensorFlowArrays(NumPyLike):
-    dynamic_sizes = True
-
     def shape(self, x: Array) -> tuple[Size, ...]:
         return tuple(
             tf.cast(tf.shape(x)[axis], self.index) if size is None else size
@@ -63,21 +59,11 @@ class TensorFlowArrays(NumPyLike):
     @property
     def index(self) -> str:  # type: ignore[override]
         """LiteRT divides int32 alone."""
-        return "int32" if self.context.exported and not self.context.for_onnx else "int64"
+        return "int32" if self.context.export and not self.context.for_onnx else "int64"
 
     @property
     def under_xla(self) -> bool:
         return self.context.compiler == "XLA"
-
-    @property
-    def prefers_own_maxima(self) -> bool:
-        return self.context.sees_accelerator or not self.under_xla
-
-    @property
-    def _may_be_converted(self) -> bool:
-        """Whether the graph may reach the converter of LiteRT or ONNX."""
-        context = self.context
-        return context.mode is Mode.EXPORTABLE and not (self.under_xla or context.wants_gradient)
 
     def dtype(self, x: Array) -> str:
         return x.dtype.name
@@ -91,10 +77,7 @@ class TensorFlowArrays(NumPyLike):
     def small_index_dtype(self) -> str:
         # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
         on_gpu = self.context.sees_accelerator and not self.under_xla
-        return "int64" if on_gpu and not self._may_be_converted else "int32"
-
-    def prefers_slices(self, static: bool = True) -> bool:
-        return not self._may_be_converted  # LiteRT would turn a padding of -inf into a number
+        return "int64" if on_gpu and not self.context.may_be_converted else "int32"
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         if tf.is_symbolic_tensor(x) or not (wait or device_of(x).device_type == "CPU"):
@@ -138,12 +121,12 @@ class TensorFlowArrays(NumPyLike):
     def where(self, condition: Array, x: Any, y: Any) -> Array:
         dtype = (x if tf.is_tensor(x) else y).dtype.name
         parts = [condition, self.asarray(x, dtype), self.asarray(y, dtype)]
-        if self._may_be_converted and max(part.shape.rank for part in parts) > _MOST_SELECT_AXES:
+        if (
+            self.context.may_be_converted
+            and max(part.shape.rank for part in parts) > _MOST_SELECT_AXES
+        ):
             return self._flat_where(parts)
         return tf.where(*parts)
-
-    def zeroed(self, x: Array, kept: Array) -> Array:
-        return x * tf.cast(kept, x.dtype) if self.context.runtime else super().zeroed(x, kept)
 
     def _flat_where(self, parts: list[Array]) -> Array:
         """`where` for operands that are scalars or all of one rank."""
@@ -218,13 +201,20 @@ class TensorFlowArrays(NumPyLike):
         x = tf.pad(x, [[0, 0], [0, blocks * width - length], [0, 0]])
         return tf.reduce_sum(self.reshape(x, (outer, blocks, width, inner)), 2)
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        if self.context.sees_accelerator and not self._may_be_converted:  # float32 would be TF32
-            return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), a.dtype)
-        return tf.matmul(a, b)
-
     def max(self, x: Array, axis: int) -> Array:
-        return tf.reduce_max(x, axis)
+        y = tf.reduce_max(x, axis)
+        if not (x.dtype.is_floating and self._reduces_with_cub(x, axis)):
+            return y
+        # CUB starts from the lowest finite float, which then beats `-inf`. See `IdentityValue` in
+        # TensorFlow's `core/kernels/reduction_gpu_kernels.cu.h`.
+        return self.where(tf.reduce_any(tf.not_equal(x, -np.inf), axis), y, -np.inf)
+
+    def _reduces_with_cub(self, x: Array, axis: Any) -> bool:
+        """Whether a GPU may get a long reduction of the innermost axis, which CUB then takes."""
+        if not self.context.sees_accelerator or self.under_xla or self.context.runtime:
+            return False
+        is_innermost = all(size in (1, None) for size in x.shape[axis + 1 :])
+        return is_innermost and (x.shape[axis] or _SHORTEST_FOR_CUB) >= _SHORTEST_FOR_CUB
 
     def min(self, x: Array, axis: int) -> Array:
         if x.dtype == tf.int64 and self.small_index_dtype() == "int64":  # which has no GPU kernel
@@ -232,7 +222,7 @@ class TensorFlowArrays(NumPyLike):
         return tf.reduce_min(x, axis)
 
     def kth_smallest(self, x: Array, k: Array) -> Array:
-        if not self._may_be_converted:
+        if not self.context.may_be_converted:
             return super().kth_smallest(x, k)
         # tf2onnx sorts integers as float32, so the high and the low bits are found in turn.
         high = super().kth_smallest(x // 2**16, k) * 2**16
@@ -252,7 +242,12 @@ class TensorFlowArrays(NumPyLike):
             _dimensions((before, after)) if a == axis else [0, 0] for a in range(len(x.shape))
         ]
         shape = [None if a == axis else size for a, size in enumerate(x.shape)]
-        padded = tf.pad(x, amounts, constant_values=self.asarray(value, x.dtype.name))
+        fill = self.asarray(value, x.dtype.name)
+        if x.dtype == tf.int64 and self.small_index_dtype() == "int64":
+            # `PadV2` has no GPU kernel for int64, but `Pad`, which fills with 0, has one.
+            padded = tf.pad(x - fill, amounts) + fill if value else tf.pad(x, amounts)
+        else:
+            padded = tf.pad(x, amounts, constant_values=fill)
         return with_shape(padded, shape)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
@@ -284,12 +279,6 @@ class TensorFlowArrays(NumPyLike):
         total = add(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
 
-    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
-        is_plain = windows.divisor is None and not stock_windows.counts_padding(windows)
-        if not (is_plain and pooling_ops.take(x, windows)):
-            return None
-        return pooling_ops.pool(self, tf.nn.max_pool if selects else tf.nn.avg_pool, x, windows)
-
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
         if self.index == "int64":
             return super().quotients(count, step, offset, divisor)
@@ -300,82 +289,3 @@ class TensorFlowArrays(NumPyLike):
         remainders = tf.cast(products % tf.cast(divisor, tf.int64), tf.int32)
         falls = tf.cast(remainders < rest, tf.int32) * tf.minimum(i, 1)
         return i * (step // divisor) + offset // divisor + tf.cumsum(falls)
-
-    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
-        if self.under_xla:
-            return super().weighted_rows(rows, cells, weights)
-        if (
-            self._may_be_converted
-            or self.context.sees_accelerator
-            or 0 in (*rows.shape, *cells.shape)
-        ):
-            return sparse.by_gathers(self, rows, cells, weights)
-        return sparse.by_matrix(self, rows, cells, weights)
-
-    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
-        is_empty = 0 in (*cells.shape, *levels[0].shape)
-        if (
-            len(levels) == 1
-            or is_empty
-            or self.under_xla
-            or self._may_be_converted
-            or self.context.sees_accelerator
-        ):
-            return super().weighted_levels(levels, cells, weights)
-        return sparse.on_levels(self, levels, cells, weights)
-
-    def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
-        total = term(0)
-        if type(count) is not int:
-            return tf.while_loop(
-                lambda number, _: number < count,
-                lambda number, total: (number + 1, with_shape(total + term(number), total.shape)),
-                (tf.constant(1, self.index), total),
-                parallel_iterations=1,
-                maximum_iterations=tf.cast(count, tf.int32),
-            )[1]
-        for number in range(1, count):
-            with tf.control_dependencies([total]):  # or a graph would start all terms at once
-                total = total + term(number)
-        return total
-
-    def counts_by(self, x: Array) -> bool:
-        # The converters lack `searchsorted`.
-        return not (self.context.sees_accelerator or self.context.exported)
-
-    def linear_sum(
-        self, term: Callable[..., Array], count: Array, x: Array, constants: Any
-    ) -> Array:
-        if tf.executing_eagerly():
-            return super().linear_sum(term, count, x, constants)
-
-        # TensorFlow's own gradient of a loop needs a bound under XLA, and lacks forward mode.
-        @tapes.custom_gradient
-        def total(x: Array) -> tuple[Array, Callable[[Array], Array]]:
-            def transposed(number: Any, dy: Array, kept: Any) -> Array:
-                zeros = tf.zeros_like(kept[0])
-                return tapes.pulled_back(lambda x: term(number, x, kept[1]), [zeros], dy)[0]
-
-            def gradient(dy: Array) -> Array:
-                given = count, (x, constants)
-                steps, kept = tf.nest.pack_sequence_as(given, tapes.local(tf.nest.flatten(given)))
-                return self.linear_sum(transposed, steps, tapes.shaped(dy, y.shape), kept)
-
-            fixed, steps = tf.stop_gradient(x), self.cast(count, self.index)
-            y = self.sum_of(lambda number: term(number, fixed, constants), steps)
-            return y, gradient
-
-        return total(x)
-
-    def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
-        batch, _, channels = self.shape(rows)
-        flat = tf.cast(targets, tf.int64) + self.arange(batch)[:, None] * size
-        return self.reshape(
-            tf.math.unsorted_segment_sum(rows, flat, batch * size), (batch, size, channels)
-        )
-
-    def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
-        if self.context.sees_accelerator:
-            return x + tf.stop_gradient(term())
-        skipped = tf.cond(tf.reduce_any(flags), term, lambda: tf.zeros_like(x))
-        return x + with_shape(tf.stop_gradient(skipped), x.shape)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.work import Work
 from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import stock_windows
 
@@ -16,13 +17,11 @@ _NEVER_OVERHANGS = 4
 """The widest window for which `may_overhang` is always false."""
 
 
-def take(x: Array, windows: Windows) -> bool:
-    """Whether they take this input and these windows."""
-    fits = (
-        dtypes.widened(x.dtype.name) == "float32"
-        and x.shape.rank == windows.rank + 2
-        and 0 not in x.shape
-    )
+def supports(work: Work) -> bool:
+    """Whether they take this input, once it is widened, and these windows."""
+    windows = work.windows
+    fits = dtypes.summed(work.dtype) == "float32" and work.has_usual_axes and not work.is_empty
+    fits = fits and windows.divisor is None and not stock_windows.counts_padding(windows)
     padding = stock_windows.named_padding(windows)
     if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
         axes: Any = windows.axes
@@ -50,6 +49,10 @@ def pool(xp: Arrays, op: Callable[..., Array], x: Array, windows: Windows) -> Ar
         return op(x, sizes, strides, padding)
     # Besides suiting LiteRT, this avoids the CPU's 3-D gradient, which is wrong for ties.
     return exported.by_planes(xp, functools.partial(op, padding=padding), x, windows)
+
+
+def plain(xp: Arrays, work: Work, x: Array) -> Array:
+    return pool(xp, tf.nn.max_pool if work.is_maximum else tf.nn.avg_pool, x, work.windows)
 
 
 def may_overhang(windows: Windows) -> bool:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import call_cache, derivatives, stock
-from keras_pooling.ops.backends.torch.namespace import TorchArrays
+from keras_pooling.ops.backends.torch import call_cache, derivatives
+from keras_pooling.ops.backends.torch.forms import BETWEEN_EDGES, FORMS, ONNX
+from keras_pooling.ops.backends.torch.namespace import TorchArrays, pinned
 from keras_pooling.ops.backends.torch.namespace import arrays as arrays
+from keras_pooling.ops.backends.torch.sampling import TorchSampling
 from keras_pooling.ops.core import caching
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
@@ -18,14 +20,20 @@ from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.work import Work
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.geometry import tables
+from keras_pooling.ops.geometry import stock_windows, tables
+from keras_pooling.ops.routing import forms as shared
 
 
 def adopt(x: Any) -> torch.Tensor:
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
         raise refusal("inputs", "must be a dense tensor", x, TypeError)
     return x
+
+
+def sampling_arrays(xp: TorchArrays) -> TorchSampling:
+    return TorchSampling(xp.device, xp.context)
 
 
 def run(
@@ -36,16 +44,19 @@ def run(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    x = operands[0]
-    if windows.draw and windows.draw.once and xp.context.mode is Mode.EAGER:
+    x, is_eager = operands[0], xp.context.mode is Mode.EAGER
+    if is_eager and windows.draw and windows.draw.once:
         return _on_next_draw(xp, route, primitive, windows, x, *runtime_tables)
     if route.engine == "portable":
-        if xp.context.mode is Mode.EAGER:
+        if is_eager:
             windows, runtime_tables = tables.drawn_ahead(xp, windows, runtime_tables)
-            if pool := stock.on_own_op(xp, primitive, windows, x, runtime_tables):
-                return [pool(x)] if runtime_tables else call_cache.recorded(lambda x: [pool(x)], x)
-        if not _attaches_gradient(xp, primitive, windows, x, runtime_tables):
-            return stock.run(xp, primitive, windows, operands, runtime_tables)
+        form, pool = shared.plan(FORMS, xp, primitive, windows, x, runtime_tables, route)
+        if xp.pins and form not in ONNX and not stock_windows.fits_any_size(windows):
+            x = pinned(x)
+        if form is not shared.GENERAL and is_eager and not runtime_tables:
+            return call_cache.recorded(pool, x)
+        if form is not shared.GENERAL or not _attaches_gradient(xp, primitive, windows, x):
+            return pool(x, *operands[1:])
     call = derivatives.Call(xp, route.engine, primitive, windows)
     if primitive is Primitive.NORM:
         return [derivatives.norms(call, x)]
@@ -68,18 +79,20 @@ def _on_next_draw(
     That uploads the constants which the graph will need and could not upload itself.
     """
     assert windows.draw
-    windows = windows._replace(draw=windows.draw._replace(once=False))
+    as_usual = windows._replace(draw=windows.draw._replace(once=False))
     if route.engine != "portable":
-        call = derivatives.Call(xp, route.engine, primitive, windows)
+        call = derivatives.Call(xp, route.engine, primitive, as_usual)
         return call_cache.recorded_draw(functools.partial(derivatives.apply, call), x, seeds)
-    on_host = stock.on_next_draws(xp, primitive, windows, x)
+    on_host = None
+    if BETWEEN_EDGES.serves(xp.context, Work(xp.dtype(x), primitive, windows, x.shape)):
+        on_host = shared.plan([BETWEEN_EDGES], xp, primitive, windows, x, [seeds], route).pool
     calls = _calls_of_kind(primitive, windows, x.shape, x.dtype, xp.context)
 
     def pool(x: torch.Tensor, seeds: np.ndarray) -> Sequence[Array]:
         if on_host and next(calls):
-            return [on_host(x, seeds)]
+            return on_host(x, seeds)
         on_device = seeds if xp.context.device == "cpu" else xp.imported(seeds)
-        return run(xp, route, primitive, windows, [x], [on_device])
+        return run(xp, route, primitive, as_usual, [x], [on_device])
 
     return call_cache.recorded_draw(pool, x, seeds)
 
@@ -90,14 +103,9 @@ def _calls_of_kind(*kind: Any) -> Iterator[int]:
 
 
 def _attaches_gradient(
-    xp: TorchArrays,
-    primitive: Primitive,
-    windows: Windows,
-    x: torch.Tensor,
-    runtime_tables: Sequence[Array],
+    xp: TorchArrays, primitive: Primitive, windows: Windows, x: torch.Tensor
 ) -> bool:
-    """Whether stock ops get our gradient, because torch's own would scatter."""
+    """Whether the general form gets our gradient, because torch's own would scatter."""
     if not x.requires_grad or xp.context.obstacle or xp.context.mode is Mode.EXPORTABLE:
         return False
-    plain = primitive.is_norm or portable.has_plain_gradient(xp, windows)
-    return not (plain or stock.on_own_op(xp, primitive, windows, x, runtime_tables))
+    return not (primitive.is_norm or portable.has_plain_gradient(xp.context, windows))

@@ -47,7 +47,7 @@ def _rows(ip: Arrays, windows: Windows, tables: Sequence[Table], averages: bool)
 
 
 def rows_of(
-    xp: TorchArrays, windows: Windows, runtime_tables: Sequence[Array], averages: bool
+    xp: TorchArrays, windows: Windows, averages: bool, runtime_tables: Sequence[Array]
 ) -> list[torch.Tensor]:
     """`_rows` on the device, where those that the host knows are kept."""
     tables = tables_of(xp, windows, runtime_tables)
@@ -55,7 +55,7 @@ def rows_of(
 
 
 def rows_of_one_draw(
-    xp: TorchArrays, windows: Windows, seeds: np.ndarray, averages: bool
+    xp: TorchArrays, windows: Windows, averages: bool, seeds: np.ndarray
 ) -> Sequence[torch.Tensor]:
     """`rows_of` for a generator's next draw, in one upload that does not wait for the device."""
     seed, draw = seeds.ravel()[:2].tolist()

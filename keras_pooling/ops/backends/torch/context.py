@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from keras_pooling.ops.backends import callers
 from keras_pooling.ops.backends.torch import unstable
-from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.context import Context, Export, Mode
 
 _under_dynamo = contextvars.ContextVar("under_dynamo", default=False)
 _NO_TENSOR = torch.empty(0, device="cpu")
@@ -50,12 +50,15 @@ def of_call(x: torch.Tensor | None) -> Context:
     for_onnx = not stays and torch.onnx.is_in_onnx_export()
     scripted = for_onnx and compiler == "torch.jit"
     open_axes = (scripted and callers.torch_onnx_argument("dynamic_axes")) or {}
-    return _eager(*facts, holds_values, obstacle)._replace(
-        mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
-        compiler=compiler,
+    export = Export(
         runtime="ONNX" if for_onnx else None if stays else callers.RUNTIMES.get(callers.caller()),
         open_sizes=any(any(axes) for axes in open_axes.values()),
         has_roi_align=scripted and callers.torch_onnx_argument("opset_version") in _ROI_OPSETS,
+    )
+    return _eager(*facts, holds_values, obstacle)._replace(
+        mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
+        compiler=compiler,
+        export=export if export.runtime else None,
     )
 
 

@@ -8,12 +8,13 @@ import torch
 
 from keras_pooling.ops import routing
 from keras_pooling.ops.backends import batching
-from keras_pooling.ops.backends.torch import buffers, native, stock, unstable
+from keras_pooling.ops.backends.torch import buffers, native, unstable
 from keras_pooling.ops.backends.torch.context import is_transformed
 from keras_pooling.ops.backends.torch.namespace import TorchArrays, arrays
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.engines import portable
 
 
 @dataclass
@@ -37,8 +38,8 @@ class Call:
 
     def run(self, *args: Array) -> tuple[torch.Tensor, ...]:
         xp, primitive, windows = self.xp, self.primitive, self.windows
-        if self.engine == "portable":
-            return tuple(stock.run(xp, primitive, windows, *primitive.split(args)))
+        if self.engine == "portable":  # every other form of stock ops has torch's own gradient
+            return tuple(portable.run(xp, primitive, windows, *primitive.split(args)))
         if xp.tracing():
             return tuple(native.call(xp, self.engine, primitive, windows, args))
         return tuple(buffers.run(self.engine, primitive, windows, args))
@@ -152,5 +153,5 @@ class _Norms(torch.autograd.Function):
         if not (higher_order or is_transformed(dy) or unstable.is_batched_gradient(dy)):
             return None, ctx.call.of(Primitive.NORM_GRADIENT).run(dy, y, x)[0]
         with torch.enable_grad():
-            (y,) = stock.run(ctx.call.xp, Primitive.NORM, ctx.call.windows, [x], ())
+            (y,) = portable.run(ctx.call.xp, Primitive.NORM, ctx.call.windows, [x], ())
         return None, torch.autograd.grad(y, x, dy, create_graph=higher_order)[0]

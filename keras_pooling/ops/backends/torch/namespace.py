@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_pooling.ops.backends.torch import constants, context, onnx_ops, sparse
+from keras_pooling.ops.backends.torch import constants, context, onnx_ops
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, Size
-from keras_pooling.ops.core.context import Context, Mode
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
-from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.portable import onnx_nodes
 
+TESTED_DEVICES = ("cpu", "cuda", "ROCm", "meta")
+"""On any other, such as Apple's GPUs, torch's ops are called only in their plainest ways."""
 _SIGN = -(2**63)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 """torch has few ops for the wide unsigned types, so those borrow the ops of the signed ones."""
@@ -35,7 +35,7 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 class TorchArrays(NumPyLike):
     def __init__(self, device: torch.device, context: Context) -> None:
         super().__init__(torch, context)
-        self.device, self.dynamic_sizes = device, context.open_sizes
+        self.device = device
 
     @property
     def jit_tracing(self) -> bool:
@@ -44,7 +44,7 @@ class TorchArrays(NumPyLike):
     @property
     def pins(self) -> bool:
         """Whether a TorchScript trace takes all sizes but the batch's as fixed."""
-        return self.jit_tracing and not self.context.open_sizes
+        return self.jit_tracing and not self.context.dynamic_sizes
 
     def shape(self, x: Array) -> tuple[Size, ...]:
         if self.pins:  # sizes are tensors here
@@ -59,10 +59,6 @@ class TorchArrays(NumPyLike):
 
     def records(self, x: Array) -> bool:
         return x.requires_grad and torch.is_grad_enabled()
-
-    def prefers_slices(self, static: bool = True) -> bool:
-        # In `torch.jit`, `take` ties the trace to its sizes. An export allows no new guard on one.
-        return not self.jit_tracing and (static or self.context.compiler != "torch.export")
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
         on_host = self.context.device == "cpu"
@@ -86,10 +82,10 @@ class TorchArrays(NumPyLike):
         is_symbolic = isinstance(size, torch.SymInt)
         if is_symbolic and self.context.compiler == "torch.export":
             raise arguments.needs_fixed_sizes(size)
-        return size if is_symbolic or self.dynamic_sizes else int(size)
+        return size if is_symbolic or self.context.dynamic_sizes else int(size)
 
     def dynamic_size(self, value: Any) -> Size | None:
-        is_traced = self.dynamic_sizes and isinstance(value, torch.Tensor)
+        is_traced = self.context.dynamic_sizes and isinstance(value, torch.Tensor)
         return value if is_traced or isinstance(value, torch.SymInt) else None
 
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
@@ -105,9 +101,11 @@ class TorchArrays(NumPyLike):
             # The cast is made on the host, since litert-torch confuses constants of two widths.
             on_host = dtype if dtype in ("int32", "int64", "float32") else None
             x = torch.tensor(np.array(x, on_host), device="cpu")
+        if dtype not in (None, self.dtype(x)):  # before the move, since a device may lack float64
+            x = x.to(getattr(torch, dtype))
         if x.device != self.device:
             x = x.to(self.device, non_blocking=self.device.type == "cuda")
-        return x if dtype is None or dtype == self.dtype(x) else x.to(getattr(torch, dtype))
+        return x
 
     def ordered(self, x: Array) -> Array:
         dtype = self.dtype(x)
@@ -173,15 +171,6 @@ class TorchArrays(NumPyLike):
     def sum(self, x: Array, axis: int) -> Array:
         return x.sum(axis)
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        # Autocast and TF32 would round float32, in the backward pass too, but leave float64 alone.
-        device, is_export = self.device.type, self.context.mode is Mode.EXPORTABLE
-        if (device == "cuda" and not is_export) or (
-            device == "cpu" and torch.is_autocast_enabled(device)
-        ):
-            return (a.double() @ b.double()).to(a.dtype)
-        return a @ b
-
     def max(self, x: Array, axis: int) -> Array:
         return x.amax(axis)
 
@@ -207,7 +196,7 @@ class TorchArrays(NumPyLike):
         return x.gather(axis, cells.reshape(shape).expand(full))
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
-        if self.dynamic_sizes:
+        if self.context.dynamic_sizes:
             return self.take(x, self.arange(count) * every + first, axis)
         # Indexing makes an `alias` of a whole axis, which batched gradients cannot take.
         return torch.ops.aten.slice(x, axis, first, first + (count - 1) * every + 1, every)
@@ -216,17 +205,26 @@ class TorchArrays(NumPyLike):
         shape = self.shape(x)
         if 0 in shape[axis + 1 :]:  # older versions refuse an empty axis
             return x.reshape(*shape[:axis], before + shape[axis] + after, *shape[axis + 1 :])
+        if self.context.device not in TESTED_DEVICES:
+            # On Apple's GPUs, padding five axes corrupts the data, up to torch 2.13 at least:
+            # https://github.com/pytorch/pytorch/issues/194922
+            ends = [
+                x.new_full((*shape[:axis], n, *shape[axis + 1 :]), value) for n in (before, after)
+            ]
+            return torch.cat([ends[0], x, ends[1]], axis)
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
-        if self.dynamic_sizes:  # at the size of the trace itself, the margin may not fit
+        if self.context.dynamic_sizes:  # at the size of the trace itself, the margin may not fit
             for axis, margin in enumerate(margins, first):
                 last = x.shape[axis] - 1
                 cells = last - (last - (self.arange(last + 1 + 2 * margin) - margin).abs()).abs()
                 x = self.take(x, cells.clamp(min=0), axis)
             return x
         # The gradient of torch's `pad` scatters. On a CPU that is repeatable, and twice as fast.
-        if self.records(x) and self.context.device != "cpu":
+        if self.context.device != "cpu" and (
+            self.records(x) or self.context.device not in TESTED_DEVICES
+        ):
             for axis, margin in enumerate(margins, first):
                 head, tail = (x.narrow(axis, at, margin).flip(axis) for at in (1, -margin - 1))
                 x = torch.cat([head, x, tail], axis)
@@ -249,26 +247,8 @@ class TorchArrays(NumPyLike):
             return self.scatter(x.long(), cells, size).to(x.dtype)
         return x.new_zeros((x.shape[0], size, x.shape[2])).scatter_add(1, cells.long(), x)
 
-    def own_pooling(self, selects: bool, x: Array, windows: Windows) -> Array | None:
-        return onnx_nodes.pooling(self, selects, x, windows)
-
     def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
         return onnx_ops.Node.apply(name, (*attributes.items(),), [*map(int, shape)], *inputs)
-
-    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
-        if (
-            len(levels) == 1
-            or self.host(cells) is None
-            or not (cells.numel() and levels[0].numel())
-        ):
-            return super().weighted_levels(levels, cells, weights)
-        return sparse.OnLevels.apply(cells.flatten(1, 2), weights.flatten(1, 2), *levels)
-
-    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
-        plain = not (self.tracing() or self.context.transformed) and self.context.holds_values
-        if plain and rows.numel() and cells.numel():
-            return sparse.weighted_rows(rows, cells, weights, self.context.device == "cpu")
-        return super().weighted_rows(rows, cells, weights)
 
 
 def arrays(x: torch.Tensor | None) -> TorchArrays:

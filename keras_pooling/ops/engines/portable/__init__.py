@@ -1,4 +1,4 @@
-"""The primitives in a framework's own stock ops, which run and export wherever it does.
+"""The general form of the primitives, in stock ops that run and export wherever a framework does.
 
 Axes are reduced one at a time, the last first, which keeps the first maximum in row-major order.
 """
@@ -9,15 +9,15 @@ import numpy as np
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Table, Windows
-from keras_pooling.ops.engines.portable import repeats, slices, whole
+from keras_pooling.ops.engines.portable import repeats, slices
 from keras_pooling.ops.engines.portable.gathers import reduce, side_by_side, unfold, unfolds
 from keras_pooling.ops.engines.portable.norms import norms
 from keras_pooling.ops.engines.portable.slices import UNROLLED, State
 from keras_pooling.ops.engines.portable.winners import corners, gather, recode, scatter_add
-from keras_pooling.ops.geometry.stock_windows import is_global
 from keras_pooling.ops.geometry.tables import along, divided, tables_of
 from keras_pooling.ops.geometry.transposed import transposed_table
 from keras_pooling.ops.geometry.unpooling import is_unpooling
@@ -31,8 +31,10 @@ def run(
     runtime_tables: Sequence[Array],
 ) -> tuple[Array, ...]:
     x, dtype = operands[0], xp.dtype(operands[0])
-    if finds_minima(primitive, windows):
-        return minima(run, xp, primitive, windows, operands, runtime_tables)
+    if windows.smallest and primitive in (Primitive.MAX, Primitive.ARGMAX):
+        x, windows = _order_reversed(xp, xp.ordered(x)), windows._replace(smallest=False)
+        y, *winners = run(xp, primitive, windows, [x], runtime_tables)
+        return xp.restored(_order_reversed(xp, y), dtype), *winners
     if primitive is Primitive.NORM:
         return (norms(xp, x, windows, 2, lambda x, axis: run(xp, Primitive.MAX, axis, [x], ())[0]),)
     tables = tables_of(xp, windows, runtime_tables)
@@ -46,28 +48,8 @@ def run(
     x = xp.cast(x, dtypes.widened(dtype))
     if primitive is Primitive.SUM_TRANSPOSE:
         return (xp.cast(sum_transpose(xp, x, windows, tables), dtype),)
-    if primitive is Primitive.SCATTER_ADD and is_global(windows) and xp.prefers_own_maxima:
-        return (xp.cast(whole.scatter_add(xp, x, operands[1], windows), dtype),)
     route = gather if primitive is Primitive.GATHER else scatter_add
     return (xp.cast(route(xp, x, windows, tables, operands[1]), dtype),)
-
-
-def finds_minima(primitive: Primitive, windows: Windows) -> bool:
-    return windows.smallest and primitive in (Primitive.MAX, Primitive.ARGMAX)
-
-
-def minima(
-    run: Callable[..., Sequence[Array]],
-    xp: Arrays,
-    primitive: Primitive,
-    windows: Windows,
-    operands: Sequence[Array],
-    runtime_tables: Sequence[Array],
-) -> tuple[Array, ...]:
-    """Has `run` take the maxima of the values in reversed order, and reverses those again."""
-    x, windows = _order_reversed(xp, xp.ordered(operands[0])), windows._replace(smallest=False)
-    y, *winners = run(xp, primitive, windows, [x], runtime_tables)
-    return xp.restored(_order_reversed(xp, y), xp.dtype(operands[0])), *winners
 
 
 def _order_reversed(xp: Arrays, x: Array) -> Array:
@@ -187,7 +169,7 @@ def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array
 def sum_transpose(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -> Array:
     """Adds each window's value to its cells, as a sum over the transposed tables."""
     x = divided(xp, windows, y, tables)
-    if transposes_by_slices(xp, windows):
+    if transposes_by_slices(xp.context, windows):
         for dim, axis in enumerate(windows.axes, windows.first):
             x = slices.sum_transpose(xp, x, dim, slices.as_slices(xp, axis))
         return x
@@ -203,14 +185,16 @@ def sum_transpose(xp: Arrays, y: Array, windows: Windows, tables: list[Table]) -
     return x
 
 
-def transposes_by_slices(xp: Arrays, windows: Windows) -> bool:
-    sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
-    return windows.static and all(sliced and sliced.overlap <= UNROLLED for sliced in sliced_axes)
+def transposes_by_slices(context: Context, windows: Windows) -> bool:
+    return windows.static and all(
+        slices.takes_slices(context, axis) and slices.of_known_size(axis).overlap <= UNROLLED
+        for axis in windows.axes
+    )
 
 
-def has_plain_gradient(xp: Arrays, windows: Windows) -> bool:
+def has_plain_gradient(context: Context, windows: Windows) -> bool:
     """Whether the framework's own gradient serves, so that ours need not be attached.
 
     The gradient of slices holds no scatter, and unpooling cannot do without one.
     """
-    return is_unpooling(windows) or all(slices.as_slices(xp, axis) for axis in windows.axes)
+    return is_unpooling(windows) or all(slices.takes_slices(context, axis) for axis in windows.axes)

@@ -1,4 +1,4 @@
-"""Maxima and averages in a file for another runtime, which owes Python only finite input.
+"""Maxima and averages for ONNX, LiteRT and twins. Unless told to skip NaN, they assume none.
 
 Regular windows are the runtime's own op. Others are gathered side by side, one axis at a time.
 Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
@@ -6,62 +6,77 @@ Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
-from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.core.work import Call, Pool, Work
 from keras_pooling.ops.engines.portable import gathers
 from keras_pooling.ops.geometry import grids, sliding, stock_windows
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import divided, tables_of
 
+JUST_ABOVE_ONE = 1 + 2**-6
+"""Even in bfloat16."""
 _MOST_COPIES = 16
 """Windows that hold each cell more often than this are left to forms that copy less."""
 
 
-def run(
-    xp: Arrays, primitive: Primitive, windows: Windows, x: Array, runtime_tables: Sequence[Array]
-) -> Array | None:
-    """The result, or None if this is no export for a runtime, or not one that is written here."""
-    selects, given = primitive is Primitive.MAX, xp.dtype(x)
-    is_pooling = primitive is Primitive.SUM or (selects and given in dtypes.FLOATS)
-    if not (xp.context.runtime and is_pooling):
-        return None
-    if any(type(size) is int and size == 0 for size in xp.shape(x)):
-        return None
-    x = xp.cast(x, dtypes.summed(given))
-    y = _pooled(xp, selects, -x if windows.smallest else x, windows, runtime_tables)
-    return None if y is None else xp.cast(-y if windows.smallest else y, dtypes.averaged(given))
+class RuntimeOp(NamedTuple):
+    """A runtime's own maximum or average of undilated regular windows."""
+
+    supports: Callable[[Work], bool]
+    pool: Callable[[Arrays, Work, Array], Array]
 
 
-def _pooled(
-    xp: Arrays, selects: bool, x: Array, windows: Windows, runtime_tables: Sequence[Array]
-) -> Array | None:
-    if stock_windows.is_global(windows) and windows.divisor is None:
-        dims: Any = tuple(range(windows.first, windows.stop))
-        y = xp.max(x, dims) if selects else xp.mean(x, dims)
-        return y[(slice(None),) * windows.first + (None,) * windows.rank]
-    windows, runtime_tables = grids.regularised(windows, runtime_tables)
-    if (y := _by_op(xp, selects, x, windows)) is not None:
-        return y
-    if any(map(_overlaps_much, windows.axes)) or not (windows.static or xp.dynamic_sizes):
-        return None
-    tables = tables_of(xp, windows, runtime_tables)
-    for a in reversed(range(windows.rank)):
-        dim, axis, table = windows.first + a, windows.axes[a], tables[a]
-        if not selects:
-            cells, real = gathers.unfold(xp, x, dim, axis, table)
-            x = xp.sum(cells * xp.cast(real, xp.dtype(x)), dim + 1)
-        elif (y := _on_grid(xp, x, windows, a, table)) is not None:
-            x = y
-        else:
-            x = xp.max(gathers.side_by_side(xp, x, dim, axis, table), dim + 1)
-    return x if selects else divided(xp, windows, x, tables)
+def is_reduction(op: RuntimeOp, context: Context, work: Work) -> bool:
+    return work.is_global and work.windows.divisor is None
+
+
+def reduction(op: RuntimeOp, call: Call, x: Array) -> Array:
+    return _reduced(call.xp.max if call.work.is_maximum else call.xp.mean, x, call.work.windows)
+
+
+def _reduced(reduce: Callable[..., Array], x: Array, windows: Windows) -> Array:
+    """Reduces the pooled axes to one cell each."""
+    y = reduce(x, tuple(range(windows.first, windows.stop)))
+    return y[(slice(None),) * windows.first + (None,) * windows.rank]
+
+
+def has_op(op: RuntimeOp, context: Context, work: Work) -> bool:
+    if not (work.has_usual_axes and stock_windows.ordinary(work.windows)):
+        return False
+    can_repeat_ends = work.is_maximum and all(rule.pads for rule in work.windows.rules)
+    return op.supports(work) or (can_repeat_ends and op.supports(_after_padding(work)))
+
+
+def by_op(op: RuntimeOp, call: Call, x: Array) -> Array:
+    """A maximum whose padding the op lacks gets copies of its end cells, which do no harm."""
+    xp, work, _ = call
+    if op.supports(work):
+        return op.pool(xp, work, x)
+    for dim, rule in enumerate(work.windows.rules, work.windows.first):
+        before, after = rule.padding_at_any_size
+        head, tail = (x[(slice(None),) * dim + (end,)] for end in (slice(1), slice(-1, None)))
+        x = xp.concatenate([head] * before + [x] + [tail] * after, dim) if before or after else x
+    return op.pool(xp, _after_padding(work), x)
+
+
+def _after_padding(work: Work) -> Work:
+    axes = []
+    for rule, axis in zip(work.windows.rules, work.windows.axes):
+        size = axis.input_size + sum(rule.padding_at_any_size) if axis.static else axis.input_size
+        axes.append(axis._replace(rule=Sliding(rule.window_size, rule.stride), input_size=size))
+    return work._replace(windows=work.windows._replace(axes=tuple(axes)))
+
+
+def can_gather(op: RuntimeOp, context: Context, work: Work) -> bool:
+    windows = work.windows
+    return (windows.static or context.dynamic_sizes) and not any(map(_overlaps_much, windows.axes))
 
 
 def _overlaps_much(axis: Axis) -> bool:
@@ -72,22 +87,35 @@ def _overlaps_much(axis: Axis) -> bool:
     )
 
 
-def _by_op(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | None:
-    """A maximum whose padding the op lacks gets copies of its end cells, which do no harm."""
-    if len(x.shape) != windows.rank + 2 or not stock_windows.ordinary(windows):
+def by_gathers(op: RuntimeOp, call: Call, x: Array) -> Array:
+    xp, work, runtime_tables = call
+    windows, tables = work.windows, tables_of(xp, work.windows, runtime_tables)
+    for a in reversed(range(windows.rank)):
+        dim, axis, table = windows.first + a, windows.axes[a], tables[a]
+        if work.is_average:
+            cells, real = gathers.unfold(xp, x, dim, axis, table)
+            x = xp.sum(cells * xp.cast(real, xp.dtype(x)), dim + 1)
+        elif (y := _on_grid(op, xp, work, x, a, table)) is not None:
+            x = y
+        else:
+            x = xp.max(gathers.side_by_side(xp, x, dim, axis, table), dim + 1)
+    return divided(xp, windows, x, tables) if work.is_average else x
+
+
+def _on_grid(op: RuntimeOp, xp: Arrays, work: Work, x: Array, a: int, table: Table) -> Array | None:
+    """Gathers the known windows of one axis into regular ones, and takes their maxima."""
+    windows, axis = work.windows, work.windows.axes[a]
+    if not (axis.static and isinstance(table.start, np.ndarray) and table.start.ndim == 1):
         return None
-    y = xp.own_pooling(selects, x, windows)
-    rules = windows.rules
-    if y is not None or not selects or any(rule.pads is None for rule in rules):
-        return y
-    axes = []
-    for dim, (rule, axis) in enumerate(zip(rules, windows.axes), windows.first):
-        x, size = (
-            _with_ends_repeated(xp, x, dim, rule),
-            axis.input_size + sum(rule.padding_at_any_size),
-        )
-        axes.append(axis._replace(rule=Sliding(rule.window_size, rule.stride), input_size=size))
-    return xp.own_pooling(selects, x, windows._replace(axes=tuple(axes)))
+    grid = grids.for_maxima(axis, table)
+    if not np.array_equal(grid.cells, np.arange(axis.input_size)):
+        x = xp.take(x, grid.cells, windows.first + a)
+    rules = [Sliding(1, 1)] * windows.rank
+    rules[a] = Sliding(grid.window_size, grid.stride)
+    sizes = xp.shape(x)[windows.first : windows.stop]
+    axes = sliding.axes(HOST if windows.static else xp, tuple(rules), sizes)
+    work = work._replace(windows=Windows(windows.first, axes))
+    return op.pool(xp, work, x) if has_op(op, xp.context, work) else None
 
 
 def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
@@ -106,24 +134,39 @@ def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows
     return xp.reshape(y, windows.shape(shape, windows.output_sizes))
 
 
-def _with_ends_repeated(xp: Arrays, x: Array, dim: int, rule: Sliding) -> Array:
-    """Fills a rule's padding with copies of the end cells."""
-    before, after = rule.padding_at_any_size
-    head, tail = (x[(slice(None),) * dim + (end,)] for end in (slice(1), slice(-1, None)))
-    return xp.concatenate([head] * before + [x] + [tail] * after, dim) if before or after else x
+def skipping_nans(xp: Arrays, windows: Windows, pool: Pool, x: Array) -> Sequence[Array]:
+    """Maxima that skip NaN, whatever the runtime's own op makes of it.
+
+    NaN is replaced by a negative number just below the data, since a quantiser takes no `-inf`.
+    Dividing that by 0 then gives `-inf` for a window with nothing else.
+    """
+    dtype, is_nan = xp.dtype(x), xp.isnan(x)
+    reduce: Any = xp.min
+    lowest = _reduced(reduce, xp.constant(xp.where(is_nan, 0.0, x)), windows)
+    below = xp.minimum(lowest, -float(np.finfo(np.float16).tiny)) * JUST_ABOVE_ONE
+    y, *winners = pool(xp.where(is_nan, below, x))
+    return [y / xp.constant(pool(1 - xp.cast(is_nan, dtype))[0]), *winners]
 
 
-def _on_grid(xp: Arrays, x: Array, windows: Windows, a: int, table: Table) -> Array | None:
-    """Gathers the known windows of one axis into regular ones, and pools those."""
-    if not (
-        windows.axes[a].static and isinstance(table.start, np.ndarray) and table.start.ndim == 1
-    ):
-        return None
-    dim, grid = windows.first + a, grids.for_maxima(windows.axes[a], table)
-    if not np.array_equal(grid.cells, np.arange(windows.axes[a].input_size)):
-        x = xp.take(x, grid.cells, dim)
-    rules = [Sliding(1, 1)] * windows.rank
-    rules[a] = Sliding(grid.window_size, grid.stride)
-    sizes = xp.shape(x)[windows.first : windows.stop]
-    axes = sliding.axes(HOST if windows.static else xp, tuple(rules), sizes)
-    return _by_op(xp, True, x, Windows(windows.first, axes))
+def zeroed(xp: Arrays, x: Array, kept: Array) -> Array:
+    """The floats `x`, with 0 where they are not kept. TensorFlow's converters prefer a product."""
+    if xp.context.runtime and xp.context.framework == "TensorFlow":
+        return x * xp.cast(kept, xp.dtype(x))
+    return xp.where(kept, x, 0.0)
+
+
+def is_finite(xp: Arrays, magnitudes: Array) -> Array:
+    """A quantiser cannot take the infinity that they would be compared with."""
+    return magnitudes >= 0 if xp.context.runtime else magnitudes < np.inf
+
+
+def joined(xp: Arrays, pools: Sequence[Callable[[Array], Array]], x: Array) -> Array:
+    """Several poolings of `x`, side by side along their second axis."""
+    if len(pools) == 1:
+        return pools[0](x)
+    may_be_quantised = xp.context.quantised or xp.context.runtime == "Keras"
+    if may_be_quantised and xp.dtype(x) == "float32":
+        # The quantiser would clip `x` to the range of one result. A product keeps them apart.
+        scaled = [pool(x * (k / (k + 1))) * (1 + 1 / k) for k, pool in enumerate(pools, 1)]
+        return xp.concatenate(scaled, 1)
+    return xp.concatenate([pool(x) for pool in pools], 1)

@@ -46,20 +46,24 @@ def side_by_side(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Ar
     window_size: Size = axis.window_size
     # At a dynamic size, a large bound may far exceed the axis.
     is_loose = type(window_size) is int and window_size > UNROLLED and not axis.static
-    if window_size is None and not xp.dynamic_sizes:  # such windows are spread evenly over the axis
+    if (
+        window_size is None and not xp.context.dynamic_sizes
+    ):  # such windows are spread evenly over the axis
         window_size = axis.input_size // axis.output_size + 2
-    elif window_size is None or (is_loose and xp.dynamic_sizes):
+    elif window_size is None or (is_loose and xp.context.dynamic_sizes):
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # an empty batch has no count
         window_size = ip.cast(ip.maximum(longest, 1), ip.index)
     elif is_loose and isinstance(axis.rule, TransposedSliding):
-        window_size = xp.smaller(window_size, axis.input_size)
+        window_size = window_size - xp.positive(window_size - axis.input_size)
     start, count = (ip.cast(row, ip.index)[..., None] for row in (table.start, table.count))
     taps = ip.arange(window_size)
     *samples, length = ip.shape(table.start)
     cells = ip.reshape(
         start + ip.minimum(count - 1, taps) * axis.dilation, (*samples, length * window_size)
     )
-    if xp.context.open_sizes:  # the size of the trace itself may be too small for the windows
+    if (
+        xp.context.export and xp.context.export.open_sizes
+    ):  # the size of the trace itself may be too small for the windows
         cells = xp.minimum(xp.maximum(xp.asarray(cells), 0), xp.shape(x)[dim] - 1)
     return xp.take_groups(x, cells, dim, (length, window_size))
 

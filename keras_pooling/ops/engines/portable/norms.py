@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import Axis, Table, Windows
-from keras_pooling.ops.engines.portable import gathers, slices
+from keras_pooling.ops.engines.portable import exported, gathers, onnx_nodes, slices
 from keras_pooling.ops.engines.portable.slices import State
 from keras_pooling.ops.geometry.tables import tables_of
 
@@ -15,7 +15,7 @@ _LARGEST_RATIO = 100
 
 
 def _usable(xp: Arrays, scale: Array) -> Array:
-    return xp.both(scale > 0, xp.is_finite(scale))
+    return xp.both(scale > 0, exported.is_finite(xp, scale))
 
 
 def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array:
@@ -31,14 +31,14 @@ def norms(
     xp: Arrays, x: Array, windows: Windows, p: float, maxima: Callable[[Array, Windows], Array]
 ) -> Array:
     """Takes norms axis by axis. Powers are summed in units of each window's largest magnitude."""
-    xp.check_exportable(x, windows.static)
+    onnx_nodes.check_sizes(xp, x, windows.static)
     scale, unit, total = abs(xp.constant(x)), x, None
     for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
         axis, dim, old_scale = windows.axes[a], windows.first + a, scale
         scale = maxima(scale, Windows(dim, (axis,)))
         old_unit, unit = unit, _unit(xp, scale)
         if not gathers.unfolds(axis) and (axis.window_size or 0) > slices.UNROLLED:
-            finite = xp.is_finite(old_scale)
+            finite = exported.is_finite(xp, old_scale)
             if total is None:
                 total = _powers(xp, xp.where(finite, x, 0) / _unit(xp, old_scale), p)
             runs = xp.where(finite, old_scale, 0), xp.where(finite, total, 0)
@@ -46,7 +46,9 @@ def norms(
             continue
         beside = (slice(None),) * (dim + 1) + (None,)
         # A run that is not finite is left out, or its zero gradient would turn to NaN.
-        old = xp.where(xp.is_finite(scale)[beside], _unfolded(xp, old_unit, dim, axis, table), 0)
+        old = xp.where(
+            exported.is_finite(xp, scale)[beside], _unfolded(xp, old_unit, dim, axis, table), 0
+        )
         if total is None:
             powers = _powers(xp, old / unit[beside], p)
         else:

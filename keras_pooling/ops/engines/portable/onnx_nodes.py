@@ -4,14 +4,23 @@ from typing import Any
 
 import numpy as np
 
+from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.work import Work
+from keras_pooling.ops.engines.portable.exported import RuntimeOp
 from keras_pooling.ops.geometry import roi, stock_windows
 
 
-def pooling(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | None:
-    """`MaxPool` or `AveragePool` of undilated regular windows, if it has them."""
+def check_sizes(xp: Arrays, x: Array, is_fixed: bool) -> None:
+    """Refuses to work out positions at unknown sizes for jax2onnx, which cannot."""
+    if xp.context.for_onnx and xp.context.framework == "JAX" and not is_fixed:
+        raise arguments.needs_fixed_sizes(x.shape)
+
+
+def _attributes(windows: Windows) -> dict[str, Any] | None:
+    """Those of `MaxPool` or `AveragePool`, if it has these undilated regular windows."""
     rules = windows.rules
     counts_padding = stock_windows.counts_padding(windows)
     if windows.divisor or (counts_padding and any(rule.ceil_mode for rule in rules)):
@@ -33,15 +42,23 @@ def pooling(xp: Arrays, selects: bool, x: Array, windows: Windows) -> Array | No
         attributes["auto_pad"] = "SAME_UPPER"
     else:  # ONNX Runtime comes to negative padding where windows leave gaps
         return None
-    name, last = "MaxPool" if selects else "AveragePool", x.ndim - 1
+    return attributes
+
+
+def _pooling(xp: Arrays, work: Work, x: Array) -> Array:
+    windows, attributes = work.windows, _attributes(work.windows) or {}
+    name, last = "MaxPool" if work.is_maximum else "AveragePool", x.ndim - 1
     x = x if windows.first == 2 else xp.transpose(x, (0, last, *range(1, last)))
     y = xp.onnx_node(name, [x], (*x.shape[:2], *windows.output_sizes), **attributes)
     return y if windows.first == 2 else xp.transpose(y, (0, *range(2, last + 1), 1))
 
 
+POOLING = RuntimeOp(lambda work: _attributes(work.windows) is not None, _pooling)
+
+
 def has_roi_align(xp: Arrays, bins: roi.Bins, x: Array) -> bool:
     """With adaptive sampling, ONNX Runtime would take memory for every cell of any box."""
-    if not xp.context.has_roi_align or bins.sampling_ratio is None:
+    if not (xp.context.export and xp.context.export.has_roi_align) or bins.sampling_ratio is None:
         return False
     return x.ndim == 4 and xp.dtype(x) == "float32"
 

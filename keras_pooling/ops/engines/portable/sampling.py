@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.arrays import Array, Size
+from keras_pooling.ops.core.sampling import SamplingArrays
 from keras_pooling.ops.geometry import roi
 
 _MOST_GATHERS = 64
@@ -35,25 +36,27 @@ class Source(NamedTuple):
     """The first row of each box's own level among the rows of all."""
 
 
-def by_rows(xp: Arrays, bins: roi.Bins, boxes: Array, cells: Size) -> Callable[..., Array] | None:
+def by_rows(
+    xp: SamplingArrays, bins: roi.Bins, boxes: Array, cells: Size
+) -> Callable[..., Array] | None:
     """The form that takes a `Source` of so many cells, or None if matrices have to serve."""
     if bins.sampling_ratio and (2 * bins.sampling_ratio) ** len(bins.output_size) <= _MOST_GATHERS:
         return _by_gathers
     is_small = type(cells) is int and cells <= _MOST_CELLS_A_BIN * math.prod(bins.output_size)
-    is_symbolic = type(cells) is not int and not xp.dynamic_sizes
+    is_symbolic = type(cells) is not int and not xp.context.dynamic_sizes
     if is_small or is_symbolic or 0 in boxes.shape:
         return None
-    return _by_tiles if xp.counts_by(boxes) else None
+    return _by_tiles if xp.can_loop_on_values(boxes) else None
 
 
-def _by_gathers(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
+def _by_gathers(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
     pairs = zip(source.boxes, bins.output_size)
     y = _weighted(xp, source, [roi.taps(xp, box, m, bins.sampling_ratio or 0) for box, m in pairs])
     (batch, count, *_), channels = xp.shape(source.boxes[0].start), xp.shape(y)[2]
     return xp.reshape(y, (batch, count, *bins.output_size, channels))
 
 
-def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -> Array:
+def _weighted(xp: SamplingArrays, source: Source, taps: Sequence[tuple[Array, Array]]) -> Array:
     """The value of each bin, as a row, from each axis's cells and weights."""
     cells, weights = taps[0]
     for box, (more_cells, more_weights) in zip(source.boxes[1:], taps[1:]):
@@ -63,7 +66,9 @@ def _weighted(xp: Arrays, source: Source, taps: Sequence[tuple[Array, Array]]) -
     return xp.weighted_levels(source.levels, cells, xp.cast(weights, xp.dtype(source.levels[0])))
 
 
-def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+def _outer(
+    xp: SamplingArrays, combine: Callable[[Array, Array], Array], a: Array, b: Array
+) -> Array:
     """Pairs every bin and tap of `a` with every one of `b`. Both are (batch, boxes, bins, taps)."""
     (*boxes, bins, taps), (*_, more_bins, more_taps) = xp.shape(a), xp.shape(b)
     if xp.context.compiler == "torch.export":  # Core ML has no tensors of six axes
@@ -75,7 +80,7 @@ def _outer(xp: Arrays, combine: Callable[[Array, Array], Array], a: Array, b: Ar
     return xp.reshape(combine(a, b), (*boxes, bins * more_bins, taps * more_taps))
 
 
-def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
+def _by_tiles(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
     """Numbers the tiles of all of a sample's bins, and takes a fixed number in each step.
 
     A result is one bin of one box. `along` counts its tiles on each axis, and `stops` has the
@@ -136,7 +141,7 @@ def _by_tiles(xp: Arrays, bins: roi.Bins, source: Source) -> Array:
     return xp.reshape(y, (batch, count, *bins.output_size, channels))
 
 
-def by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent]) -> Array:
+def by_matrices(xp: SamplingArrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent]) -> Array:
     """Samples `x`, whose channels are last."""
     axes = zip(boxes, xp.shape(x)[1:], bins.output_size)
     matrices = [roi.matrix(xp, box, n, m, bins.sampling_ratio) for box, n, m in axes]
@@ -160,7 +165,7 @@ def by_matrices(xp: Arrays, bins: roi.Bins, x: Array, boxes: Sequence[roi.Extent
     return xp.plus_if(y, ~finite, non_finite)
 
 
-def _product(xp: Arrays, x: Array, matrices: Sequence[Array]) -> Array:
+def _product(xp: SamplingArrays, x: Array, matrices: Sequence[Array]) -> Array:
     """Applies a matrix to each axis.
 
     A line is the cells along the last axis. Each step takes about as many lines as there are bins

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry.sliding import Sliding
@@ -52,23 +53,42 @@ class Slices(NamedTuple):
         return math.ceil(self.dilated_size / self.stride)
 
 
+def prefers_slices(context: Context, static: bool = True) -> bool:
+    """Whether to read regular windows as slices. `static` says whether the size is known."""
+    if context.framework == "torch":
+        # In `torch.jit`, `take` ties the trace to its sizes. An export allows no new guard on one.
+        return context.compiler != "torch.jit" and (static or context.compiler != "torch.export")
+    # LiteRT would turn a padding of -inf into a number.
+    return not context.may_be_converted if context.framework in ("TensorFlow", "Keras") else static
+
+
 def as_slices(xp: Arrays, axis: Axis) -> Slices | None:
     """The axis as slices, if it is regular and needs little padding."""
     rule, n, m = axis.rule, axis.input_size, axis.output_size
-    if not isinstance(rule, Sliding) or not xp.prefers_slices(axis.static):
+    if not (isinstance(rule, Sliding) and takes_slices(xp.context, axis)):
         return None
     if not axis.static:
-        if max(rule.dilated_size, rule.stride) > _ALWAYS_MODEST:
-            return None
         return Slices(n, m, rule.window_size, rule.stride, rule.dilation, rule.padding(xp, n, m)[0])
+    return of_known_size(axis)
+
+
+def takes_slices(context: Context, axis: Axis) -> bool:
+    rule, n = axis.rule, axis.input_size
+    if not (isinstance(rule, Sliding) and prefers_slices(context, axis.static)):
+        return False
+    if not axis.static:
+        return max(rule.dilated_size, rule.stride) <= _ALWAYS_MODEST
+    return of_known_size(axis).reach <= _MOST_GROWTH * n + _ALWAYS_MODEST
+
+
+def of_known_size(axis: Any) -> Slices:
+    rule, n, m = axis.rule, axis.input_size, axis.output_size
     # Taps that no window has inside the input are left out.
     before, _ = rule.padding(HOST, n, m)
     first = max(before - (m - 1) * rule.stride, 0) // rule.dilation
     taps = min(rule.window_size, (before + n - 1) // rule.dilation + 1) - first
     sliced = Slices(n, m, taps, rule.stride, rule.dilation, before - first * rule.dilation)
-    if m == 1:
-        sliced = sliced._replace(stride=sliced.dilated_size)
-    return sliced if sliced.reach <= _MOST_GROWTH * n + _ALWAYS_MODEST else None
+    return sliced._replace(stride=sliced.dilated_size) if m == 1 else sliced
 
 
 def _padded_to(

@@ -5,6 +5,9 @@ import enum
 import inspect
 from typing import Any
 
+SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
+"""A kernel always has three axes. These are the pooled ones, for each rank."""
+
 
 class _Annotated(type(ctypes.Structure)):  # type: ignore[misc]
     def __init__(cls, *args: Any) -> None:

@@ -11,7 +11,6 @@ from keras_pooling.ops.core.windows import Draw
 from keras_pooling.ops.engines.numba.codegen import code
 from keras_pooling.ops.engines.numba.codegen.code import Int, Ints, Record, Variable, Word, builder
 from keras_pooling.ops.engines.numba.kernels import records
-from keras_pooling.ops.engines.numba.runtime.tiles import SLOTS
 from keras_pooling.ops.geometry import sampler
 
 _WORDS = 2**31
@@ -31,7 +30,7 @@ def derive(recipe: Recipe, address: Int) -> None:
     call = Record(records.Call, address)
     plan = Record(records.PlanRecord, call.plan)
     for a in code.loop(0, recipe.rank):
-        slots = SLOTS[recipe.rank]
+        slots = records.SLOTS[recipe.rank]
         axis = plan.axes[slots[0] + a * (2 if recipe.rank == 2 else 1)].loaded()
         for sample in code.loop(0, code.select(axis.window_pitch, plan.samples, 1)):
             _derive_row(recipe, call, axis, a, sample)

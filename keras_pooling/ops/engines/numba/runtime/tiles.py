@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_pooling.ops.core.windows import Axis, Table, Windows
+from keras_pooling.ops.engines.numba.kernels.records import SLOTS
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
 
-SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
-"""A kernel always has three axes. These are the pooled ones, for each rank."""
 LONG_AXIS = 2**14
 """A regular axis of this many cells or more gets the table of a shorter one."""
 _MOST_GROWTH = 1.35

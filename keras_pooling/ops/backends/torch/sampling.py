@@ -1,15 +1,47 @@
-"""A sparse matrix times a dense one through `embedding_bag`, with gradients of every order."""
+"""ROI align on torch: a sparse matrix times a dense one, through `embedding_bag`."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from keras_pooling.ops.backends.torch import context
+from keras_pooling.ops.backends.torch.namespace import TESTED_DEVICES, TorchArrays
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.context import Mode
+from keras_pooling.ops.core.sampling import SamplingArrays
 
 _PIECE = 512
 """So many results stay in the cache until they are copied to their places."""
+
+
+class TorchSampling(TorchArrays, SamplingArrays):
+    def matmul(self, a: Array, b: Array) -> Array:
+        # Autocast and TF32 would round float32, in the backward pass too, but leave float64 alone.
+        device, is_export = self.device.type, self.context.mode is Mode.EXPORTABLE
+        if (device == "cuda" and not is_export) or (
+            device == "cpu" and torch.is_autocast_enabled(device)
+        ):
+            return (a.double() @ b.double()).to(a.dtype)
+        return a @ b
+
+    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+        if (
+            len(levels) == 1
+            or self.host(cells) is None
+            or not (cells.numel() and levels[0].numel())
+        ):
+            return super().weighted_levels(levels, cells, weights)
+        return OnLevels.apply(cells.flatten(1, 2), weights.flatten(1, 2), *levels)
+
+    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
+        plain = not (self.tracing() or self.context.transformed) and self.context.holds_values
+        # Apple's GPUs lack `embedding_bag` before torch 2.10.
+        if plain and self.context.device in TESTED_DEVICES and rows.numel() and cells.numel():
+            return _weighted_rows(rows, cells, weights, self.context.device == "cpu")
+        return super().weighted_rows(rows, cells, weights)
 
 
 class Product(torch.autograd.Function):
@@ -46,7 +78,7 @@ def _transposed(
     weights: torch.Tensor,
     count: int,
 ) -> torch.Tensor:
-    if not context.of_call(dy).holds_values:  # a batch of gradients, which no bag takes
+    if not context.of_call(dy).holds_values:  # `embedding_bag` lacks `is_grads_batched`
         terms = dy.index_select(0, targets) * weights[:, None]
         return dy.new_zeros((count, dy.shape[1])).index_add(0, sources, terms)
     sources, order = sources.sort(stable=True)
@@ -98,7 +130,7 @@ class OnLevels(torch.autograd.Function):
         return None, None, *found
 
 
-def weighted_rows(
+def _weighted_rows(
     rows: torch.Tensor, cells: torch.Tensor, weights: torch.Tensor, on_host: bool
 ) -> torch.Tensor:
     """Results with no weight are left out on the host. Counting them would wait for a GPU."""

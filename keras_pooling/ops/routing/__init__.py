@@ -1,8 +1,8 @@
-"""Decides which engine serves a call. Every rule for that is here, and the backends obey.
+"""Decides which engine serves a call, and which form of stock ops. The backends obey.
 
 `route` tries its rules in this order, and the first that applies decides:
 
-1. JAX does not know its facts yet, and will ask again.
+1. On JAX the engine is chosen at lowering, when the device is known.
 2. Only stock ops can serve, whichever engine was requested.
 3. An engine was requested by name. It serves, or the call raises a `RuntimeError`.
 4. Under "auto", the kernels are unsupported here, or known to be slower.
@@ -10,6 +10,8 @@
 
 Last, a norm that the chosen engine has no kernel for goes to stock ops. Norms are what `lp_pool`
 runs for `p=2`. `core/context.py` explains each fact that the rules read.
+
+For stock ops, `choose_form` then takes the first of the backend's forms whose condition holds.
 """
 
 import contextlib
@@ -17,16 +19,18 @@ import contextvars
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from keras_pooling.ops import engines
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.primitives import Primitive
-from keras_pooling.ops.core.protocols import Route
+from keras_pooling.ops.core.protocols import Route as Route
 from keras_pooling.ops.core.windows import Axis, Windows
+from keras_pooling.ops.core.work import Form
+from keras_pooling.ops.core.work import Work as Work
 from keras_pooling.ops.geometry import stock_windows, torch_windows
 from keras_pooling.ops.geometry.sliding import Sliding
 
@@ -43,6 +47,9 @@ _WIDE, _WIDE_ON_FEW_CHANNELS, _FEW_CHANNELS = 48, 20, 8
 _MOST_NORMS_A_CELL = 32
 """If more windows than this lie over a cell, norms are taken an axis at a time."""
 
+_ANY_POOLING = Primitive.ARGMAX, Windows(1, ())
+"""`explain` is given no windows, so it asks about work for which no rule makes an exception."""
+
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
 
@@ -50,18 +57,14 @@ Fallback: TypeAlias = Callable[[str, Context, str], Route | None]
 """Given an engine, a context and a type: the route to take if that engine does not work."""
 
 
-class Work(NamedTuple):
-    """What is to be computed. `explain` knows only the type."""
-
-    dtype: str
-    primitive: Primitive | None = None
-    windows: Windows | None = None
+OF_A_DERIVATIVE = Route("portable", "it is part of a derivative")
+"""The route of stock ops that a backend's own rules call."""
 
 
 def route(context: Context, work: Work, requested: str, fallback: Fallback) -> Route:
     """Chooses the engine. It knows the machine only through `fallback`, and has no other state."""
     if _waits_for_jax(context, work, requested):
-        return Route(requested, "JAX will ask again", final=False)
+        return Route(requested, "on JAX the engine is chosen at lowering", final=False)
     if reason := _only_stock_ops(context, work):
         return Route("portable", reason)
     if requested == "auto":
@@ -76,7 +79,7 @@ def route(context: Context, work: Work, requested: str, fallback: Fallback) -> R
 def _waits_for_jax(context: Context, work: Work, requested: str) -> bool:
     if not context.provisional or context.obstacle:
         return False
-    if work.windows and not work.windows.static:
+    if not work.windows.static:
         # Stock ops cannot even give the shape of irregular windows at a symbolic size.
         return not stock_windows.have_formulas(work.windows)
     return requested != "portable" and context.mode is not Mode.EXPORTABLE
@@ -87,7 +90,7 @@ def _only_stock_ops(context: Context, work: Work) -> str | None:
         return "it holds no values for a kernel to read"
     if context.framework == "JAX" and context.mode is Mode.EXPORTABLE:
         return "an export holds stock ops alone"
-    if context.framework == "JAX" and work.windows and not work.windows.static:
+    if context.framework == "JAX" and not work.windows.static:
         return "only an export has symbolic sizes"
     return None
 
@@ -139,7 +142,11 @@ def _avoided_under_auto(context: Context, work: Work) -> str | None:
         return "XLA fuses stock ops with the convolution before them"
     if context.framework == "JAX" and context.device == "cuda":
         return "XLA fuses stock ops and picks their layout, which it cannot for a callback"
-    if context.framework == "torch" and context.device == "cuda" and _torch_has_op(context, work):
+    if (
+        context.framework == "torch"
+        and context.device == "cuda"
+        and torch_windows.serves(context, work)
+    ):
         return "torch has an op of its own for these windows"
     if context.framework != "TensorFlow":
         return None
@@ -154,14 +161,8 @@ def _avoided_under_auto(context: Context, work: Work) -> str | None:
     return "the graph may run on an accelerator" if context.sees_accelerator else None
 
 
-def _torch_has_op(context: Context, work: Work) -> bool:
-    if work.primitive is None or work.windows is None:
-        return False
-    return torch_windows.serves(context, work.primitive, work.windows, work.dtype)
-
-
 def _fuses(context: Context, work: Work) -> bool:
-    if work.windows is None or work.dtype not in dtypes.FLOATS:
+    if work.dtype not in dtypes.FLOATS:
         return False
     padding = stock_windows.named_padding(work.windows)
     if work.primitive is Primitive.MAX and not context.wants_gradient and padding:
@@ -175,12 +176,11 @@ def _fuses(context: Context, work: Work) -> bool:
 def fuses_with_convolution(context: Context, work: Work) -> bool:
     """Whether a kernel would split a fused pass on JAX. On other windows the kernels still win."""
     windows, here = work.windows, context.mode is Mode.COMPILED and context.device == "cpu"
-    if not (here and windows and context.convolution_channels > _WIDEST_UNFUSED):
-        return False
-    if not context.holds_values:
+    if not (here and context.convolution_channels > _WIDEST_UNFUSED):
         return False
     return (
-        work.primitive in (Primitive.MAX, Primitive.SUM)
+        context.holds_values
+        and work.primitive in (Primitive.MAX, Primitive.SUM)
         and (work.dtype, windows.first, windows.rank) == ("float32", 1, 2)
         and not windows.smallest
         and stock_windows.are_disjoint(windows, _WIDEST_BEHIND_CONVOLUTION)
@@ -227,7 +227,7 @@ def _is_wide(axis: Axis, channels: Size) -> bool:
 
 
 def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:
-    if work.primitive is None or not work.primitive.is_norm:
+    if not work.primitive.is_norm:
         return False
     return engine != "numba" or work.primitive is Primitive.NORM_TANGENT or context.transformed
 
@@ -235,15 +235,28 @@ def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:
 def decide(context: Context, work: Work, engine: str | None = None) -> Route:
     """Asks `route` for this machine, and logs the answer. `engine` overrides `requested()`."""
     chosen = route(context, work, engine or requested(), engines.fallback)
-    if chosen.final and work.primitive and logger.isEnabledFor(logging.DEBUG):
-        what = f"{work.primitive.value} of {context.description}"
-        logger.debug("%s: for %s, because %s", chosen.engine, what, chosen.reason)
+    if chosen.final and chosen.engine != "portable" and work.windows.axes:
+        _log(chosen, context, work)
     return chosen
+
+
+def choose_form(forms: Sequence[Form], context: Context, work: Work, route: Route) -> Form:
+    """The first form that serves the work. The log names it."""
+    form = next(form for form in forms if form.serves(context, work))
+    _log(route._replace(form=form.name), context, work)
+    return form
+
+
+def _log(route: Route, context: Context, work: Work) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        form = f"in the form {route.form!r}, " if route.form else ""
+        what = f"{work.primitive.value} of {context.description}"
+        logger.debug("%s: %sfor %s, because %s", route.engine, form, what, route.reason)
 
 
 def explanation(context: Context, dtype: str) -> str:
     """The line that `explain` gives. It says which facts it lacks, where they could matter."""
-    engine, reason, _ = decide(context._replace(provisional=False), Work(dtype))
+    engine, reason, *_ = decide(context._replace(provisional=False), Work(dtype, *_ANY_POOLING))
     caveat = ""
     if engine != "portable" and context.mode is Mode.COMPILED:
         if context.provisional:

@@ -10,19 +10,17 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from keras_pooling.ops import entry
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
+from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry.stock_windows import is_global
+from keras_pooling.ops.inputs import entry
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
-
-_JUST_ABOVE_ONE = 1 + 2**-6
-"""Even in bfloat16."""
 
 
 class Masked(NamedTuple):
@@ -77,7 +75,7 @@ class Masked(NamedTuple):
         xp, x, kept = self.source.xp, self.source.x, cast(Array, self.kept)
         dtype, wide = dtypes.averaged(xp.dtype(x)), dtypes.summed(xp.dtype(x))
         skips = not arguments.flag("propagate_nans", propagate_nans)
-        skips = skips and xp.dtype(x) in dtypes.FLOATS and not xp.context.runtime
+        skips = skips and xp.dtype(x) in dtypes.FLOATS and not xp.context.quantised
         if kept is None and not skips:
             return self.source.restored(pool(x))
 
@@ -87,16 +85,21 @@ class Masked(NamedTuple):
 
         counted = xp.equal(x, x) if skips else kept
         counted = xp.both(counted, kept) if skips and kept is not None else counted
-        y, share = pool(xp.zeroed(xp.cast(x, wide), counted)), share_of(counted)
+        x = xp.cast(x, wide)
+        if skips and xp.context.runtime:  # there `zeroed` may multiply, which would keep NaN
+            x = xp.where(xp.isnan(x), 0.0, x)
+        y, share = pool(exported.zeroed(xp, x, counted)), share_of(counted)
         is_number = reached = share > 0
         if counts_padding and divides:
             share = share + (1 - share_of(xp.either(counted, ~counted)))
         y = y / xp.where(is_number, share, 1) if divides else y
-        if skips and kept is None:
-            y = xp.where(is_number, y, np.nan)
-        elif skips:
+        if skips and kept is not None:
             reached = share_of(kept) > 0
-            y = xp.where(xp.either(is_number, ~reached), y, np.nan)
+            is_number = xp.either(is_number, ~reached)
+        if skips and xp.context.runtime:  # 0 / 0, because a quantiser takes no constant NaN
+            y = y / xp.cast(is_number, wide)
+        elif skips:
+            y = xp.where(is_number, y, np.nan)
         return self.restored(xp.cast(y, dtype), reached)
 
     def restored(self, results: Any, reached: Array) -> Any:
@@ -125,20 +128,27 @@ def read(source: entry.Input, mask: Any, with_axes: bool | None = None) -> Array
     """
     if mask is None:
         return None
-    xp, mask = source.xp, source.companion("mask", mask)
+    xp, mask = source.xp, source.companion("mask", _as_bools(mask))
     whole = (source.arrangement or source).shape
     added = missing_axes(xp.shape(mask), whole, source.first, with_axes)
-    if xp.dtype(mask) != "bool":
-        known = xp.host(mask)
-        if known is not None and ((known != 0) & (known != 1)).any():
-            raise refusal("mask", "must hold bools, or zeros and ones", known)
-        mask = xp.cast(mask, "bool")
     mask = functools.reduce(xp.expand_dims, added, mask)
     if source.arrangement:
         return source.arrangement.batched(xp, xp.broadcast(mask, whole))
     shape, dim = list(whole), -1 if source.first == 1 else 1
     shape[dim] = xp.shape(mask)[dim]
     return mask if source.rank == 1 and added else xp.broadcast(mask, shape)
+
+
+def _as_bools(mask: Any) -> Array:
+    """Converts a mask where it is, since a device may lack its type, as Apple's lack float64."""
+    with arguments.renamed(inputs="mask"):
+        _, xp, mask = entry.read(mask, "a layer")
+    if xp.dtype(mask) == "bool":
+        return mask
+    known = xp.host(mask)
+    if known is not None and ((known != 0) & (known != 1)).any():
+        raise refusal("mask", "must hold bools, or zeros and ones", known)
+    return xp.cast(mask, "bool")
 
 
 def missing_axes(
@@ -193,7 +203,7 @@ def _as_rows(source: entry.Input, x: Array) -> Array:
     )
 
 
-def _loser(source: entry.Input, kept: Array, smallest: bool) -> Any:
+def _loser(source: entry.Input, kept: Array, smallest: bool, skips_nans: bool) -> Any:
     """A value that beats no kept cell. An export takes it from the data, to suit a quantiser."""
     xp, dtype = source.xp, source.xp.dtype(source.x)
     if dtype not in dtypes.FLOATS:
@@ -201,10 +211,12 @@ def _loser(source: entry.Input, kept: Array, smallest: bool) -> Any:
     if xp.context.mode is not Mode.EXPORTABLE:
         return dtypes.loser(dtype, smallest)
     x = xp.constant(source.x)
-    magnitudes = xp.zeroed(abs(x), kept if xp.context.runtime else xp.both(kept, xp.equal(x, x)))
+    if not xp.context.runtime or (skips_nans and not xp.context.quantised):
+        x = xp.where(xp.isnan(x), 0.0, x)
+    magnitudes = exported.zeroed(xp, abs(x), kept)
     largest = xp.max(_as_rows(source, magnitudes), source.first)
     largest = largest[(slice(None),) * source.first + (None,) * source.rank]
-    return largest * (_JUST_ABOVE_ONE if smallest else -_JUST_ABOVE_ONE)
+    return largest * ((-1) ** (not smallest) * exported.JUST_ABOVE_ONE)
 
 
 def _extrema(source: entry.Input, kept: Array, pool: Pool, options: Any) -> tuple[Any, Array]:
@@ -215,12 +227,13 @@ def _extrema(source: entry.Input, kept: Array, pool: Pool, options: Any) -> tupl
     framework's own op may give to any cell.
     """
     xp, x, smallest = source.xp, source.x, options.get("smallest", False)
-    loser, floating = _loser(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
+    skips_nans = not arguments.flag("propagate_nans", options.get("propagate_nans", True))
+    loser, floating = _loser(source, kept, smallest, skips_nans), xp.dtype(x) in dtypes.FLOATS
     found = pool(xp.where(kept, x, loser), **{"smallest": smallest, **options})
     y, *indices = found if isinstance(found, tuple) else (found,)
     if floating and xp.context.runtime and not indices:
         reached = pool(xp.cast(kept, xp.dtype(x))) > 0
-        return xp.zeroed(y, reached), reached
+        return exported.zeroed(xp, y, reached), reached
     left = pool(cells_left(source, kept))
     first_kept = xp.asarray(math.prod(source.sizes), xp.dtype(left)) - xp.maximum(left, 1)
     if indices:

@@ -1,17 +1,108 @@
-"""Two forms of `Arrays.weighted_rows` for TensorFlow outside XLA, which fuses no gathers."""
+"""ROI align on TensorFlow. Outside XLA no gathers are fused, so it has two other ways."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from keras_pooling.ops.backends.tensorflow import tapes
-from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays, with_shape
+from keras_pooling.ops.core.arrays import Array, Arrays, Size
+from keras_pooling.ops.core.sampling import SamplingArrays
 
 _TAPS_AT_ONCE = 16
 """What is gathered at once takes this many times the memory of the result."""
 
 
-def by_gathers(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
+class TensorFlowSampling(TensorFlowArrays, SamplingArrays):
+    def matmul(self, a: Array, b: Array) -> Array:
+        if (
+            self.context.sees_accelerator and not self.context.may_be_converted
+        ):  # float32 would be TF32
+            return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), a.dtype)
+        return tf.matmul(a, b)
+
+    def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
+        if self.under_xla:
+            return super().weighted_rows(rows, cells, weights)
+        if (
+            self.context.may_be_converted
+            or self.context.sees_accelerator
+            or 0 in (*rows.shape, *cells.shape)
+        ):
+            return by_gathers(self, rows, cells, weights)
+        return by_matrix(self, rows, cells, weights)
+
+    def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
+        is_empty = 0 in (*cells.shape, *levels[0].shape)
+        if (
+            len(levels) == 1
+            or is_empty
+            or self.under_xla
+            or self.context.may_be_converted
+            or self.context.sees_accelerator
+        ):
+            return super().weighted_levels(levels, cells, weights)
+        return on_levels(self, levels, cells, weights)
+
+    def sum_of(self, term: Callable[[Any], Array], count: Size) -> Array:
+        total = term(0)
+        if type(count) is not int:
+            return tf.while_loop(
+                lambda number, _: number < count,
+                lambda number, total: (number + 1, with_shape(total + term(number), total.shape)),
+                (tf.constant(1, self.index), total),
+                parallel_iterations=1,
+                maximum_iterations=tf.cast(count, tf.int32),
+            )[1]
+        for number in range(1, count):
+            with tf.control_dependencies([total]):  # or a graph would start all terms at once
+                total = total + term(number)
+        return total
+
+    def can_loop_on_values(self, x: Array) -> bool:
+        # The converters lack `searchsorted`.
+        return not (self.context.sees_accelerator or self.context.export)
+
+    def linear_sum(
+        self, term: Callable[..., Array], count: Array, x: Array, constants: Any
+    ) -> Array:
+        if tf.executing_eagerly():
+            return super().linear_sum(term, count, x, constants)
+
+        # TensorFlow's own gradient of a loop needs a bound under XLA, and lacks forward mode.
+        @tapes.custom_gradient
+        def total(x: Array) -> tuple[Array, Callable[[Array], Array]]:
+            def transposed(number: Any, dy: Array, kept: Any) -> Array:
+                zeros = tf.zeros_like(kept[0])
+                return tapes.pulled_back(lambda x: term(number, x, kept[1]), [zeros], dy)[0]
+
+            def gradient(dy: Array) -> Array:
+                given = count, (x, constants)
+                steps, kept = tf.nest.pack_sequence_as(given, tapes.local(tf.nest.flatten(given)))
+                return self.linear_sum(transposed, steps, tapes.shaped(dy, y.shape), kept)
+
+            fixed, steps = tf.stop_gradient(x), self.cast(count, self.index)
+            y = self.sum_of(lambda number: term(number, fixed, constants), steps)
+            return y, gradient
+
+        return total(x)
+
+    def added_rows(self, rows: Array, targets: Array, size: Size) -> Array:
+        batch, _, channels = self.shape(rows)
+        flat = tf.cast(targets, tf.int64) + self.arange(batch)[:, None] * size
+        return self.reshape(
+            tf.math.unsorted_segment_sum(rows, flat, batch * size), (batch, size, channels)
+        )
+
+    def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
+        if self.context.sees_accelerator:
+            return x + tf.stop_gradient(term())
+        skipped = tf.cond(tf.reduce_any(flags), term, lambda: tf.zeros_like(x))
+        return x + with_shape(tf.stop_gradient(skipped), x.shape)
+
+
+def by_gathers(xp: SamplingArrays, rows: Array, cells: Array, weights: Array) -> Array:
     """In ops that ONNX and LiteRT have too."""
     (batch, count, taps), (_, size, channels) = xp.shape(cells), xp.shape(rows)
     rows, cells = xp.reshape(rows, (batch * size, channels)), _flat(xp, cells, size)

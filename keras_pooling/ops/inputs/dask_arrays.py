@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops import entry, masks, routing
-from keras_pooling.ops.arrangement import read_axes
+from keras_pooling.ops import routing
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.geometry.sliding import Sliding
+from keras_pooling.ops.inputs import entry, masks
+from keras_pooling.ops.inputs.arrangement import read_axes
 
 Rules = tuple[Sliding, ...]
 _LONG_ENOUGH = 2**30

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from keras_pooling.ops import backends, routing, seeds
-from keras_pooling.ops.arrangement import Arrangement, read_axes
+from keras_pooling.ops import backends, routing
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
@@ -20,6 +19,8 @@ from keras_pooling.ops.core.protocols import Backend
 from keras_pooling.ops.core.registry import OPS
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
 from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.inputs import seeds
+from keras_pooling.ops.inputs.arrangement import Arrangement, read_axes
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ALWAYS_FITS, _NEVER_FITS = 2**30, 2**47

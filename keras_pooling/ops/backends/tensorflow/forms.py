@@ -1,0 +1,170 @@
+"""The forms of stock ops on TensorFlow, each with its gradient."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from keras_pooling.ops.backends.tensorflow import maxima, pooling_ops, stock_gradients
+from keras_pooling.ops.backends.tensorflow.stock_gradients import Gradient, attached
+from keras_pooling.ops.backends.tensorflow.tapes import pulled_back
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.context import Context
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.work import Call, Form, Pool, Work
+from keras_pooling.ops.engines import portable
+from keras_pooling.ops.engines.portable import by_axis, exported, whole
+from keras_pooling.ops.engines.portable.slices import UNROLLED
+from keras_pooling.ops.geometry.stock_windows import are_disjoint
+from keras_pooling.ops.geometry.tables import tables_of
+from keras_pooling.ops.routing import forms
+from keras_pooling.ops.routing.forms import of_one
+
+
+def _maximum(
+    name: str,
+    condition: Callable[[Context, Work], bool],
+    values: Callable[[Call, tf.Tensor], tf.Tensor],
+    gradient: Gradient,
+    devices: tuple[str, ...] | None = None,
+    skips_nans: bool = False,
+) -> Form:
+    """A form in TensorFlow's own maxima. Under XLA, those beat selects only on an accelerator."""
+
+    def serves(context: Context, work: Work) -> bool:
+        is_faster = context.sees_accelerator or not context.compiler
+        has_floats = work.is_maximum and not (work.is_empty or context.runtime)
+        return is_faster and has_floats and condition(context, work)
+
+    def widened(call: Call, x: tf.Tensor) -> tf.Tensor:
+        """The CPU's kernels would sum 16-bit floats in 16 bits, and the converters lack them."""
+        context = call.xp.context
+        return (
+            x if context.sees_accelerator and not context.may_be_converted else call.xp.ordered(x)
+        )
+
+    def forward(call: Call, x: tf.Tensor) -> tf.Tensor:
+        pool = functools.partial(values, call)
+        if call.xp.context.compiler and not call.work.windows.skip_nans:  # XLA's maxima drop NaN
+            pool = functools.partial(portable.with_nans, call.xp, pool)
+        return tf.cast(pool(widened(call, x)), x.dtype)
+
+    def backward(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+        return tf.cast(gradient(call, widened(call, x), widened(call, dy)), x.dtype)
+
+    any_order = functools.partial(stock_gradients.of_maxima, backward)
+    bind = functools.partial(attached, of_one(forward), any_order)
+    return Form(name, serves, bind, devices, skips_nans)
+
+
+def _reduced(call: Call, x: tf.Tensor) -> tf.Tensor:
+    return whole.maxima(call.xp, x, call.work.windows)
+
+
+def _reduced_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    found = whole.winners(call.xp, x, _reduced(call, x), call.work.windows)
+    return whole.scatter_add(call.xp, dy, found, call.work.windows)
+
+
+def _by_op_or_selects(call: Call, x: tf.Tensor) -> tf.Tensor:
+    def by_selects() -> tf.Tensor:  # tf2onnx forgets the shape of what a branch captures
+        return forms.general(call)(tf.ensure_shape(x, x.shape))[0]
+
+    return maxima.if_finite(x, maxima.by_op(call, x), by_selects)
+
+
+def _op_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    """It repeats the forward op, which Grappler merges with the first."""
+    xp, on_cpu = call.xp, not call.xp.context.sees_accelerator
+    x = xp.where(xp.isnan(x), -np.inf, x) if call.work.windows.skip_nans and not on_cpu else x
+    (dx,) = pulled_back(functools.partial(maxima.by_op, call), [x], dy)
+    # oneDNN gives the gradient of a window with nothing above the lowest float to its padding.
+    return maxima.if_finite(x, dx, lambda: stock_gradients.general(call, x, dy)) if on_cpu else dx
+
+
+def _can_gather(context: Context, work: Work) -> bool:
+    fuses_slices = context.compiler and portable.has_plain_gradient(context, work.windows)
+    return by_axis.has_maxima(work.windows) and not fuses_slices
+
+
+def _gathered(call: Call, x: tf.Tensor) -> tf.Tensor:
+    xp, windows = call.xp, call.work.windows
+    return by_axis.maxima(xp, x, windows, tables_of(xp, windows, call.runtime_tables))
+
+
+def _gathered_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    xp, windows, dx = call.xp, call.work.windows, None
+    if not xp.context.compiler:
+        tables = tables_of(xp, windows, call.runtime_tables)
+        dx = by_axis.gradient(xp, x, xp.ordered(dy), windows, tables)
+    return stock_gradients.general(call, x, dy) if dx is None else dx
+
+
+def _fuses_average(context: Context, work: Work) -> bool:
+    """On disjoint windows, XLA fuses slices into a faster average than its own."""
+    return work.is_average and bool(context.compiler) and are_disjoint(work.windows, UNROLLED)
+
+
+def _has_average_op(context: Context, work: Work) -> bool:
+    is_right = pooling_ops.supports(work) and not pooling_ops.may_overhang(work.windows)
+    return work.is_average and is_right and not _fuses_average(context, work)
+
+
+def _average(call: Call) -> Pool:
+    xp, work, _ = call
+
+    def forward(call: Call, x: tf.Tensor) -> tf.Tensor:
+        y = pooling_ops.plain(xp, work, tf.cast(x, dtypes.summed(work.dtype)))
+        return tf.cast(y, dtypes.averaged(work.dtype))
+
+    def in_16_bits(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+        return pulled_back(functools.partial(pooling_ops.plain, call.xp, call.work), [x], dy)[0]
+
+    # The gradient of disjoint windows adds nothing up, so on a GPU it need not be widened.
+    adds_nothing = xp.context.sees_accelerator and are_disjoint(work.windows, UNROLLED)
+    if adds_nothing and work.dtype in dtypes.HALVES:
+        return attached(of_one(forward), in_16_bits, call)
+    return of_one(forward)(call)
+
+
+def _general(call: Call) -> Pool:
+    context, work = call.xp.context, call.work
+    reduces = work.primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
+    is_plain = portable.has_plain_gradient(context, work.windows) and not _fuses_average(
+        context, work
+    )
+    if is_plain or not (reduces and work.dtype in dtypes.FLOATS):
+        return forms.general(call)
+    return attached(forms.general, stock_gradients.general, call)
+
+
+_RUNTIME_OP = exported.RuntimeOp(pooling_ops.supports, pooling_ops.plain)
+FORMS = [
+    *forms.for_runtimes(_RUNTIME_OP, lambda context: context.runtime),
+    _maximum("reduction", lambda c, w: w.is_global, _reduced, _reduced_gradient),
+    # XLA's own gradient moves twice the bytes.
+    _maximum(
+        "MaxPool under XLA",
+        lambda c, w: bool(c.compiler) and maxima.has_op(c, w),
+        maxima.by_op,
+        stock_gradients.general,
+    ),
+    _maximum(
+        "MaxPool alone",
+        lambda c, w: w.windows.skip_nans and maxima.has_op(c, w),
+        maxima.by_op,
+        _op_gradient,
+        skips_nans=True,
+    ),
+    _maximum("MaxPool with a branch", maxima.has_op, _by_op_or_selects, _op_gradient, ("cpu",)),
+    _maximum(
+        "MaxPool with a correction",
+        maxima.has_op,
+        functools.partial(maxima.by_op, corrected=True),
+        _op_gradient,
+    ),
+    _maximum("gathers", _can_gather, _gathered, _gathered_gradient),
+    Form("AvgPool", _has_average_op, _average),
+    forms.GENERAL._replace(bind=_general),
+]

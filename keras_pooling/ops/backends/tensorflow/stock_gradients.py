@@ -1,0 +1,93 @@
+"""Attaches gradients to TensorFlow's stock ops, where its own would scatter or be wrong."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from keras_pooling.ops.backends.tensorflow import context
+from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
+from keras_pooling.ops.backends.tensorflow.tapes import custom_gradient, local, pulled_back, shaped
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.work import Call, Pool
+from keras_pooling.ops.engines import portable
+
+Gradient: TypeAlias = Callable[[Call, tf.Tensor, tf.Tensor], tf.Tensor]
+"""`gradient(call, x, dy)`. It finds the winners anew, because a saved one keeps only the inputs."""
+
+
+def arrays() -> TensorFlowArrays:
+    """The namespace inside a custom gradient, where no tape shows that one is being taken."""
+    return TensorFlowArrays(tf, context.of_call(None)._replace(wants_gradient=True))
+
+
+def attached(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Pool:
+    """As `bind(call)`, with that gradient."""
+    traced = [t for t in call.runtime_tables if tf.is_tensor(t)]
+
+    @custom_gradient
+    def pool(x: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        given = iter(tensors)
+        own = [next(given) if tf.is_tensor(t) else t for t in call.runtime_tables]
+
+        def backward(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
+            xp, windows, (cells, *tables) = arrays(), call.work.windows, local([x, *own])
+            dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
+            if not windows.static:  # the forward pass's sizes may lie in another graph
+                sizes = (xp.shape(each)[windows.first : windows.stop] for each in (cells, dy))
+                windows = windows.with_sizes([size for pair in zip(*sizes) for size in pair])
+            dx = gradient(Call(xp, call.work._replace(windows=windows), tables), cells, dy)
+            return [dx, *[None] * len(tensors)]
+
+        return list(bind(call._replace(runtime_tables=own))(x)), backward
+
+    return lambda x: pool(x, *traced)
+
+
+def of_maxima(first_order: Gradient, call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    """Runs a gradient of maxima, and gives that the gradient that reads the winners."""
+
+    @custom_gradient
+    def to_winners(dy: tf.Tensor) -> Any:
+        def from_winners(dx: tf.Tensor) -> tf.Tensor:
+            return _linear(call, Primitive.GATHER, shaped(dx, x.shape), _winners(call, x))
+
+        return first_order(call, x, dy), from_winners
+
+    return to_winners(dy)
+
+
+def general(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    """The gradient of the general form."""
+    xp, work, tables = call
+    by_slices = work.is_average and portable.transposes_by_slices(xp.context, work.windows)
+    if portable.has_plain_gradient(xp.context, work.windows) and not by_slices:
+
+        def pool(x: tf.Tensor) -> tf.Tensor:
+            return portable.run(xp, work.primitive, work.windows, [x], tables)[0]
+
+        return pulled_back(pool, [tf.stop_gradient(x)], dy)[0]
+    return _linear(call, work.primitive.transpose, dy, () if work.is_average else _winners(call, x))
+
+
+def _winners(call: Call, x: tf.Tensor) -> Sequence[Array]:
+    xp, work, tables = call
+    return portable.run(xp, Primitive.ARGMAX, work.windows, [tf.stop_gradient(x)], tables)[1:]
+
+
+def _linear(call: Call, primitive: Primitive, x: tf.Tensor, winners: Sequence[Array]) -> tf.Tensor:
+    """Runs a derivative with its transpose as its gradient. TensorFlow's own would scatter."""
+    xp, work, tables = call
+
+    @custom_gradient
+    def apply(x: tf.Tensor) -> Any:
+        (y,) = portable.run(xp, primitive, work.windows, [x, *winners], tables)
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            here = call._replace(runtime_tables=local(tables))
+            return _linear(here, primitive.transpose, shaped(dy, y.shape), local(winners))
+
+        return y, gradient
+
+    return apply(x)

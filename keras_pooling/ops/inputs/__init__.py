@@ -1,0 +1,1 @@
+"""What the ops share in reading their inputs: axes, masks, seeds and Dask arrays."""

@@ -1,0 +1,113 @@
+"""Runs a primitive in the first of a backend's forms that serves it. The shared forms are here too.
+
+No form has to know of minima, of windows that only happen to be regular, or of skipping NaN:
+`plan` turns each of those into the plain case first.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_pooling.ops import routing
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arrays import Array, Arrays
+from keras_pooling.ops.core.context import Context
+from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.windows import Windows
+from keras_pooling.ops.core.work import Call, Form, Pool, Work
+from keras_pooling.ops.engines import portable
+from keras_pooling.ops.engines.portable import exported
+from keras_pooling.ops.geometry import grids, stock_windows
+
+
+def of_one(function: Callable[[Call, Array], Array]) -> Callable[[Call], Pool]:
+    """Makes a form's `bind` from a function of the call and one operand, with one result."""
+    return lambda call: lambda x: [function(call, x)]
+
+
+def general(call: Call) -> Pool:
+    xp, work, runtime_tables = call
+    return lambda *operands: portable.run(
+        xp, work.primitive, work.windows, operands, runtime_tables
+    )
+
+
+GENERAL = Form("general", lambda context, work: True, general, skips_nans=True)
+
+
+def for_runtimes(op: exported.RuntimeOp, applies: Callable[[Context], object]) -> list[Form]:
+    """The forms of an export to ONNX or LiteRT, or of a twin. `op` is that runtime's pooling."""
+
+    def form(name: str, condition: Callable[..., bool], function: Callable[..., Array]) -> Form:
+        def serves(context: Context, work: Work) -> bool:
+            is_pooling = (work.is_maximum or work.is_average) and not work.is_empty
+            return bool(applies(context)) and is_pooling and condition(op, context, work)
+
+        def pool(call: Call, x: Array) -> Array:
+            xp, dtype = call.xp, call.work.dtype
+            y = function(op, call, xp.cast(x, dtypes.summed(dtype)))
+            return xp.cast(y, dtypes.averaged(dtype))
+
+        return Form(name, serves, of_one(pool))
+
+    return [
+        form("export: reduction", exported.is_reduction, exported.reduction),
+        form("export: pooling op", exported.has_op, exported.by_op),
+        form("export: gathers", exported.can_gather, exported.by_gathers),
+    ]
+
+
+class Plan(NamedTuple):
+    form: Form
+    pool: Pool
+    """Serves any operands that are like the call's."""
+
+
+def plan(
+    forms: Sequence[Form],
+    xp: Arrays,
+    primitive: Primitive,
+    windows: Windows,
+    x: Array,
+    runtime_tables: Sequence[Array],
+    route: routing.Route = routing.OF_A_DERIVATIVE,
+) -> Plan:
+    """Chooses and logs the form. `x` is the first operand."""
+    dtype, is_global = xp.dtype(x), stock_windows.is_global(windows)
+    selects = primitive in (Primitive.MAX, Primitive.ARGMAX) and dtype in dtypes.FLOATS
+    negates = selects and windows.smallest
+    windows = windows._replace(smallest=False) if negates else windows
+    if primitive in (Primitive.MAX, Primitive.SUM):
+        windows, runtime_tables = grids.regularised(windows, runtime_tables)
+    work = Work(dtype, primitive, windows, tuple(x.shape), is_global)
+    form = routing.choose_form(forms, xp.context, work, route)
+    pool = form.bind(Call(xp, work, runtime_tables))
+    if selects and windows.skip_nans and xp.context.may_be_converted:
+        if not (xp.context.quantised or work.is_empty):  # integers hold no NaN
+            pool = functools.partial(exported.skipping_nans, xp, windows, pool)
+    elif selects and windows.skip_nans and not form.skips_nans:
+        pool = functools.partial(_skipping_nans, xp, pool)
+    return Plan(form, functools.partial(_negated, pool) if negates else pool)
+
+
+def _skipping_nans(xp: Arrays, pool: Pool, x: Array, *others: Array) -> Sequence[Array]:
+    return pool(xp.where(xp.isnan(x), -np.inf, x), *others)
+
+
+def _negated(pool: Pool, x: Array, *others: Array) -> Sequence[Array]:
+    y, *winners = pool(-x, *others)
+    return [-y, *winners]
+
+
+def run(
+    forms: Sequence[Form],
+    xp: Arrays,
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
+    route: routing.Route = routing.OF_A_DERIVATIVE,
+) -> Sequence[Array]:
+    return plan(forms, xp, primitive, windows, operands[0], runtime_tables, route).pool(*operands)
