@@ -122,6 +122,8 @@ CASES = (
     _VOLUME,
     _VOLUME._replace(**_AVERAGED),
     _FRACTIONAL._replace(label="per-sample max", kind="per_sample", shape=(8, 94, 94, 64)),
+    Case("fractional max, width 2", "one_width", (8, 94, 94, 64), 1.41),
+    Case("fractional max, width 2", "one_width", (8, 94, 94, 64), 1.41, first=True),
     Case("torch_nn fractional max", "torch_nn", (8, 94, 94, 64), 1.41, first=True),
     Case("maxout 2/2", "channel", (16, 56, 56, 128), 2),
     Case("adaptive max to 7", "adaptive_max", (32, 30, 30, 256), 7),

@@ -16,7 +16,7 @@ from torch.nn import functional
 from keras_pooling import ops, use_engine
 from keras_pooling.compat import tf_nn, torch_nn
 
-_DRAWN = ("fractional_max", "fractional_average", "per_sample")
+_DRAWN = ("fractional_max", "fractional_average", "per_sample", "one_width")
 
 
 class Entry(NamedTuple):
@@ -127,6 +127,8 @@ def our_function(case, device):
         return _fixed_width(torch_nn, case, device)
     pool = ops.fractional_average_pool if "average" in kind else ops.fractional_max_pool
     options = {"overlapping": case.overlapping, "per_sample": kind == "per_sample"}
+    if kind == "one_width":  # as a model from torch is ported
+        options = {"pool_size": math.ceil(case.size), "pseudo_random": True, "per_sample": True}
     return lambda x, draw: pool(x, case.size, seed=(0, draw), data_format=layout, **options)
 
 

@@ -54,7 +54,7 @@ NEED_NEWER_VERSIONS = {
         "test_torch_modules.py::test_an_export_has_the_restored_seed_as_a_constant",
         # An old Keras rematerialises without the mask, and refuses `steps_per_execution`.
         "test_masking.py::test_rematerialised_layer_passes_its_mask_on",
-        "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_on_draw_zero[2]",
+        "test_seeding.py::test_fit_draws_at_each_step_and_inference_stays_fixed[2]",
         # Its own average with "same" padding is wrong, so ours has a twin only at fixed sizes.
         "test_twins.py::test_a_twin_at_unknown_sizes[AveragePooling1D]",
         *(

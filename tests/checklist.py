@@ -125,6 +125,7 @@ def widest_norm(x, sizes):
 
 SAME = {"pool_size": 3, "strides": 2, "padding": "same"}
 FRACTIONAL = {"pooling_ratio": 1.5, "overlapping": True, "seed": 1}
+ONE_WIDTH = {"pooling_ratio": 2.4, "pool_size": (2, 3), "seed": 1}
 MODES = tuple(reference.SEQUENCE_MODES)
 PYRAMID = {"strides": (1, 2), "canonical_size": 5, "canonical_stride": 2}
 ROWS = [
@@ -148,6 +149,8 @@ ROWS = [
     ),
     windowed("fractional_max_pool", {**FRACTIONAL, "per_sample": True}, drawn),
     windowed("fractional_average_pool", FRACTIONAL, drawn),
+    windowed("fractional_max_pool", {**ONE_WIDTH, "per_sample": True}, None, "of one width"),
+    windowed("fractional_average_pool", {**ONE_WIDTH, "training": False}, None, "of one width"),
     windowed("adaptive_max_pool", {"output_size": 3}, three),
     windowed("adaptive_average_pool", {"output_size": 3}, three),
     windowed("channel_max_pool", {"pool_size": 2}, lambda sizes: {"pool_size": 2}),
@@ -216,5 +219,5 @@ ROWS = [
         ),
     ),
 ]
-TAKES_NO_ARRAY = {"fractional_boundaries"}
-"""`test_sampler.py` and `test_even_regions.py` check it at the longest sizes."""
+TAKES_NO_FLOATS = {"fractional_boundaries", "mode_pool"}
+"""`test_sampler.py` and `test_even_regions.py` check the first, and `test_modes.py` the second."""

@@ -28,6 +28,7 @@ WITHOUT_WINDOWS = (
     "spatial",
     "roi",
     "multiscale",
+    "mode",
 )
 OPS = tuple(name for name in ops.__all__ if not name.startswith(WITHOUT_WINDOWS))
 """The windowed ops. Each of the others has a file of tests."""
@@ -118,6 +119,10 @@ ROWS = [
     _row("nan", _MAX, [nan, 1, 1, nan, nan, nan], [nan] * 3, pool_size=2),
     _row("nan-indices", _MAX, [nan, 1, 1, nan, nan, nan], [nan] * 3, indices=[0, 3, 4],
          pool_size=2),
+    _row("only-nan", _MAX, [1, nan, nan, nan, nan, -inf], [1, nan, -inf], pool_size=2,
+         propagate_nans=False),
+    _row("only-nan-indices", "min_pool", [nan, 1, nan, nan, nan, inf], [1, nan, inf],
+         indices=[1, 2, 5], pool_size=2, propagate_nans=False),
     _row("minus-infinity", _MAX, [-inf, -inf], [-inf], gradient=[1, 0], pool_size=2),
     _row("minus-infinity-indices", _MAX, [-inf, -inf], [-inf], indices=[0], gradient=[1, 0],
          pool_size=2),
@@ -154,6 +159,17 @@ ROWS = [
          strides=1),
     _row("blur-too-short", "blur_pool", [1, 2], pool_size=5, refusal="needs 3 cells"),
     _row("nearest", _FRACTIONAL, [1, 2, 3], pooling_ratio=2**0.5, seed=0, rounding="nearest"),
+    _row("one-width", _FRACTIONAL, range(8), [2, 5, 7], output_size=3, pool_size=3, training=False),
+    _row("one-width-gaps", _FRACTIONAL, range(8), [1, 7], gradient=[0, 1, 0, 0, 0, 0, 0, 1],
+         output_size=2, pool_size=2, seed=0),
+    _row("one-window", "fractional_average_pool", range(8), [6], output_size=1, pool_size=3,
+         seed=0),
+    _row("one-width-too-wide", _FRACTIONAL, range(8), output_size=7, pool_size=3, seed=0,
+         refusal="Received: pool_size="),
+    _row("one-width-overlapping", _FRACTIONAL, range(8), output_size=3, pool_size=3, seed=0,
+         overlapping=True, refusal="excludes `overlapping`"),
+    _row("one-width-boundaries", _FRACTIONAL, range(8), boundaries=[[0, 4, 8]], pool_size=3,
+         refusal="excludes `boundaries`"),
     _row("empty-batch", _MAX, np.zeros((0, 4, 4, 1), "float32"), [], gradient=[], pool_size=2),
 ]
 # fmt: on
@@ -213,6 +229,9 @@ def _fractional_options(pick, sizes):
     if goal == "boundaries":
         inner = [sorted(pick.sample(range(1, n), pick.randint(0, n - 1))) for n in sizes]
         return {**options, goal: [[0, *edges, n] for edges, n in zip(inner, sizes)]}
+    if goal == "output_size" and pick.random() < 0.7:
+        widths = tuple(pick.randint(1, min(n, pick.choice([2, 3, 12]))) for n in sizes)
+        options, sizes = {"pool_size": widths}, [n - k + 1 for n, k in zip(sizes, widths)]
     ratios = tuple(min(n, pick.choice([1, 1.1, 2**0.5, 2**0.5, 1.9, 2.5, 9.5])) for n in sizes)
     return {
         **options,
@@ -349,6 +368,9 @@ def check(case, adapter, gradient=True):
     label, wanted = f"{adapter}, {case}", case.expected()
     floating, selects = case.x.dtype.name in FLOATS, case.op.endswith(("max_pool", "min_pool"))
     dtype = case.x.dtype if floating or selects or case.op == "max_unpool" else np.dtype("float32")
+    is_mean = "average" in case.op or case.op == "blur_pool"
+    if is_mean and not floating and case.x.itemsize >= 4 and adapter.name in ("numpy", "cupy"):
+        dtype = np.dtype("float64")
     allowed = 0
     if not selects and dtype.name in FLOATS:
         allowed = _allowance(case, dtype, case.expected(_magnitudes(case.x)).values)

@@ -6,6 +6,7 @@ of its own. Where a result is unspecified, it is masked.
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
@@ -115,12 +116,16 @@ def _fractional_windows(
     per_sample=False,
     rounding="floor",
     training=True,
+    pool_size=None,
 ):
     """The windows of each sample, or one set for them all."""
     if pooling_ratio is not None:
         ratios = _each(pooling_ratio, len(sizes))
         quotients = [float(np.float32(n) / np.float32(r)) for n, r in zip(sizes, ratios)]
         output_size = [math.floor(q + {"floor": 0, "nearest": 0.5}[rounding]) for q in quotients]
+    if pool_size is not None:
+        options = {"pseudo_random": pseudo_random, "per_sample": per_sample, "training": training}
+        return _of_one_width(sizes, batch, output_size, pool_size, seed=seed, **options)
     if boundaries is not None:
         draws = [boundaries]
     elif not training:
@@ -145,6 +150,22 @@ def _fractional_windows(
     ]
 
 
+def _of_one_width(sizes, batch, output_size, pool_size, **options):
+    """Each window starts where a region of the shorter axis does, and the last at its end."""
+    counts, widths = _each(output_size, len(sizes)), _each(pool_size, len(sizes))
+    rooms = [n - k for n, k in zip(sizes, widths)]
+    if any(m - 1 > room for m, room in zip(counts, rooms)):
+        raise ValueError("Too many windows.")
+    cut, steps = [max(room, 1) for room in rooms], [max(m - 1, 1) for m in counts]
+    return [
+        [
+            [_between(s, s + k) for s in [*(region.cells[0] for region in regions[: m - 1]), room]]
+            for regions, m, k, room in zip(draw, counts, widths, rooms)
+        ]
+        for draw in _fractional_windows(cut, batch, output_size=steps, **options)
+    ]
+
+
 def _maximum(cells, divisor, propagate_nans=True, beats=np.greater):
     """Each reducer takes (cells, batch, channels) and gives values, winners and slopes."""
     best, winner = cells[0], np.zeros(cells.shape[1:], int)
@@ -152,7 +173,7 @@ def _maximum(cells, divisor, propagate_nans=True, beats=np.greater):
         if propagate_nans:
             wins = beats(cell, best) | ((cell != cell) & (best == best))
         else:
-            wins = beats(cell, best) | (best != best)
+            wins = beats(cell, best) | ((best != best) & (cell == cell))
         best, winner = np.where(wins, cell, best), np.where(wins, t, winner)
     slopes = np.equal.outer(range(len(cells)), winner).astype(float)
     if not propagate_nans:
@@ -180,7 +201,7 @@ def _pool(x, data_format, draws, reduce):
     sizes, lengths = _sizes(x, data_format), [len(axis) for axis in draws[0]]
     rows = _rows(x, data_format)
     shape = (rows.shape[0], math.prod(lengths), rows.shape[2])
-    values, indices, unspecified, links = None, np.zeros(shape, "int32"), np.zeros(shape, bool), []
+    values, indices, links = None, np.zeros(shape, "int32"), []
     for number, axes in enumerate(draws):
         samples = slice(None) if len(draws) == 1 else slice(number, number + 1)
         for w, box in enumerate(itertools.product(*axes)):
@@ -195,7 +216,6 @@ def _pool(x, data_format, draws, reduce):
             values[samples, w] = value
             if winner is not None:
                 indices[samples, w] = np.array(cells)[winner]
-                unspecified[samples, w] = np.isnan(slopes[0])
             links.append((samples, w, cells, slopes.transpose(1, 0, 2)))
 
     def gradient(dy):
@@ -207,9 +227,7 @@ def _pool(x, data_format, draws, reduce):
             unspecified[samples, cells] |= np.isnan(slopes)
         return _unrows(_masked(dx, unspecified), sizes, data_format)
 
-    values, indices = (
-        _unrows(_masked(a, unspecified), lengths, data_format) for a in (values, indices)
-    )
+    values, indices = (_unrows(a, lengths, data_format) for a in (values, indices))
     return Result(values, None if winner is None else indices, gradient)
 
 
@@ -251,6 +269,17 @@ def average_pool(
     return _pool(x, data_format, [axes], lambda cells, own: _mean(cells, divisor_override or own))
 
 
+def mode_pool(x, pool_size, strides=None, padding="valid", data_format="channels_last", **options):
+    def mode(cells, divisor):
+        found = np.zeros(cells.shape[1:], cells.dtype)
+        for at in np.ndindex(found.shape):
+            found[at] = min(statistics.multimode(cells[:, *at].tolist()))
+        return found, None, np.zeros(cells.shape)
+
+    axes = regular_windows(_sizes(x, data_format), pool_size, strides, padding, **options)
+    return _pool(x, data_format, [axes], mode)
+
+
 def lp_pool(
     x, pool_size, strides=None, padding="valid", data_format="channels_last", *, p=2, **options
 ):
@@ -259,10 +288,16 @@ def lp_pool(
 
 
 def fractional_max_pool(
-    x, pooling_ratio=None, *, data_format="channels_last", return_indices=False, **options
+    x,
+    pooling_ratio=None,
+    *,
+    data_format="channels_last",
+    return_indices=False,
+    propagate_nans=True,
+    **options,
 ):
     draws = _fractional_windows(_sizes(x, data_format), len(x), pooling_ratio, **options)
-    return _pool(x, data_format, draws, _maximum)
+    return _pool(x, data_format, draws, lambda *window: _maximum(*window, propagate_nans))
 
 
 def fractional_average_pool(x, pooling_ratio=None, *, data_format="channels_last", **options):
@@ -270,8 +305,11 @@ def fractional_average_pool(x, pooling_ratio=None, *, data_format="channels_last
     return _pool(x, data_format, draws, _mean)
 
 
-def adaptive_max_pool(x, output_size, data_format="channels_last", *, return_indices=False):
-    return _pool(x, data_format, [_adaptive_windows(_sizes(x, data_format), output_size)], _maximum)
+def adaptive_max_pool(
+    x, output_size, data_format="channels_last", *, return_indices=False, propagate_nans=True
+):
+    axes = _adaptive_windows(_sizes(x, data_format), output_size)
+    return _pool(x, data_format, [axes], lambda *window: _maximum(*window, propagate_nans))
 
 
 def adaptive_average_pool(x, output_size, data_format="channels_last"):

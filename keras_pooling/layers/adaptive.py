@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import WindowPooling
+from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import OptionalSizes
@@ -56,6 +56,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
         return_indices: bool = False,
         propagate_nans: bool = True,
         follow_mask: bool = False,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the maxima of torch's windows, which pool an input of any size to `output_size`.
@@ -68,6 +69,9 @@ class AdaptiveMaxPooling(AdaptivePooling):
             propagate_nans: With `False`, NaN is skipped instead of winning.
             follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
                 kept step to its last, so that the amount of padding changes nothing.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -76,7 +80,7 @@ class AdaptiveMaxPooling(AdaptivePooling):
             >>> AdaptiveMaxPooling2D((3, 5))(keras.Input((None, None, 8))).shape
             (None, 3, 5, 8)
         """
-        super().__init__(output_size, data_format, follow_mask, **kwargs)
+        super().__init__(output_size, data_format, follow_mask, mask_rule=mask_rule, **kwargs)
         self.return_indices = arguments.flag("return_indices", return_indices)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
@@ -92,6 +96,7 @@ class AdaptiveAveragePooling(AdaptivePooling):
         *,
         follow_mask: bool = False,
         propagate_nans: bool = True,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the means of torch's windows, which pool an input of any size to `output_size`.
@@ -103,6 +108,9 @@ class AdaptiveAveragePooling(AdaptivePooling):
             follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
                 kept step to its last, so that the amount of padding changes nothing.
             propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -111,7 +119,7 @@ class AdaptiveAveragePooling(AdaptivePooling):
             >>> AdaptiveAveragePooling2D(7)(keras.Input((None, None, 8))).shape
             (None, 7, 7, 8)
         """
-        super().__init__(output_size, data_format, follow_mask, **kwargs)
+        super().__init__(output_size, data_format, follow_mask, mask_rule=mask_rule, **kwargs)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
 
 

@@ -42,6 +42,8 @@ class Pooling(keras.layers.Layer):
     """A layer whose config is its data format and the attributes named in `_keywords`."""
 
     _keywords: ClassVar[tuple[str, ...]] = ()
+    _newer_keywords: ClassVar[tuple[str, ...]] = ()
+    """Those that a user's subclass may be too old to take."""
     _selects = False
     """Whether outputs are values of the input, which then keep its type."""
     _smallest = False
@@ -70,6 +72,16 @@ class Pooling(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._arguments()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """Sets a newer keyword as an attribute, unless the constructor names it."""
+        withheld = {*cls._newer_keywords} - inspect.signature(cls.__init__).parameters.keys()
+        layer = super().from_config({k: v for k, v in config.items() if k not in withheld})
+        for name in withheld & config.keys():
+            value = config[name]
+            setattr(layer, name, tuple(value) if isinstance(value, list) else value)
+        return layer
 
     def _dtype(self, inputs: Array) -> str:
         dtype = keras.backend.standardize_dtype(inputs.dtype)

@@ -5,10 +5,12 @@ from typing import Any
 
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import WindowPooling
+from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops.core.arguments import Sizes
+from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import blur
+from keras_pooling.ops.inputs import masks
 from keras_pooling.ops.inputs.masks import Pool
 
 
@@ -22,6 +24,7 @@ class BlurPooling(WindowPooling):
         data_format: str | None = None,
         *,
         pad_mode: str = "reflect",
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Downsamples behind a binomial low-pass filter, so that a small shift changes little.
@@ -35,6 +38,9 @@ class BlurPooling(WindowPooling):
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             pad_mode: `"reflect"` mirrors each axis about its end cells. `"replicate"` repeats them,
                 and takes any size down to 1.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -43,7 +49,7 @@ class BlurPooling(WindowPooling):
             >>> BlurPooling2D()(keras.Input((32, 15, 8))).shape
             (None, 16, 8, 8)
         """
-        super().__init__(data_format, **kwargs)
+        super().__init__(data_format, mask_rule=mask_rule, **kwargs)
         self.pool_size, self.strides, replicates = zip(
             *blur.rules(self.rank, pool_size, strides, pad_mode)
         )
@@ -60,6 +66,10 @@ class BlurPooling(WindowPooling):
 
     def _bound(self, training: Any) -> Pool:
         return bound(ops.blur_pool, **self._arguments())
+
+    def _without_padding(self, windows: Array, kept: Array) -> Array:
+        needs = [rule.window_size - 2 * rule.margin for rule in self._rules()]
+        return masks.within_length(windows, kept, needs, self.strides, self.data_format, True)
 
 
 @saveable

@@ -1,7 +1,7 @@
 """Layers that pool across channels."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 import keras
 
@@ -17,8 +17,8 @@ class ChannelPooling(Pooling):
 
     def __init__(
         self,
-        pool_size: int,
-        strides: int | None = None,
+        pool_size: SupportsIndex,
+        strides: SupportsIndex | None = None,
         data_format: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -67,8 +67,8 @@ class ChannelMaxPooling(ChannelPooling):
 
     def __init__(
         self,
-        pool_size: int,
-        strides: int | None = None,
+        pool_size: SupportsIndex,
+        strides: SupportsIndex | None = None,
         data_format: str | None = None,
         *,
         propagate_nans: bool = True,

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import Pool
+from keras_pooling.layers.retracing import note_tracing_models
 from keras_pooling.layers.seeding import SeededPooling, current_pass
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import NextDraw
 from keras_pooling.ops.geometry import fractional
 from keras_pooling.ops.inputs import seeds
+from keras_pooling.ops.inputs.masks import Pool
 
 
 class FractionalPooling(SeededPooling):
@@ -23,11 +24,13 @@ class FractionalPooling(SeededPooling):
         "pooling_ratio",
         "output_size",
         "boundaries",
+        "pool_size",
         "pseudo_random",
         "overlapping",
         "per_sample",
         "rounding",
     )
+    _newer_keywords = (*SeededPooling._newer_keywords, "pool_size")
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class FractionalPooling(SeededPooling):
         *,
         output_size: Sizes | None,
         boundaries: Sequence[Any] | None,
+        pool_size: Sizes | None,
         pseudo_random: bool,
         overlapping: bool,
         seed: int | None,
@@ -46,16 +50,17 @@ class FractionalPooling(SeededPooling):
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, seed, inference, **kwargs)
-        goal = fractional.target(self.rank, pooling_ratio, output_size, boundaries, rounding)
+        goal = fractional.target(
+            self.rank, pooling_ratio, output_size, boundaries, rounding, pool_size
+        )
         self.pooling_ratio, self.output_size = goal.pooling_ratio, goal.output_size
-        self.rounding = goal.rounding
+        self.rounding, self.pool_size = goal.rounding, goal.pool_size
         self.boundaries = goal.boundaries and tuple(tuple(row.tolist()) for row in goal.boundaries)
         self.pseudo_random = arguments.flag("pseudo_random", pseudo_random)
         self.overlapping = arguments.flag("overlapping", overlapping)
         self.deterministic = arguments.flag("deterministic", deterministic)
         self.per_sample = arguments.flag("per_sample", per_sample)
-        if self.per_sample and self.boundaries:
-            raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+        fractional.check_compatible(goal, self.overlapping, self.per_sample)
 
     @property
     def _draws(self) -> bool:  # type: ignore[override]
@@ -69,9 +74,8 @@ class FractionalPooling(SeededPooling):
         return layer_call
 
     def _target(self) -> fractional.Target:
-        return fractional.target(
-            self.rank, self.pooling_ratio, self.output_size, self.boundaries, self.rounding
-        )
+        given = self.pooling_ratio, self.output_size, self.boundaries, self.rounding, self.pool_size
+        return fractional.target(self.rank, *given)
 
     def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
         goal = self._target()
@@ -87,6 +91,7 @@ class FractionalPooling(SeededPooling):
             seed = seeds.advanced(self.seed_generator)
             bind = bound if type(seed) is NextDraw else functools.partial
             return bind(self._op, seed=seed, **options)
+        note_tracing_models()
         seed, options["per_sample"] = self._fixed_draw(current_pass.get()), False
         return bound(self._op, seed=seed, training=seed is not None, **options)
 
@@ -102,6 +107,7 @@ class FractionalMaxPooling(FractionalPooling):
         *,
         output_size: Sizes | None = None,
         boundaries: Sequence[Any] | None = None,
+        pool_size: Sizes | None = None,
         pseudo_random: bool = False,
         overlapping: bool = False,
         seed: int | None = None,
@@ -112,6 +118,7 @@ class FractionalMaxPooling(FractionalPooling):
         rounding: str = "floor",
         return_indices: bool = False,
         propagate_nans: bool = True,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the maxima of regions that are drawn anew at each training step.
@@ -124,19 +131,25 @@ class FractionalMaxPooling(FractionalPooling):
             output_size: The number of regions instead.
             boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its
                 length.
+            pool_size: Gives every window this width, as torch's fractional pooling does. Windows
+                may then overlap or leave gaps. It excludes `overlapping` and `boundaries`.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)` for the draws. With `None` they obey
+            seed: An int in `[0, 2**31)` for the draws of training. With `None` they obey
                 `keras.utils.set_random_seed`.
             inference: The regions outside training: `"even"`, or `"drawn"` for draw 0 of `seed`.
-                `None` means `"drawn"` if the layer has a `seed`, and otherwise `"even"`.
+                `None` means `"even"`, unless a weights file records other regions.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            deterministic: Trains on the regions of inference.
+            deterministic: Uses the same regions in training and outside it: draw 0 if there is a
+                `seed`, and otherwise even ones. `inference` overrides that choice.
             per_sample: In training, each sample of a batch gets regions of its own.
             rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
             propagate_nans: With `False`, NaN is skipped instead of winning.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -149,6 +162,7 @@ class FractionalMaxPooling(FractionalPooling):
             pooling_ratio,
             output_size=output_size,
             boundaries=boundaries,
+            pool_size=pool_size,
             pseudo_random=pseudo_random,
             overlapping=overlapping,
             seed=seed,
@@ -157,6 +171,7 @@ class FractionalMaxPooling(FractionalPooling):
             deterministic=deterministic,
             per_sample=per_sample,
             rounding=rounding,
+            mask_rule=mask_rule,
             **kwargs,
         )
         self.return_indices = arguments.flag("return_indices", return_indices)
@@ -173,6 +188,7 @@ class FractionalAveragePooling(FractionalPooling):
         *,
         output_size: Sizes | None = None,
         boundaries: Sequence[Any] | None = None,
+        pool_size: Sizes | None = None,
         pseudo_random: bool = False,
         overlapping: bool = False,
         seed: int | None = None,
@@ -182,6 +198,7 @@ class FractionalAveragePooling(FractionalPooling):
         per_sample: bool = False,
         rounding: str = "floor",
         propagate_nans: bool = True,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the means of regions that are drawn anew at each training step.
@@ -194,18 +211,24 @@ class FractionalAveragePooling(FractionalPooling):
             output_size: The number of regions instead.
             boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its
                 length.
+            pool_size: Gives every window this width, as torch's fractional pooling does. Windows
+                may then overlap or leave gaps. It excludes `overlapping` and `boundaries`.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)` for the draws. With `None` they obey
+            seed: An int in `[0, 2**31)` for the draws of training. With `None` they obey
                 `keras.utils.set_random_seed`.
             inference: The regions outside training: `"even"`, or `"drawn"` for draw 0 of `seed`.
-                `None` means `"drawn"` if the layer has a `seed`, and otherwise `"even"`.
+                `None` means `"even"`, unless a weights file records other regions.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            deterministic: Trains on the regions of inference.
+            deterministic: Uses the same regions in training and outside it: draw 0 if there is a
+                `seed`, and otherwise even ones. `inference` overrides that choice.
             per_sample: In training, each sample of a batch gets regions of its own.
             rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
             propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -218,6 +241,7 @@ class FractionalAveragePooling(FractionalPooling):
             pooling_ratio,
             output_size=output_size,
             boundaries=boundaries,
+            pool_size=pool_size,
             pseudo_random=pseudo_random,
             overlapping=overlapping,
             seed=seed,
@@ -226,6 +250,7 @@ class FractionalAveragePooling(FractionalPooling):
             deterministic=deterministic,
             per_sample=per_sample,
             rounding=rounding,
+            mask_rule=mask_rule,
             **kwargs,
         )
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)

@@ -1,28 +1,24 @@
-"""Keras masks: a masked cell counts for nothing."""
+"""Keras masks: how layers read them, attach them, and stand for them in a model's graph."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
-from keras_pooling.layers.base import SpatialPooling, saveable, step
+from keras_pooling.layers.base import SpatialPooling, saveable
+from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.inputs import masks
-from keras_pooling.ops.inputs.masks import Pool
 
 
-def _rank(mask: Any) -> int:
+def rank_of(mask: Any) -> int:
     return np.ndim(mask) if isinstance(mask, list) else len(getattr(mask, "shape", ()))
 
 
 def covers_cells(mask: Array | None) -> bool:
     """Whether a mask is one of cells. `TimeDistributed` passes one of whole samples."""
-    return _rank(mask) > 1
-
-
-def applies(layer: SpatialPooling, mask: Array | None) -> bool:
-    """Whether the mask is one of a 1-D layer's steps."""
-    return layer.rank == 1 and covers_cells(mask)
+    return rank_of(mask) > 1
 
 
 def of_cells(mask: Array | None) -> Array | None:
@@ -35,9 +31,10 @@ def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
     return masks.cells(inputs, of_cells(mask), layer.data_format)
 
 
-class _Masker(keras.Layer):
-    """Puts a given mask on a tensor, which in Keras's public API only a layer can do."""
+# Keras's public API lets only a layer attach a mask, read one, or learn whether it is training.
 
+
+class _Masker(keras.Layer):
     def call(self, inputs: list[Array]) -> Array:
         return inputs[0]
 
@@ -45,16 +42,67 @@ class _Masker(keras.Layer):
         return inputs[1]
 
 
+class _MaskReader(keras.Layer):
+    def call(self, inputs: Array, mask: Array | None = None) -> Array | None:
+        return mask
+
+    def compute_mask(self, inputs: Array, mask: Any) -> None:
+        return None
+
+
+class _TrainingReader(_MaskReader):
+    def call(self, inputs: Array, training: Any = None) -> Array | None:
+        return inputs if training else None
+
+
 _masker = _Masker(name="pooled_mask", autocast=False)
+_mask_reader = _MaskReader(name="carried_mask", autocast=False)
+_training_reader = _TrainingReader(name="is_training", autocast=False)
 
 
 def with_mask(x: Array, mask: Array) -> Array:
     return _masker([x, mask])
 
 
+def mask_of(x: Array) -> Array | None:
+    """The mask that a real tensor carries."""
+    return _mask_reader(x)
+
+
+def is_training(x: Array) -> bool:
+    """Whether the enclosing call of a model has `training=True`. `x` is any real tensor."""
+    return _training_reader(x) is not None
+
+
+@saveable
+class CarriedMask(keras.Operation):
+    """Stands for a pooled mask in a graph. It returns the mask that the real output carries.
+
+    So the mask belongs to that very call, even if the call draws its regions. It also stays right
+    when a converter gives the layer other windows.
+    """
+
+    def __init__(self, axes: Sequence[int], is_required: bool, name: str | None = None) -> None:
+        """`axes` are those of the output that the mask has."""
+        super().__init__(name=name)
+        self.axes, self.is_required = axes, is_required
+
+    def compute_output_spec(self, outputs: Any) -> Any:
+        return keras.KerasTensor([outputs.shape[axis] for axis in self.axes], "bool")
+
+    def call(self, outputs: Array) -> Array | None:
+        mask = mask_of(outputs)
+        if mask is None and self.is_required:
+            raise ValueError(
+                "This model hands a pooled mask to a later layer, but the layer that pools passes "
+                "no mask on. Use a layer of `keras_pooling.layers` there, with a `mask_rule`."
+            )
+        return mask
+
+
 @saveable
 class DeferredMask(keras.Operation):
-    """Stands for a pooled mask in a graph, since Keras before 3.16 needs an op behind every mask.
+    """What the files of versions up to 0.4.0 hold in the place of a `CarriedMask`.
 
     It returns `None`, so that the next layer takes the mask that travels with its real input.
     """
@@ -77,54 +125,39 @@ class WholePooling(SpatialPooling):
         return None
 
 
-class WindowPooling(SpatialPooling):
-    """A layer that gives one value per window. In 1-D it takes a mask and passes one on.
+class PoolingWithMaskRule(SpatialPooling):
+    """A layer whose `mask_rule` says whether it reads a mask, and which mask it passes on."""
 
-    A subclass sets `_keywords`, and `_selects` if it takes maxima. It defines `_output_sizes`,
-    `_bound`, and an `__init__` that passes `data_format=None` on. Each of its ranks
-    is a `@saveable` subclass that sets `rank`. `_replaces` is only for layers that Keras has.
-    """
+    _newer_keywords: ClassVar[tuple[str, ...]] = ("mask_rule",)
 
-    follow_mask = False
-    """Whether the windows depend on the mask."""
-
-    def __init__(self, data_format: str | None, **kwargs: Any) -> None:
+    def __init__(
+        self, data_format: str | None, *, mask_rule: str | None = "unpadded", **kwargs: Any
+    ) -> None:
         super().__init__(data_format, **kwargs)
-        self.supports_masking = self.rank == 1
+        self.mask_rule = mask_rule
 
-    def _bound(self, training: Any) -> Pool:
-        """Returns the op of this call, as a rule `bound(op, **self._arguments())`."""
-        raise NotImplementedError
+    @property
+    def mask_rule(self) -> str | None:
+        return self._mask_rule
 
-    def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
-        return pool(x, mask=mask)
+    @mask_rule.setter
+    def mask_rule(self, rule: str | None) -> None:
+        if rule is not None:
+            # Loading an `.h5` file turns a string that names one of Keras's functions into it.
+            rule = "any" if rule is keras.ops.any else rule
+            rule = arguments.option("mask_rule", rule, ("unpadded", "any"))
+        self._mask_rule, self.supports_masking = rule, rule is not None
 
-    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
-        pool = self._bound(training)
-        with step(training):
-            if not applies(self, mask):
-                return pool(inputs)
-            outputs = self._masked(pool, inputs, of_cells(mask))
-            if training:
-                # Regions may be drawn for this call alone, so `compute_mask` would come too late.
-                # Keras keeps the mask that an output already has.
-                with_mask(keras.tree.flatten(outputs)[0], self._pooled_mask(pool, inputs, mask))
-        return outputs
+    def _reads(self, mask: Array | None) -> bool:
+        return mask is not None and self.mask_rule is not None and covers_cells(mask)
 
-    def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
-        flags = keras.ops.cast(cells(self, inputs, mask), "float32")
-        flags = -flags if self._smallest else flags
-        found, *_ = keras.tree.flatten(
-            self._masked(pool, flags, of_cells(mask)) if self.follow_mask else pool(flags)
-        )
-        return keras.ops.squeeze(found < 0 if self._smallest else found > 0, self._channel_axis)
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "mask_rule": self.mask_rule}
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if not applies(self, mask):
-            return None
-        if isinstance(inputs, keras.KerasTensor):  # real masks travel with the real tensors
-            (length,) = self._output_sizes(tuple(inputs.shape)[self._spatial])
-            pooled = DeferredMask(length)(inputs)
-        else:
-            pooled = self._pooled_mask(self._bound(training=False), inputs, mask)
-        return (pooled, None) if self.return_indices else pooled
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """A config without the key is Keras's own, or one of a version up to 0.4.0."""
+        layer = super().from_config(config)
+        if "mask_rule" not in config and "mask_rule" in layer.get_config():
+            layer.mask_rule = "any" if layer.rank == 1 else None
+        return layer

@@ -6,14 +6,14 @@ from typing import Any
 
 from keras_pooling import ops
 from keras_pooling.layers import masking
-from keras_pooling.layers.base import Shape, SpatialPooling, is_ragged, saveable, step
+from keras_pooling.layers.base import Shape, is_ragged, saveable, step
 from keras_pooling.ops import adaptive, pyramid
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.arrays import Array
 
 
-class SpatialPyramidPooling(SpatialPooling):
+class SpatialPyramidPooling(masking.PoolingWithMaskRule):
     _keywords = ("levels", "mode", "propagate_nans", "follow_mask")
 
     def __init__(
@@ -24,6 +24,7 @@ class SpatialPyramidPooling(SpatialPooling):
         *,
         propagate_nans: bool = True,
         follow_mask: bool = False,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Pools adaptively to several sizes, and joins them into one vector of a fixed length.
@@ -34,9 +35,11 @@ class SpatialPyramidPooling(SpatialPooling):
             levels: For each level, its number of cells along all axes or along each.
             mode: `"max"` or `"average"`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            propagate_nans: With `False`, maxima skip NaN.
+            propagate_nans: With `False`, NaN is skipped.
             follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
                 kept step to its last, so that the amount of padding changes nothing.
+            mask_rule: With `"unpadded"` or `"any"`, masked cells are skipped. `None` ignores the
+                mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -45,11 +48,10 @@ class SpatialPyramidPooling(SpatialPooling):
             >>> SpatialPyramidPooling2D((1, 2, 4))(keras.Input((None, None, 10))).shape
             (None, 210)
         """
-        super().__init__(data_format, **kwargs)
+        super().__init__(data_format, mask_rule=mask_rule, **kwargs)
         self.levels, self.mode = pyramid.read_levels(levels, self.rank), pyramid.read_mode(mode)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
         self.follow_mask = adaptive.follows(self.rank, follow_mask, [n for n, *_ in self.levels])
-        self.supports_masking = self.rank == 1
 
     @property
     def _selects(self) -> bool:  # type: ignore[override]
@@ -69,13 +71,12 @@ class SpatialPyramidPooling(SpatialPooling):
         return None
 
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
-        options = self._arguments()
+        options, mask = self._arguments(), mask if self.mask_rule else None
         if self.rank == 1:
             options["follow_mask"] |= is_ragged(inputs)  # a ragged row has no padding to pool over
             inputs, mask = self._padded(inputs, mask)
-            options["mask"] = masking.of_cells(mask)
         with step(training):
-            return ops.spatial_pyramid_pool(inputs, **options)
+            return ops.spatial_pyramid_pool(inputs, mask=masking.of_cells(mask), **options)
 
 
 @saveable

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
+
+import keras
 
 from keras_pooling import ops
 from keras_pooling.layers.base import Shape, bound, saveable
-from keras_pooling.layers.masking import WindowPooling
+from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
+from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import sliding
+from keras_pooling.ops.inputs import masks
 from keras_pooling.ops.inputs.masks import Pool
 
 _WINDOWS = ("pool_size", "strides", "padding", "dilation_rate", "ceil_mode")
@@ -49,6 +53,15 @@ class RegularPooling(WindowPooling):
     def _bound(self, training: Any) -> Pool:
         return bound(self._op, **self._arguments())
 
+    def _without_padding(self, windows: Array, kept: Array) -> Array:
+        has_extra_window = self.ceil_mode and max(self.strides) > 1
+        if self.padding == "same" or (self.padding == "causal" and not has_extra_window):
+            # Window `i` stands for the cells from `i * stride` up to the next window's.
+            own = ops.max_pool(kept, self.strides, data_format=self.data_format, ceil_mode=True)
+            return keras.ops.logical_and(windows, own > 0)
+        needs = [rule.dilated_size - sum(rule.padding_at_any_size) for rule in self._rules()]
+        return masks.within_length(windows, kept, needs, self.strides, self.data_format)
+
     @property
     def _equals_keras(self) -> bool:
         named = {"valid": not self.ceil_mode, "same": not self.count_include_pad}
@@ -73,6 +86,7 @@ class ExtremumPooling(RegularPooling):
         ceil_mode: bool = False,
         propagate_nans: bool = True,
         return_indices: bool = False,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the extremum of each window: its maximum or its minimum, as the name says.
@@ -89,6 +103,9 @@ class ExtremumPooling(RegularPooling):
             ceil_mode: Keeps a last, partial window.
             propagate_nans: With `False`, NaN is skipped instead of winning.
             return_indices: Returns `(values, indices)`, for a `MaxUnpooling` layer.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -100,7 +117,15 @@ class ExtremumPooling(RegularPooling):
             (None, 100, 2)
         """
         super().__init__(
-            pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
+            pool_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            ceil_mode,
+            name=name,
+            mask_rule=mask_rule,
+            **kwargs,
         )
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
         self.return_indices = arguments.flag("return_indices", return_indices)
@@ -132,8 +157,9 @@ class AveragePooling(RegularPooling):
         dilation_rate: Sizes = 1,
         ceil_mode: bool = False,
         count_include_pad: bool = False,
-        divisor_override: int | None = None,
+        divisor_override: SupportsIndex | None = None,
         propagate_nans: bool = True,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the mean of each window.
@@ -151,6 +177,9 @@ class AveragePooling(RegularPooling):
             count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
             divisor_override: Divides every sum by this instead; 1 gives sum pooling.
             propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -160,7 +189,15 @@ class AveragePooling(RegularPooling):
             (None, 4, 5, 4)
         """
         super().__init__(
-            pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
+            pool_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            ceil_mode,
+            name=name,
+            mask_rule=mask_rule,
+            **kwargs,
         )
         self.count_include_pad = arguments.flag("count_include_pad", count_include_pad)
         if divisor_override is not None:
@@ -184,6 +221,7 @@ class LpPooling(RegularPooling):
         p: float = 2,
         dilation_rate: Sizes = 1,
         ceil_mode: bool = False,
+        mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
         """Takes the `p`-norm of each window.
@@ -197,6 +235,9 @@ class LpPooling(RegularPooling):
             p: Any number above 0, or infinity for the largest magnitude.
             dilation_rate: Distance between the cells of a window.
             ceil_mode: Keeps a last, partial window.
+            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
+                sample has without its padding (`"unpadded"`), or all that hold a kept cell
+                (`"any"`). `None` ignores the mask, as Keras's layers do.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -206,7 +247,15 @@ class LpPooling(RegularPooling):
             (None, 5, 4)
         """
         super().__init__(
-            pool_size, strides, padding, data_format, dilation_rate, ceil_mode, name=name, **kwargs
+            pool_size,
+            strides,
+            padding,
+            data_format,
+            dilation_rate,
+            ceil_mode,
+            name=name,
+            mask_rule=mask_rule,
+            **kwargs,
         )
         if getattr(p, "trainable", False) or getattr(p, "requires_grad", False):
             raise arguments.refusal("p", "is not trained, so it must be a number", p, TypeError)

@@ -6,7 +6,6 @@ and `inference`, so a traced program holds their regions as constants.
 
 import contextlib
 import contextvars
-import gc
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,14 +13,14 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_pooling.layers.masking import WindowPooling
+from keras_pooling.layers.retracing import trace_loops_again
 from keras_pooling.layers.traversal import depth_first
+from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.inputs import seeds
 
 _EVEN = -(2**31)
 """What a weights file holds in place of a seed, for a layer that predicts with even regions."""
-_LOOPS = ("train", "test", "predict")
 
 
 class Pass(NamedTuple):
@@ -53,6 +52,8 @@ def positions_in(model: keras.Layer) -> dict[int, int]:
 class SeededPooling(WindowPooling):
     _draws = True
     """False if the layer was given its edges."""
+    _inference_of_file: str | None
+    """The regions that a weights file has given the layer."""
     deterministic: bool
 
     def __init__(
@@ -74,10 +75,11 @@ class SeededPooling(WindowPooling):
         seed = None if seed is None else seeds.number(seed)
         _check_drawn_has_a_seed(self.inference, seed)
         self._restart(seed)
-        self._seed_is_given = seed is not None
+        self._seed_is_given, self._inference_of_file = seed is not None, None
 
     @property
     def inference(self) -> str | None:
+        """As it was given. `get_config` has the choice that is in force for a seeded layer."""
         return self._inference
 
     @inference.setter
@@ -86,6 +88,14 @@ class SeededPooling(WindowPooling):
             inference = arguments.option("inference", inference, ("even", "drawn"))
         _check_drawn_has_a_seed(inference, self.seed)
         self._inference = inference
+        self._inference_of_file = None
+
+    @property
+    def _inference_in_force(self) -> str:
+        if self.seed is None:
+            return "even"
+        by_default = "drawn" if self.deterministic else "even"
+        return self.inference or self._inference_of_file or by_default
 
     def _training_seed(self) -> int:
         return seeds.fresh() if self.seed is None else self.seed
@@ -95,8 +105,7 @@ class SeededPooling(WindowPooling):
         self.seed_generator.state.assign([self._training_seed(), 0])
 
     @property
-    def _varies(self) -> bool:
-        """Whether the regions change between training steps, and between an ensemble's passes."""
+    def _varies(self) -> bool:  # type: ignore[override]
         return self._draws and not self.deterministic
 
     def _fixed_draw(self, in_pass: Pass | None) -> tuple[int, int] | None:
@@ -105,10 +114,22 @@ class SeededPooling(WindowPooling):
             # A layer that the model calls but does not hold, as from a `Lambda`, comes last.
             position = in_pass.positions.get(id(self), len(in_pass.positions))
             return position if self.seed is None else self.seed, in_pass.draw
-        return None if self.seed is None or self.inference == "even" else (self.seed, 0)
+        return None if self.seed is None or self._inference_in_force == "even" else (self.seed, 0)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "seed": self.seed, "inference": self.inference}
+        inference = self.inference if self.seed is None else self._inference_in_force
+        return {**super().get_config(), "seed": self.seed, "inference": inference}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """Up to version 0.4.0, a seed without `inference` meant drawn regions."""
+        layer = super().from_config(config)
+        if layer.seed is not None and layer.inference is None:
+            if "inference" in layer.get_config():
+                layer.inference = config.get("inference") or "drawn"
+            else:  # a subclass's own config does not show its age, so a weights file may overrule
+                layer._inference_of_file = "drawn"
+        return layer
 
     def _saved_seed(self) -> int:
         draw = self._fixed_draw(None)
@@ -118,18 +139,19 @@ class SeededPooling(WindowPooling):
         seed = None if arguments.plain(saved) == _EVEN else seeds.number(saved)
         if not self._draws or self._saved_seed() == (_EVEN if seed is None else seed):
             return
-        if self._seed_is_given:
-            remedy = '`inference` to "even"' if seed is None else f"`seed` to {seed}"
-            if self.inference == "even":
-                remedy += ' and its `inference` to "drawn"'
-            warnings.warn(
-                f"Layer {self.name!r} keeps the seed {self.seed} that it was given, so its regions "
-                f"are not those of the saved model. To have those, set its {remedy}.",
-                stacklevel=1,
-            )
-        elif self.inference is None:
-            self._restart(seed)
-            _trace_loops_again(self)
+        fits = seed is None or seed == self.seed or not self._seed_is_given
+        if self.inference is None and fits:
+            if not self._seed_is_given:
+                self._restart(seed)
+            self._inference_of_file = "even" if seed is None else "drawn"
+            trace_loops_again(self.seed_generator.state)
+            return
+        remedy = 'inference="even"' if seed is None else f'seed={seed}, inference="drawn"'
+        warnings.warn(
+            f"Layer {self.name!r} keeps the `seed` and `inference` that it was given, so its "
+            f"regions are not those of the saved model. To have those, give it `{remedy}`.",
+            stacklevel=1,
+        )
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
@@ -155,18 +177,3 @@ class SeededPooling(WindowPooling):
 def _check_drawn_has_a_seed(inference: str | None, seed: int | None) -> None:
     if inference == "drawn" and seed is None:
         raise arguments.refusal("seed", 'is needed with `inference="drawn"`', seed)
-
-
-def _trace_loops_again(layer: SeededPooling) -> None:
-    """Makes every model that holds the layer forget the regions that its loops were traced with.
-
-    A layer does not know its models, so they are looked for among all objects. That takes a
-    fraction of a second, and happens only when a file changes a layer's regions.
-    """
-    state = layer.seed_generator.state
-    for model in gc.get_objects():
-        if issubclass(type(model), keras.Model):
-            traced = [loop for loop in _LOOPS if vars(model).get(f"{loop}_function")]
-            if traced and any(variable is state for variable in model.variables):
-                for loop in traced:
-                    getattr(model, f"make_{loop}_function")(force=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from keras_pooling.layers import unstable
 from keras_pooling.layers.base import saveable
 from keras_pooling.layers.traversal import (
     depth_first,
@@ -52,8 +53,7 @@ def _saves_its_graph(kind: Any, base: Any) -> bool:
 def attributes(source: keras.Model, made: keras.Model) -> Iterator[tuple[str, Any]]:
     """What the user has set on the source, and the new model lacks."""
     is_subclass = bool(overrides(source))
-    # On torch, the layers among the attributes are kept apart.
-    for name, value in {**vars(source).get("_modules", {}), **vars(source)}.items():
+    for name, value in {**unstable.torch_modules(source), **vars(source)}.items():
         is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(value))
         wanted = not name.startswith("_") or (is_subclass and is_plain)
         if wanted and not (hasattr(made, name) or isinstance(value, keras.callbacks.Callback)):

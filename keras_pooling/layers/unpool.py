@@ -78,7 +78,7 @@ class MaxUnpooling(SpatialPooling):
     def call(self, inputs: Sequence[Array], training: Any = None, mask: Any = None) -> Array:
         self._shape(inputs)
         values, indices, *like = inputs
-        if mask is not None and masking.applies(self, mask[0]):
+        if mask is not None and self.rank == 1 and masking.covers_cells(mask[0]):
             values = masks.filled(values, masking.cells(self, values, mask[0]))
         with step(training):
             size = self.output_size or tuple(keras.ops.shape(like[0]))[self._spatial]

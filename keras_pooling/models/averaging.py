@@ -1,12 +1,14 @@
 """Test-time averaging over fresh regions."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import keras
 
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.base import Pooling
+from keras_pooling.layers.seeding import SeededPooling
 from keras_pooling.layers.traversal import layers_within, own_predict
 from keras_pooling.ops import routing
 from keras_pooling.ops.core import arguments
@@ -25,6 +27,18 @@ def _check(model: Any) -> None:
             "and pass `keras.Model(x, model(x))` with a `keras.Input` as `x`"
         )
         raise arguments.refusal("model", rule, model, TypeError)
+
+
+def _warn_unless_it_draws(model: keras.Layer) -> None:
+    within = layers_within(model)
+    may_gain_layers = not (model.built or isinstance(model, keras.Sequential))
+    if not (may_gain_layers or any(isinstance(x, SeededPooling) and x._varies for x in within)):
+        warnings.warn(
+            f"Model {model.name!r} holds no fractional layer that draws its regions, so all passes "
+            "give the same result. Use a fractional layer of `keras_pooling.layers`, without "
+            "`deterministic` or `boundaries`. An ensemble cannot vary a direct call of an op.",
+            stacklevel=3,
+        )
 
 
 def ensemble(model: keras.Model, passes: int = 12, *, seed: int = 0) -> keras.Model:
@@ -48,6 +62,7 @@ def ensemble(model: keras.Model, passes: int = 12, *, seed: int = 0) -> keras.Mo
         (None, 6, 1)
     """
     _check(model)
+    _warn_unless_it_draws(model)
     name = f"{model.name}_ensemble"
     if not getattr(model, "inputs", None):
         return Averaged(model, passes, seed, name=name)
@@ -125,6 +140,7 @@ def predict_averaged(
     _check(model)
     batch_size = arguments.size("batch_size", batch_size)
     averaged = _compiled(model, arguments.size("passes", passes), seeds.number(seed))
+    _warn_unless_it_draws(model)
     # On JAX, `predict` takes the values out of the variables, and loses them if it is stopped.
     at_risk = model.variables if keras.backend.backend() == "jax" else []
     spare = [keras.ops.copy(variable.value) for variable in at_risk]

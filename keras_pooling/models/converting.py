@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_pooling import layers
+from keras_pooling.layers import unstable
 from keras_pooling.layers.traversal import is_graph, layers_within, library_class, overrides
 from keras_pooling.models import copying, dataflow, rebuilding, samples, twins
 from keras_pooling.ops.core import arguments
@@ -28,7 +29,7 @@ def replace_layers(
 
     A layer that cannot be copied, or whose weights no longer fit, is named in a `ValueError`. So is
     a nested model whose calls come to differ, and a model whose samples would be mixed by code that
-    has an old size written into it.
+    has an old size written into it. If no layer is replaced, it warns.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
@@ -56,8 +57,18 @@ def replace_layers(
         raise arguments.refusal(
             "replacement", "must be a function of a layer", replacement, TypeError
         )
-    made = rebuilding.rebuild(model, _ByFunction(model, replacement), share_weights)
+    replacer = _ByFunction(model, replacement)
+    made = rebuilding.rebuild(model, replacer, share_weights)
     samples.check_kept_apart(model, made)
+    within = layers_within(model)
+    if not any(map(replacer.replaces, within)):
+        pooling = {f"{type(x).__module__}.{type(x).__name__}" for x in within[1:]}
+        found = ", ".join(sorted(name for name in pooling if "Pool" in name)) or "none"
+        warnings.warn(
+            "`replace_layers` has replaced nothing, because `replacement` gave no new layer. "
+            f"The model's pooling classes are: {found}.",
+            stacklevel=2,
+        )
     return made
 
 
@@ -67,12 +78,13 @@ def from_keras(
     """Returns a model like the given one, with Keras's max, average and adaptive pooling made ours.
 
     It keeps all that `replace_layers` does, so the model's weights files still load. Pooling that
-    it cannot reach, as inside a custom layer, stays and is named in a warning. Our layers respect a
-    mask that Keras's ignore, and change the predictions there.
+    it cannot reach, as inside a custom layer, stays and is named in a warning. The windowed layers
+    get `mask_rule=None`, so that they ignore a mask as Keras's do and the predictions stay.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
-        include_global: Also replaces Keras's global pooling layers.
+        include_global: Also replaces Keras's global pooling layers. Ours all respect a mask, which
+            changes the predictions where one of Keras's has ignored it.
         share_weights: As in `replace_layers`.
 
     Returns:
@@ -97,6 +109,8 @@ def from_keras(
         if kind not in ours or overrides(layer) or layer.weights:
             return None
         made = copying.as_class(ours[kind], layer)
+        if made._replaces == "windowed":
+            made.mask_rule = None
         copying.carry(("activity_regularizer", "autocast", "dtype_policy"), layer, made)
         return made
 
@@ -170,8 +184,8 @@ class _ByFunction:
         if id(new) not in self._old and id(new) not in self._named:
             self._named.add(id(new))
             new.name = layer.name
-            if getattr(new, "_remat_mode", None) is None:
-                copying.carry(copying.REMAT, layer, new)
+            if not unstable.has_remat_scope(new):
+                copying.carry(unstable.REMAT, layer, new)
             if not (layer.trainable or new.weights):
                 new.trainable = False
         return new

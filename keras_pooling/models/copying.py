@@ -17,6 +17,7 @@ import keras
 import numpy as np
 
 from keras_pooling.layers.traversal import layers_within, leaves, sublayers
+from keras_pooling.layers.unstable import REMAT
 
 _DATA = (type(None), numbers.Number, str, bytes, np.ndarray, np.generic)
 _SETTINGS = (
@@ -27,8 +28,6 @@ _SETTINGS = (
 )
 _ENCODED = {"class_name", "value"}
 """The keys that mark an encoded object in a config. Older Keras has the second for a lambda."""
-REMAT = ("_remat_mode",)
-"""The `RematScope` in which a layer or an op was made."""
 LAYER_SETTINGS = ("activity_regularizer", "autocast", "dtype_policy", "supports_masking", *REMAT)
 """What a user can set on any layer, and a config may lack."""
 _VARIABLE_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")

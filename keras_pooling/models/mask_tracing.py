@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_pooling.layers.masking import with_mask
+from keras_pooling.layers.masking import mask_of, rank_of, with_mask
 from keras_pooling.layers.traversal import layers_within, overrides
 
 
@@ -23,18 +23,6 @@ def makes_masks(layer: Any) -> bool:
         or "compute_mask" in overrides(each)
         for each in layers_within(layer)
     )
-
-
-class _MaskRank(keras.Layer):
-    """Records the number of axes of its input's mask, which Keras tells only a layer."""
-
-    def __init__(self) -> None:
-        super().__init__(name="mask_rank", autocast=False)
-        self.supports_masking, self.rank = True, 0
-
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        self.rank = 0 if mask is None else len(mask.shape)
-        return inputs
 
 
 class _Traced(keras.Operation):
@@ -53,24 +41,21 @@ def traced(function: Callable[[list[Any]], Any], inputs: list[Any]) -> None:
         _Traced(function).compute_output_spec(inputs)
 
 
-def output_mask_ranks(layer: Any, call: Any, rank_of: Callable[[Any], int]) -> list[int]:
+def output_mask_ranks(layer: Any, call: Any, given_rank: Callable[[Any], int]) -> list[int]:
     """For each output, its mask's number of axes or 0. `call` is `(args, kwargs)`."""
     flat = keras.tree.flatten(call)
     ranks: list[int] = []
     places = [i for i, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]
 
     def trace(tensors: list[Any]) -> None:
-        filled, reader = list(flat), _MaskRank()
+        filled = list(flat)
         for i, x in zip(places, tensors):
-            rank = rank_of(flat[i])
+            rank = given_rank(flat[i])
             filled[i] = (
                 with_mask(x, keras.ops.ones(keras.ops.shape(x)[:rank], "bool")) if rank else x
             )
         args, kwargs = keras.tree.pack_sequence_as(call, filled)
-        ranks.clear()
-        for y in keras.tree.flatten(layer(*args, **kwargs)):
-            reader(y)
-            ranks.append(reader.rank)
+        ranks[:] = [rank_of(mask_of(y)) for y in keras.tree.flatten(layer(*args, **kwargs))]
 
     traced(trace, [flat[i] for i in places])
     return ranks

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import keras
 
-from keras_pooling.layers import subclasses
+from keras_pooling.layers import subclasses, unstable
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.traversal import has_own_call, is_functional, is_graph, layers_within
 from keras_pooling.models import copying, settings
@@ -215,7 +215,7 @@ class Rebuilder:
         given, masks = (_one_for_each(own, structure) for structure in (inputs, mask))
         made = []
         for x, outer, outer_mask in zip(own, given, masks):
-            layer = x._keras_history.operation
+            layer = unstable.input_layer(x)
             fits = outer is not None and len(outer.shape) == len(x.shape)
             inner = keras.Input(
                 batch_shape=self._inner_shape(model, x.shape, outer.shape) if fits else x.shape,
@@ -263,8 +263,10 @@ class Rebuilder:
             x = args[0] if first is None else kwargs[first]
             new = self.layer_for_call(layer, x, kwargs.get("mask"))
             if type(new) is not type(layer):
-                if all(mask is None for mask in keras.tree.flatten(kwargs.get("mask"))):
-                    kwargs.pop("mask", None)  # older Keras records it even where there is none
+                # Older Keras records a `mask` even where there is none.
+                has_none = all(mask is None for mask in keras.tree.flatten(kwargs.get("mask")))
+                if has_none or getattr(layer, "mask_rule", "any") is None:
+                    kwargs.pop("mask", None)
                 if first is not None:  # the new layer may have another name for its input
                     args = (kwargs.pop(first),)
             with _naming(layer, x):

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_pooling.layers import subclasses
+from keras_pooling.layers import subclasses, unstable
 from keras_pooling.layers.traversal import layers_within, leaves, mapped
 from keras_pooling.models import copying
 
@@ -48,8 +48,9 @@ def _fresh(value: Any) -> Any:
 
 
 def _compile(source: keras.Model, made: keras.Model) -> None:
-    # `get_compile_config` would encode the losses and metrics, which loses a lambda.
-    given = {key: _mapped(_fresh, value) for key, value in source._compile_config.config.items()}
+    given = {
+        key: _mapped(_fresh, value) for key, value in unstable.compile_arguments(source).items()
+    }
     given["optimizer"] = _fresh(source.optimizer)
     given["auto_scale_loss"] = False  # the optimizer already scales the loss, if it is to
     for name in ("jit_compile", "run_eagerly", "steps_per_execution"):
@@ -72,9 +73,9 @@ def keep_paths(model: keras.Model, sources: dict[int, Any]) -> None:
     Keras makes a path from the scopes that were open at the first call, and has no way to set one.
     """
     for each in (*layers_within(model), *model.variables):
-        copying.carry(("_path", "_parent_path"), sources.get(id(each), each), each)
+        copying.carry(unstable.PATHS, sources.get(id(each), each), each)
     if keras.backend.backend() == "torch":
-        for layer in [each for each in model.modules() if "_torch_params" in each._modules]:
+        for layer in [*filter(unstable.lists_torch_parameters, model.modules())]:
             layer.torch_params.clear()
             layer.torch_params.update({each.path: each.value for each in layer.variables})
 

@@ -8,7 +8,7 @@ import keras
 from keras_pooling import layers
 from keras_pooling.layers import averaged, seeding
 from keras_pooling.layers.base import Pooling
-from keras_pooling.layers.masking import WholePooling, WindowPooling
+from keras_pooling.layers.masking import WholePooling
 from keras_pooling.layers.regular import AveragePooling
 from keras_pooling.layers.traversal import (
     has_own_call,
@@ -17,6 +17,7 @@ from keras_pooling.layers.traversal import (
     library_class,
     overrides,
 )
+from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.models import copying, dataflow, rebuilding, symbolic
 from keras_pooling.models.symbolic import IndexedWindows, NoTwin
 from keras_pooling.ops import backends

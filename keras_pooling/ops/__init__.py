@@ -24,7 +24,7 @@ from keras_pooling.ops.global_pooling import (
 )
 from keras_pooling.ops.lp import lp_pool
 from keras_pooling.ops.pyramid import spatial_pyramid_pool
-from keras_pooling.ops.regular import average_pool, max_pool, min_pool
+from keras_pooling.ops.regular import average_pool, max_pool, min_pool, mode_pool
 from keras_pooling.ops.roi import multiscale_roi_align, roi_align
 from keras_pooling.ops.sequence import sequence_pool
 from keras_pooling.ops.unpool import max_unpool
@@ -47,6 +47,7 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "min_pool",
+    "mode_pool",
     "multiscale_roi_align",
     "roi_align",
     "sequence_pool",

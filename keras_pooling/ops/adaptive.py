@@ -40,7 +40,7 @@ def adaptive_max_pool(
     propagate_nans: bool = True,
     axes: Sizes | None = None,
     mask: Any = None,
-) -> tuple[ArrayT, ArrayT]: ...
+) -> tuple[ArrayT, Any]: ...
 @overload
 def adaptive_max_pool(
     inputs: ArrayT | Sequence[Any],
@@ -129,6 +129,7 @@ def stretch_pool(
     """
     masked = masks.spatial(inputs, data_format, "AdaptivePooling", None, mask)
     source, kept = masked.source, cast(Array, masked.kept)
+    masks.read(source, mask)  # refuses a mask that differs between the channels
     rows = kept[:, :, 0] if source.first == 1 else kept[:, 0]
     axes = (adaptive.runtime_axis(source.xp, source.sizes[0], output_size),)
     tables = (adaptive.over_stretches(source.xp, rows, output_size),)

@@ -37,7 +37,7 @@ def blur_pool(
         mask: As in `max_pool`.
 
     Returns:
-        The weighted means, in the input's type if that is a float and otherwise in float32.
+        The weighted means, in the type that `average_pool` gives.
 
     Example:
         >>> import numpy as np
@@ -52,7 +52,7 @@ def blur_pool(
 
 
 def _blurred(source: entry.Input, rules: tuple[blur.Blur, ...], x: Array) -> Array:
-    xp, dtype = source.xp, dtypes.averaged(source.xp.dtype(x))
+    xp, dtype = source.xp, source._replace(x=x).mean_dtype
     sizes = [blur.checked(xp, rules, a, n) for a, n in enumerate(source.sizes)]
     x = xp.cast(x, dtypes.widened(dtype))
     if rules[0].replicates:

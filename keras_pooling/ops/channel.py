@@ -1,34 +1,36 @@
 """Pooling across channels."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
-from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.geometry import sliding
-from keras_pooling.ops.inputs import entry
+from keras_pooling.ops.inputs import entry, masks
 
 
 def _pool(
     source: entry.Input,
-    pool_size: int,
-    strides: int | None,
+    pool_size: SupportsIndex,
+    strides: SupportsIndex | None,
     average: bool,
     propagate_nans: bool = True,
 ) -> Array:
     xp, x = source.xp, source.x
     rules = sliding.rules(1, pool_size, strides)
     if type(source.sizes[0]) is int and source.sizes[0] == 0:
-        return xp.cast(x, dtypes.averaged(xp.dtype(x))) if average else x
+        return xp.cast(x, source.mean_dtype) if average else x
     axes = sliding.axes(xp, rules, source.sizes)
-    return source.average(axes) if average else source.maximum(axes, propagate_nans=propagate_nans)
+    if average:
+        return masks.Masked(source, None).average(axes)
+    return source.maximum(axes, propagate_nans=propagate_nans)
 
 
 @entry.op
 def channel_max_pool(
     inputs: ArrayT | Sequence[Any],
-    pool_size: int,
-    strides: int | None = None,
+    pool_size: SupportsIndex,
+    strides: SupportsIndex | None = None,
     data_format: str | None = "channels_last",
     *,
     propagate_nans: bool = True,
@@ -63,8 +65,8 @@ def channel_max_pool(
 @entry.op
 def channel_average_pool(
     inputs: ArrayT | Sequence[Any],
-    pool_size: int,
-    strides: int | None = None,
+    pool_size: SupportsIndex,
+    strides: SupportsIndex | None = None,
     data_format: str | None = "channels_last",
 ) -> ArrayT:
     """The mean of each group of neighbouring channels. Arguments are as in `channel_max_pool`."""

@@ -16,7 +16,7 @@ from keras_pooling.ops.inputs import entry, masks, seeds
 
 def _windows(
     source: entry.Input,
-    target: tuple[Any, Any, Any, Any],
+    target: Sequence[Any],
     pseudo_random: Any,
     overlapping: Any,
     seed: Any,
@@ -27,8 +27,7 @@ def _windows(
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     overlapping = arguments.flag("overlapping", overlapping)
     draw = Draw(pseudo_random, overlapping, arguments.flag("per_sample", per_sample))
-    if goal.boundaries is not None and draw.per_sample:
-        raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+    fractional.check_compatible(goal, overlapping, draw.per_sample)
     leading = source.arrangement.leading if source.arrangement else source.shape[:1]
     if draw.per_sample and not leading:
         raise refusal("per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample)
@@ -55,6 +54,7 @@ def fractional_max_pool(
     *,
     output_size: Sizes | None = None,
     boundaries: Sequence[Any] | None = None,
+    pool_size: Sizes | None = None,
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
@@ -74,6 +74,7 @@ def fractional_max_pool(
     *,
     output_size: Sizes | None = None,
     boundaries: Sequence[Any] | None = None,
+    pool_size: Sizes | None = None,
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
@@ -85,7 +86,7 @@ def fractional_max_pool(
     propagate_nans: bool = True,
     axes: Sizes | None = None,
     mask: Any = None,
-) -> tuple[ArrayT, ArrayT]: ...
+) -> tuple[ArrayT, Any]: ...
 @overload
 def fractional_max_pool(
     inputs: ArrayT | Sequence[Any],
@@ -93,6 +94,7 @@ def fractional_max_pool(
     *,
     output_size: Sizes | None = None,
     boundaries: Sequence[Any] | None = None,
+    pool_size: Sizes | None = None,
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
@@ -112,6 +114,7 @@ def fractional_max_pool(
     *,
     output_size: Sizes | None = None,
     boundaries: Sequence[Any] | None = None,
+    pool_size: Sizes | None = None,
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
@@ -134,6 +137,8 @@ def fractional_max_pool(
             `floor(float32(n) / float32(ratio))` regions.
         output_size: The number of regions instead.
         boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its length.
+        pool_size: Gives every window this width, as torch's fractional pooling does. Windows may
+            then overlap or leave gaps. It excludes `overlapping` and `boundaries`.
         pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
         overlapping: Neighbouring regions share the cell on their edge.
         seed: An int in `[0, 2**31)`, a `(seed, draw)` pair or tensor, or a
@@ -158,7 +163,7 @@ def fractional_max_pool(
         (8, 17, 17, 3)
     """
     masked = masks.spatial(inputs, data_format, "FractionalMaxPooling", axes, mask)
-    target = pooling_ratio, output_size, boundaries, rounding
+    target = pooling_ratio, output_size, boundaries, rounding, pool_size
     regions = _windows(
         masked.source, target, pseudo_random, overlapping, seed, training, per_sample
     )
@@ -173,6 +178,7 @@ def fractional_average_pool(
     *,
     output_size: Sizes | None = None,
     boundaries: Sequence[Any] | None = None,
+    pool_size: Sizes | None = None,
     pseudo_random: bool = False,
     overlapping: bool = False,
     seed: Any = None,
@@ -186,7 +192,7 @@ def fractional_average_pool(
 ) -> ArrayT:
     """The means of the regions of `fractional_max_pool`, whose arguments it takes."""
     masked = masks.spatial(inputs, data_format, "FractionalAveragePooling", axes, mask)
-    target = pooling_ratio, output_size, boundaries, rounding
+    target = pooling_ratio, output_size, boundaries, rounding, pool_size
     regions = _windows(
         masked.source, target, pseudo_random, overlapping, seed, training, per_sample
     )

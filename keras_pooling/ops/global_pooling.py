@@ -7,6 +7,8 @@ import numpy as np
 
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.core.context import Mode
+from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import adaptive
 from keras_pooling.ops.inputs import entry, masks
@@ -60,7 +62,7 @@ def global_min_pool(
 
 def extremum(masked: masks.Masked, keepdims: Any = False, **options: Any) -> Array:
     source, keepdims = masked.source, arguments.flag("keepdims", keepdims)
-    y = masked.maximum(tuple(adaptive.axis(source.xp, n, 1) for n in source.sizes), **options)
+    y = masked.maximum(_whole(source), **options)
     return y if keepdims else source.xp.reshape(y, (source.shape[0], source.channels))
 
 
@@ -75,12 +77,16 @@ def global_average_pool(
 ) -> ArrayT:
     """Each channel's mean over the cells that a mask keeps. See `global_max_pool`.
 
-    The result has the input's type if that is a float, and is float32 otherwise.
+    The result has the type that `average_pool` gives.
     """
-    # Stock ops read as fast as a kernel would, and a compiler fuses their gradient.
     masked = masks.spatial(inputs, data_format, "GlobalAveragePooling", None, mask)
     source, xp, keepdims = masked.source, masked.source.xp, arguments.flag("keepdims", keepdims)
 
+    if xp.dtype(source.x) not in dtypes.FLOATS and xp.context.mode is not Mode.EXPORTABLE:
+        y = masked.average(_whole(source), propagate_nans=propagate_nans)
+        return y if keepdims else xp.reshape(y, (source.shape[0], source.channels))
+
+    # Stock ops read floats as fast as a kernel would, and a compiler fuses their gradient.
     def mean(x: Array) -> Array:
         return _shaped(
             source, xp.mean(xp.cast(x, dtypes.averaged(xp.dtype(x))), _dims(source)), keepdims
@@ -161,6 +167,11 @@ def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
             f"`data_format` places. Received: p.shape={tuple(p.shape)}"
         )
     return p
+
+
+def _whole(source: entry.Input) -> tuple[Axis, ...]:
+    """One window on each axis."""
+    return tuple(adaptive.axis(source.xp, n, 1) for n in source.sizes)
 
 
 def _dims(source: entry.Input) -> tuple[int, ...]:

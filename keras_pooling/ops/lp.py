@@ -88,9 +88,10 @@ def lp_pool(
             y = norms(xp, x, windows, p, functools.partial(run, Primitive.MAX))
         else:
             # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
+            # But a quantiser would clip the input of these selects to the range of their result.
             x = (
                 abs(x)
-                if xp.context.runtime
+                if xp.context.may_be_converted
                 else xp.where(x < 0, -x, xp.where(xp.equal(x, 0), 0, x))
             )
             magnitudes = source._replace(x=x)

@@ -10,7 +10,7 @@ from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Sizes, refusal
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.engines.portable import exported
-from keras_pooling.ops.inputs import entry, masks
+from keras_pooling.ops.inputs import entry
 
 Levels = tuple[tuple[int, ...], ...]
 
@@ -45,10 +45,9 @@ def spatial_pyramid_pool(
         levels: For each level, its number of cells along all axes or along each.
         mode: `"max"` or `"average"`.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-        mask: In 1-D, `(batch, steps)` of bools, or zeros and ones. A window with no kept step
-            gives 0.
-        follow_mask: Lays the windows over each sample's own stretch, from its first kept step to
-            its last, so that the amount of padding changes nothing.
+        mask: As in `max_pool`.
+        follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first kept
+            step to its last, so that the amount of padding changes nothing.
         propagate_nans: With `False`, NaN is skipped.
 
     Returns:
@@ -64,9 +63,6 @@ def spatial_pyramid_pool(
     levels, selects = read_levels(levels, source.rank), read_mode(mode) == "max"
     follows = adaptive.follows(source.rank, follow_mask, [level[0] for level in levels])
     options = {"propagate_nans": arguments.flag("propagate_nans", propagate_nans)}
-    if mask is not None and source.rank > 1:
-        raise refusal("mask", "is for 1-D inputs alone", mask)
-    masks.read(source, mask)  # refuses a mask that differs between the channels
 
     def pool(x: Array, level: Sequence[Any]) -> Array:
         if follows and mask is not None:

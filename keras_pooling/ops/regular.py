@@ -1,12 +1,15 @@
-"""Max, min and average pooling over regular windows."""
+"""Max, min, average and mode pooling over regular windows."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, SupportsIndex, overload
 
-from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Padding, Sizes
-from keras_pooling.ops.core.arrays import ArrayT
+from keras_pooling.ops.core import arguments, dtypes
+from keras_pooling.ops.core.arguments import Padding, Sizes, refusal
+from keras_pooling.ops.core.arrays import Array, ArrayT
+from keras_pooling.ops.core.windows import Axis
+from keras_pooling.ops.engines.portable import modes
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.inputs import dask_arrays, entry, masks
 
@@ -57,7 +60,7 @@ def max_pool(
     return_indices: Literal[True],
     axes: Sizes | None = None,
     mask: Any = None,
-) -> tuple[ArrayT, ArrayT]: ...
+) -> tuple[ArrayT, Any]: ...
 @overload
 def max_pool(
     inputs: ArrayT | Sequence[Any],
@@ -155,7 +158,7 @@ def min_pool(
     return_indices: Literal[True],
     axes: Sizes | None = None,
     mask: Any = None,
-) -> tuple[ArrayT, ArrayT]: ...
+) -> tuple[ArrayT, Any]: ...
 @overload
 def min_pool(
     inputs: ArrayT | Sequence[Any],
@@ -214,10 +217,11 @@ def average_pool(
     dilation_rate: Sizes = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = False,
-    divisor_override: int | None = None,
+    divisor_override: SupportsIndex | None = None,
     propagate_nans: bool = True,
     axes: Sizes | None = None,
     mask: Any = None,
+    dtype: Any = None,
 ) -> ArrayT:
     """The mean of each window's real cells. Windows are placed as in `max_pool`.
 
@@ -234,9 +238,13 @@ def average_pool(
         propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
         axes: As in `max_pool`.
         mask: As in `max_pool`. A masked cell is not counted in the divisor.
+        dtype: The type of the result. An integer type rounds to the nearest, and a tie to the even
+            number. It needs an input of integers, whose range it must hold; with
+            `divisor_override` it must have 64 bits.
 
     Returns:
-        The means, in the input's type if that is a float and otherwise in float32.
+        The means. Without a `dtype`, floats keep their type. Integers of 32 or 64 bits in a NumPy,
+        CuPy or Dask array give float64, and all other integers and bools give float32.
 
     Example:
         >>> import numpy as np
@@ -244,6 +252,8 @@ def average_pool(
         >>> x = np.array([1.0, 2.0]).reshape(1, 2, 1)
         >>> ops.average_pool(x, 2, 1, "same").ravel().tolist()
         [1.5, 2.0]
+        >>> ops.average_pool(np.uint16([65535, 65535, 1, 2]), 2, axes=0, dtype="uint16").tolist()
+        [65535, 2]
     """
     if divisor_override is not None:
         divisor_override = arguments.size("divisor_override", divisor_override)
@@ -252,6 +262,53 @@ def average_pool(
         divisor=divisor_override,
         counts_padding=arguments.flag("count_include_pad", count_include_pad),
         propagate_nans=propagate_nans,
+        dtype=None if dtype is None else arguments.dtype(dtype),
     )
     windows = pool_size, strides, padding, dilation_rate, ceil_mode, count_include_pad
     return _pool("AveragePooling", reduce, inputs, data_format, axes, mask, *windows)
+
+
+@entry.op
+def mode_pool(
+    inputs: ArrayT | Sequence[Any],
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
+    data_format: str | None = "channels_last",
+    *,
+    ceil_mode: bool = False,
+    axes: Sizes | None = None,
+    mask: Any = None,
+) -> ArrayT:
+    """The commonest value of each window, and the smallest of those that tie. It shrinks labels.
+
+    Args:
+        inputs: An array of integers or bools, as in `max_pool`.
+        pool_size: Cells in a window along each axis. A window holds at most 125 cells.
+        strides: Distance between windows. `None` means `pool_size`.
+        padding: As in `max_pool`. Padding counts for nothing.
+        data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
+        ceil_mode: As in `max_pool`.
+        axes: As in `max_pool`.
+        mask: As in `max_pool`.
+
+    Returns:
+        The modes, in the input's type. They have no gradient.
+
+    Example:
+        >>> from keras_pooling import ops
+        >>> ops.mode_pool([7, 2, 7, 9, 4, 5], 3, axes=0).tolist()
+        [7, 4]
+    """
+
+    def reduce(masked: masks.Masked, pooled: tuple[Axis, ...]) -> Array:
+        source = masked.source
+        if (dtype := source.xp.dtype(source.x)) in dtypes.FLOATS:
+            raise TypeError(f"`inputs` must hold integers or bools. Received: inputs.dtype={dtype}")
+        if math.prod(arguments.sizes("pool_size", pool_size, source.rank)) > modes.MOST_CELLS:
+            raise refusal("pool_size", f"must hold at most {modes.MOST_CELLS} cells", pool_size)
+        found = modes.modes(source.xp, source.x, masked.kept, source.first, pooled)
+        return masked.restored(*found)
+
+    windows = pool_size, strides, padding, 1, ceil_mode
+    return _pool("MaxPooling", reduce, inputs, data_format, axes, mask, *windows)

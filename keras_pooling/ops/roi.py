@@ -197,10 +197,13 @@ def _on_one_map(xp: SamplingArrays, bins: roi.Bins, x: Array, *parts: Array) -> 
     if onnx_nodes.has_roi_align(xp, bins, x):
         return onnx_nodes.roi_align(xp, bins, x, parts[0])
     sizes = xp.shape(x)[1:-1]
-    boxes = roi.extents(xp, bins, parts, sizes)
     if form := sampling.by_rows(xp, bins, parts[0], math.prod(sizes)):
-        return form(xp, bins, sampling.Source([_rows(xp, x)], boxes))
-    return sampling.by_matrices(xp, bins, x, boxes)
+        return form(xp, bins, sampling.Source([_rows(xp, x)], roi.extents(xp, bins, parts, sizes)))
+    # LiteRT's XNNPACK fails on matrices for no boxes, so it gets a spare box.
+    has_spare = xp.context.runtime == "LiteRT" and parts[0].shape[1] is None
+    parts = tuple(xp.pad(part, 1, 0, 1, 0) if has_spare else part for part in parts)
+    y = sampling.by_matrices(xp, bins, x, roi.extents(xp, bins, parts, sizes))
+    return y[:, :-1] if has_spare else y
 
 
 def _on_a_pyramid(

@@ -49,7 +49,8 @@ def sequence_pool(
             They get gradients, and are not checked. If they sum to 0, so do the mean and deviation.
 
     Returns:
-        `(batch, modes * channels)`. Integers give float32, unless every mode selects a value.
+        `(batch, modes * channels)`. Integers give the type that `average_pool` gives them, unless
+        every mode selects a value.
 
     Example:
         >>> from keras_pooling import ops
@@ -61,7 +62,7 @@ def sequence_pool(
     if weights is not None and not set(modes) <= set(WEIGHTED):
         raise refusal("mode", f"must be among {WEIGHTED} if there are `weights`", mode)
     xp, dtype = source.xp, source.xp.dtype(source.x)
-    dtype = dtype if set(modes) <= set(SELECTING) else dtypes.averaged(dtype)
+    dtype = dtype if set(modes) <= set(SELECTING) else source.mean_dtype
     kept, weights = masks.read(source, mask), _read_weights(source, weights)
     steps = _Steps(source, kept, weights)
 
@@ -76,7 +77,7 @@ def _read_weights(source: entry.Input, weights: Any) -> Array | None:
     """Shapes the weights as the input with one channel."""
     if weights is None:
         return None
-    weights = source.companion("weights", weights, dtypes.summed(source.xp.dtype(source.x)))
+    weights = source.companion("weights", weights, dtypes.widened(source.mean_dtype))
     shape = source.xp.shape(weights)
     if len(shape) != 2 or entry.sizes_differ(shape, (source.shape[0], *source.sizes)):
         raise ValueError(
@@ -86,14 +87,14 @@ def _read_weights(source: entry.Input, weights: Any) -> Array | None:
     return source.xp.expand_dims(weights, 3 - source.first)
 
 
-def _difference(xp: Arrays, a: Array, b: Array) -> Array:
-    """`a - b` in float32, for integers that it cannot hold. Their halves cannot overflow."""
+def _difference(xp: Arrays, a: Array, b: Array, dtype: str) -> Array:
+    """`a - b` in a float type that cannot hold the integers. Their halves cannot overflow."""
     a, b = xp.ordered(a), xp.ordered(b)
     signed = xp.dtype(a).removeprefix("u")
     halves, rests = (
         xp.cast(part(a, 2), signed) - xp.cast(part(b, 2), signed) for part in (floordiv, mod)
     )
-    return 2 * xp.cast(halves, "float32") + xp.cast(rests, "float32")
+    return 2 * xp.cast(halves, dtype) + xp.cast(rests, dtype)
 
 
 class _Steps:
@@ -101,7 +102,7 @@ class _Steps:
 
     def __init__(self, source: entry.Input, kept: Array | None, weights: Array | None) -> None:
         self.source, self.xp, self.dim, self.kept = source, source.xp, source.first, kept
-        self.dtype, self.index = dtypes.summed(self.xp.dtype(source.x)), self.xp.small_index_dtype()
+        self.dtype, self.index = dtypes.widened(source.mean_dtype), self.xp.small_index_dtype()
         self.given_weights = None if weights is None else self._zero_filled(weights)
 
     def _zero_filled(self, x: Array) -> Array:
@@ -181,7 +182,7 @@ class _Steps:
         """The steps less a value near their mean, so that a large mean rounds nothing off."""
         xp, x = self.xp, self.source.x
         if xp.dtype(x) in dtypes.INTEGERS and dtypes.itemsize(xp.dtype(x)) >= 4:
-            return _difference(xp, x, xp.expand_dims(self.first, self.dim))
+            return _difference(xp, x, xp.expand_dims(self.first, self.dim), self.dtype)
         # LiteRT's quantiser would clip the input to the range of its first step.
         takes_first = self.given_weights is None and not xp.context.runtime
         origin = xp.cast(self.first, self.dtype) if takes_first else self.mean

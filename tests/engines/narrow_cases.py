@@ -38,6 +38,11 @@ def cases():
     yield _case("max_pool", (2, 2, 71, 69), **GAPS, **FIRST)
     yield _case("max_pool", (1, 1, 4, 3001), **GAPS, **FIRST)
     yield _case("max_pool", (1, 2, 47, 45), **STRIDE_1, **FIRST)
+    for width, ratio in (2, 1.41), (3, 1.41), (2, 2.7):
+        options = {"pool_size": width, "pooling_ratio": ratio, "seed": 1, "per_sample": True}
+        yield _case("fractional_max_pool", (2, 1, 9, 701), **options, **FIRST)
+        yield _case("fractional_average_pool", (2, 9, 11, 4), **options, pseudo_random=True)
+    yield _case("fractional_max_pool", (1, 7, 9, 2), output_size=(1, 4), pool_size=3, seed=2)
     yield _case("adaptive_max_pool", (1, 2, 37, 31), output_size=(70, 45), **FIRST)
     # Winner 255 is a cell like any other, and the cells after the window get nothing.
     rising = np.arange(17 * 17 * 4, dtype="float32").reshape(1, 17, 17, 4)

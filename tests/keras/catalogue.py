@@ -36,11 +36,13 @@ ARGUMENTS = {
     "LpPooling1D": dict(pool_size=3, strides=2, padding="same", p=3),
     "LpPooling2D": dict(pool_size=2, dilation_rate=2, ceil_mode=True, p=float("inf")),
     "LpPooling3D": dict(pool_size=2, p=1),
-    "FractionalMaxPooling1D": dict(pooling_ratio=1.6, seed=0, per_sample=True),
+    "FractionalMaxPooling1D": dict(pooling_ratio=1.6, pool_size=3, seed=0, per_sample=True),
     "FractionalMaxPooling2D": dict(
-        pooling_ratio=(1.4, 2.2), overlapping=True, seed=1, return_indices=True
+        pooling_ratio=(1.4, 2.2), overlapping=True, seed=1, inference="drawn", return_indices=True
     ),
-    "FractionalMaxPooling3D": dict(output_size=(3, 3, 4), seed=2, deterministic=True),
+    "FractionalMaxPooling3D": dict(
+        output_size=(3, 1, 2), pool_size=(2, 3, 2), seed=2, deterministic=True
+    ),
     "FractionalAveragePooling1D": dict(boundaries=((0, 1, 6, 8, 13),), overlapping=True, seed=3),
     "FractionalAveragePooling2D": dict(output_size=(5, 4), pseudo_random=True, seed=2**31 - 1),
     "FractionalAveragePooling3D": dict(
@@ -154,9 +156,11 @@ class Case(NamedTuple):
         return layer(self.inputs(x, layout, **kwargs))
 
     def expected(self, x, layout, training=False):
-        """The ops' answer. A layer's first training step uses draw 0, as inference does."""
+        """The ops' answer. A layer's first training step uses draw 0."""
         options = {**ARGUMENTS[self.name], "data_format": layout}
-        options.pop("deterministic", None)
+        is_fixed, inference = options.pop("deterministic", False), options.pop("inference", None)
+        if "Fractional" in self.name:
+            options["training"] = training or is_fixed or inference == "drawn"
         options.pop("follow_mask", None)
         options.pop("per_channel", None)
         mean_dtype = "float32" if x.dtype.kind == "i" else x.dtype

@@ -17,6 +17,7 @@ if keras.backend.backend() == "jax":
 _ONLY_ON = {
     "test_processes.py": "jax",  # it starts a process for each backend itself
     "test_layer_docstrings.py": "torch",  # no backend changes them
+    "test_porting.py": "torch",
     "test_ragged.py": "tensorflow",
     "test_torch_generators.py": "torch",
     "test_torch_modules.py": "torch",

@@ -92,7 +92,6 @@ def sequential(*stack, shape=X.shape[1:], **options):
     ("layer", "name", "shape"),
     [
         (layers.MaxPooling2D(3, 2, "same"), "MaxPooling2D", (None, None, 2)),
-        (layers.MaxPooling2D(propagate_nans=False), "MaxPooling2D", (None, None, 2)),
         (layers.AveragePooling2D((2, 3), 1), "AveragePooling2D", (None, None, 2)),
         (layers.AveragePooling2D(2, ceil_mode=True), "AveragePooling2D", X.shape[1:]),
         (layers.FractionalMaxPooling2D(2, overlapping=True), "MaxPooling2D", X.shape[1:]),

@@ -309,3 +309,9 @@ def test_the_loss_is_scaled_only_if_it_was(scales):
     model.dtype_policy = "mixed_float16"
     model.compile("sgd", "mse", auto_scale_loss=scales)
     assert isinstance(from_keras(model).optimizer, keras.optimizers.LossScaleOptimizer) == scales
+
+
+def test_replacing_nothing_warns_and_names_the_pooling_classes():
+    model = keras.Sequential([keras.Input((4, 4, 1)), layers.MaxPooling2D()])
+    with pytest.warns(UserWarning, match=r"replaced nothing.*keras_pooling.*MaxPooling2D"):
+        replace_layers(model, lambda layer: None)

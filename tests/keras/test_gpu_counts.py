@@ -30,7 +30,9 @@ def test_a_step_costs_about_what_keras_does(case, counter):
     assert ours.waits == 0
     if not counter.__name__.endswith("tensorflow_graph"):
         assert ours.launches <= theirs.launches + 2
-        assert ours.traffic <= 1.2 * theirs.traffic
+        # torch's channels-last gradient of a padded average is wrong, so ours copies the input.
+        copies = BACKEND == "torch" and case.name.startswith("AveragePooling2D(3, 1, same)")
+        assert ours.traffic <= 1.2 * theirs.traffic + 2 * copies
         return
     widens_both_ways = case.name == "AveragePooling2D(3, 2, same) float16"
     assert ours.traffic <= (5 if widens_both_ways else 4) * theirs.traffic

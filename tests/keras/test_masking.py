@@ -1,4 +1,4 @@
-"""In the 1-D layers a masked step counts for nothing, and the pooled mask is passed on."""
+"""A masked step counts for nothing. `test_pooled_masks.py` has the rules for the mask passed on."""
 
 import contextlib
 import functools
@@ -70,11 +70,16 @@ WINDOW_LAYERS = [
     ),
     (
         "FractionalMaxPooling1D",
-        dict(output_size=7, overlapping=True, seed=1),
+        dict(output_size=7, overlapping=True, seed=1, inference="drawn"),
         regions(1, overlap=1),
         maximum,
     ),
-    ("FractionalAveragePooling1D", dict(output_size=7, seed=2), regions(2), mean),
+    (
+        "FractionalAveragePooling1D",
+        dict(output_size=7, seed=2, inference="drawn"),
+        regions(2),
+        mean,
+    ),
     ("AdaptiveMaxPooling1D", dict(output_size=4), cells(4), maximum),
     ("AdaptiveAveragePooling1D", dict(output_size=4), cells(4), mean),
     ("BlurPooling1D", {}, [[abs(i - 1), i, i, 10 - abs(9 - i)] for i in range(0, 11, 2)], mean),
@@ -130,7 +135,7 @@ def test_masked_zeros_in_a_sequential_model(signal, layer, result):
 def test_given_mask_hides_even_nan(name, arguments, steps, reduce, layout):
     order = (0, 1, 2) if layout == "channels_last" else (0, 2, 1)
     x = np.where(KEPT[..., None], VALUES, np.nan).transpose(order).copy()
-    layer = getattr(layers, name)(**arguments, data_format=layout)
+    layer = getattr(layers, name)(**arguments, data_format=layout, mask_rule="any")
     y, mask = looped(steps, reduce)
     np.testing.assert_allclose(host(layer(x, mask=KEPT)), y.transpose(order), atol=1e-6)
     np.testing.assert_array_equal(host(layer.compute_mask(x, KEPT)), mask, strict=True)
@@ -139,7 +144,8 @@ def test_given_mask_hides_even_nan(name, arguments, steps, reduce, layout):
 def test_functional_model_passes_masks_on_after_save_and_load(tmp_path):
     inputs = keras.Input((None, 2))
     x = keras.layers.Masking()(inputs)
-    outputs = [WithMask()(getattr(layers, name)(**given)(x)) for name, given, *_ in WINDOW_LAYERS]
+    pools = [getattr(layers, name)(**given, mask_rule="any") for name, given, *_ in WINDOW_LAYERS]
+    outputs = [WithMask()(pool(x)) for pool in pools]
     keras.Model(inputs, outputs).save(tmp_path / "model.keras")
     predictions = keras.saving.load_model(tmp_path / "model.keras").predict_on_batch(PADDED)
     for y, (*_, steps, reduce) in zip(predictions, WINDOW_LAYERS, strict=True):
@@ -193,7 +199,7 @@ def test_fractional_mask_belongs_to_the_draw_of_its_training_step():
             keras.Input((STEPS, 2)),
             keras.layers.Masking(),
             keras.layers.Dense(2, kernel_initializer="identity"),
-            layers.FractionalAveragePooling1D(output_size=7, seed=2),
+            layers.FractionalAveragePooling1D(output_size=7, seed=2, inference="drawn"),
             WithMask(),
         ]
     )
@@ -232,7 +238,7 @@ def test_lstm_after_pooling_ignores_padding_and_what_it_holds():
 
 
 def test_mask_from_an_earlier_call_is_not_passed_on():
-    layer = layers.MaxPooling1D(3, 2)
+    layer = layers.MaxPooling1D(3, 2, mask_rule="any")
     layer.call(keras.ops.convert_to_tensor(VALUES), mask=keras.ops.convert_to_tensor(~KEPT))
     _, mask = looped(windows(3, 2, 0, 5), maximum)
     np.testing.assert_array_equal(host(layer.compute_mask(VALUES, KEPT)), mask)
@@ -240,7 +246,7 @@ def test_mask_from_an_earlier_call_is_not_passed_on():
 
 def test_rematerialised_layer_passes_its_mask_on():
     with keras.RematScope("full"):
-        layer = layers.MaxPooling1D(3, 2)
+        layer = layers.MaxPooling1D(3, 2, mask_rule="any")
     y = WithMask()(layer(keras.layers.Masking()(PADDED)))
     assert_pooled(y, windows(3, 2, 0, 5), maximum)
 
@@ -248,12 +254,6 @@ def test_rematerialised_layer_passes_its_mask_on():
 def test_mask_of_a_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"Received: mask\.shape=\(3, 10\)"):
         layers.MaxPooling1D()(VALUES, mask=KEPT[:, 1:])
-
-
-@pytest.mark.parametrize("kind", [layers.MaxPooling2D, layers.SpatialPyramidPooling2D])
-def test_keras_warns_that_higher_ranks_drop_a_mask(kind):
-    with pytest.warns(UserWarning, match="does not support masking"):
-        kind()(keras.layers.Masking()(tied((1, 4, 4, 1))))
 
 
 def test_rematerialised_fractional_layer_draws_once_a_step():

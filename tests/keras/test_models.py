@@ -59,7 +59,9 @@ def test_time_distributed_pools_each_frame(tmp_path):
         [
             keras.Input(clips.shape[1:]),
             keras.layers.Dense(3, kernel_initializer="identity"),
-            keras.layers.TimeDistributed(layers.FractionalMaxPooling2D(1.4, seed=1)),
+            keras.layers.TimeDistributed(
+                layers.FractionalMaxPooling2D(1.4, seed=1, inference="drawn")
+            ),
             keras.layers.TimeDistributed(layers.AveragePooling2D(2, padding="same")),
             keras.layers.TimeDistributed(layers.SpatialPyramidPooling2D((2,))),
         ]

@@ -29,6 +29,7 @@ INVALID = {
     "boundaries": [((1, 13),), ((0, 5, 5, 13),), ((0, 1.5, 13),), ((0,),), 3],
     "seed": [-1, 2**31, 0.5, True, "0", (1, 2)],
     "inference": ["mean", "", True, 0],
+    "mask_rule": ["all", "", True, 0],
     "p": [0, -2, math.nan, "two", None],
     "levels": [(), 2, (1, 0), "124", None],
     "epsilon": [0, -1, math.nan, math.inf, "1e-6", None],
@@ -65,7 +66,8 @@ def test_every_argument_refuses_invalid_values(case):
     assert names
     for name in names:
         assert INVALID[name]
-        for value in INVALID[name]:
+        is_optional = name == "pool_size" and "Fractional" in case.name
+        for value in SIZES if is_optional else INVALID[name]:
             with pytest.raises(ValueError, match=f"`{name}` .*Received: {name}="):
                 kind(**{**ARGUMENTS[case.name], name: value})
             with pytest.raises((TypeError, ValueError), match=f"Received: {name}="):

@@ -1,10 +1,12 @@
 """Which regions a fractional layer uses, and when."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
 
-from keras_pooling import layers, ops, to_keras
+from keras_pooling import ensemble, layers, ops, to_keras
 from tests.keras.catalogue import host, tied
 
 STEPS = 4
@@ -30,7 +32,7 @@ class Log(keras.Layer):
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
-def test_fit_draws_at_each_step_and_inference_stays_on_draw_zero(steps_per_execution):
+def test_fit_draws_at_each_step_and_inference_stays_fixed(steps_per_execution):
     options = [{}, {"pseudo_random": True}, {"per_sample": True}, {"deterministic": True}]
     inputs, logs = keras.Input(X.shape[1:]), [Log() for _ in options]
     pooled = [
@@ -54,7 +56,7 @@ def test_fit_draws_at_each_step_and_inference_stays_on_draw_zero(steps_per_execu
         np.testing.assert_allclose(host(log.rows), expected, atol=1e-6)
     assert len(np.unique(host(logs[2].rows)[0], axis=0)) == 3
     np.testing.assert_allclose(host(logs[3].rows), [drawn(7, 0)] * STEPS, atol=1e-6)
-    shared = [drawn(7, 0), drawn(7, 0, pseudo_random=True), drawn(7, 0), drawn(7, 0)]
+    shared = [even(), even(), even(), drawn(7, 0)]
     np.testing.assert_allclose(inferred, np.stack(shared, 1), atol=1e-6)
 
 
@@ -63,7 +65,8 @@ def test_eager_calls_draw_only_in_training(seed):
     layer = layers.FractionalAveragePooling1D(1.5, seed=seed)
     layer(keras.Input(X.shape[1:]), training=True)
     for training, draw in [(True, 0), (True, 1), (None, 0), (False, 0), (True, 2)]:
-        np.testing.assert_allclose(host(layer(X, training=training)), drawn(seed, draw), atol=1e-6)
+        wanted = drawn(seed, draw) if training else even()
+        np.testing.assert_allclose(host(layer(X, training=training)), wanted, atol=1e-6)
 
 
 def even(**options):
@@ -87,7 +90,9 @@ def test_unseeded_draws_obey_set_random_seed_and_differ_between_layers():
         ({"per_sample": True, "pseudo_random": True}, None),
         ({"inference": "even"}, None),
         ({"seed": 3, "inference": " Even"}, None),
-        ({"seed": 3}, 3),
+        ({"seed": 3}, None),
+        ({"seed": 3, "deterministic": True}, 3),
+        ({"seed": 3, "deterministic": True, "inference": "even"}, None),
         ({"seed": 0, "inference": "drawn"}, 0),
     ],
     ids=str,
@@ -105,20 +110,60 @@ def test_the_regions_of_inference_outlast_training_saving_and_converting(
     assert [m.layers[0].get_config()["seed"] for m in made] == [options.get("seed")] * 2
     for each in [*made, to_keras(model)] if length else made:
         np.testing.assert_allclose(each.predict_on_batch(X), wanted, atol=1e-6)
-    layer.deterministic = True
-    np.testing.assert_allclose(host(layer(X, training=True)), wanted, atol=1e-6)
+    made[1].layers[0].deterministic = True
+    np.testing.assert_allclose(host(made[1](X, training=True)), wanted, atol=1e-6)
 
 
 def test_seed_and_inference_can_be_set():
     layer = layers.FractionalAveragePooling1D(1.5)
     for name, value, wanted in [
-        ("seed", 4, drawn(4, 0)),
-        ("inference", "even", even()),
-        ("inference", None, drawn(4, 0)),
+        ("seed", 4, even()),
+        ("inference", "drawn", drawn(4, 0)),
+        ("inference", None, even()),
+        ("deterministic", True, drawn(4, 0)),
         ("seed", None, even()),
     ]:
         setattr(layer, name, value)
         np.testing.assert_allclose(host(layer(X)), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("older", [{}, {"inference": None}], ids=str)
+def test_a_seed_in_an_older_config_means_drawn_regions(older):
+    layer = layers.FractionalAveragePooling1D.from_config(
+        {"pooling_ratio": 1.5, "seed": 4, **older}
+    )
+    assert layer.inference == layer.get_config()["inference"] == "drawn"
+    np.testing.assert_allclose(host(layer(X)), drawn(4, 0), atol=1e-6)
+
+
+@keras.saving.register_keras_serializable("tests")
+class WithItsOwnConfig(layers.FractionalAveragePooling1D):
+    def __init__(self, seed):
+        super().__init__(1.5, seed=seed)
+
+    def get_config(self):
+        return {"seed": self.seed}
+
+
+def test_a_subclass_whose_config_lacks_inference_follows_its_weights(tmp_path):
+    np.testing.assert_allclose(
+        host(WithItsOwnConfig.from_config({"seed": 4})(X)), drawn(4, 0), atol=1e-6
+    )
+    keras.Sequential([keras.Input(X.shape[1:]), WithItsOwnConfig(4)]).save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    np.testing.assert_allclose(host(loaded(X)), even(), atol=1e-6)
+
+
+def test_an_ensemble_of_a_model_that_cannot_draw_warns_once(tmp_path):
+    for options in {"deterministic": True, "output_size": 15}, {"boundaries": [EVEN_EDGES]}:
+        pool = layers.FractionalAveragePooling1D(**options)
+        with pytest.warns(UserWarning, match="no fractional layer that draws"):
+            averaged = ensemble(keras.Sequential([keras.Input(X.shape[1:]), pool]))
+    averaged.save(tmp_path / "model.keras")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*no fractional layer")
+        keras.saving.load_model(tmp_path / "model.keras")
+        ensemble(keras.Sequential([layers.FractionalAveragePooling1D(1.5)]))
 
 
 def test_drawn_inference_needs_a_seed():

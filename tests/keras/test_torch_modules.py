@@ -37,8 +37,8 @@ def test_the_exponent_is_a_parameter_and_trains():
 
 @pytest.mark.parametrize("seed", [None, 9])
 def test_a_state_dict_restores_the_regions_and_the_exponent(seed):
-    saved, rebuilt = Plain(seed=seed).eval(), Plain().eval()
-    rebuilt.load_state_dict(Plain(seed=4).state_dict())
+    saved, rebuilt = Plain(seed=seed, inference=seed and "drawn").eval(), Plain().eval()
+    rebuilt.load_state_dict(Plain(seed=4, inference="drawn").state_dict())
     saved.head.p.assign(5)
     assert rebuilt.pool.seed == 4
     keys = ["linear.weight", "linear.bias", "pool.seed", "head.exponent"]
@@ -58,8 +58,8 @@ def test_a_state_dict_without_our_keys_loads_strictly():
 
 def test_a_given_seed_is_kept_with_a_warning():
     module = Plain(seed=5)
-    with pytest.warns(UserWarning, match="keeps the seed 5"):
-        module.load_state_dict(Plain(seed=9).state_dict())
+    with pytest.warns(UserWarning, match="keeps the `seed`"):
+        module.load_state_dict(Plain(seed=9, inference="drawn").state_dict())
     assert module.pool.seed == 5
 
 
@@ -70,9 +70,9 @@ def test_passing_the_modules_flag_draws_in_training_alone():
 
 
 def test_an_export_has_the_restored_seed_as_a_constant():
-    saved, rebuilt = Plain(seed=9).eval(), Plain().eval()
+    saved, rebuilt = Plain(seed=9, inference="drawn").eval(), Plain().eval()
     rebuilt.load_state_dict(saved.state_dict())
-    given = Plain(seed=saved.pool.seed).eval()
+    given = Plain(seed=saved.pool.seed, inference="drawn").eval()
     program, with_a_given_seed = (torch.export.export(each, (X,)) for each in (rebuilt, given))
     assert len(program.graph.nodes) == len(with_a_given_seed.graph.nodes)
     for pool in program.module(), torch.func.functionalize(rebuilt):

@@ -54,11 +54,11 @@ def test_every_loop_of_keras_runs_the_kernels_from_a_layer_of_the_users():
 def test_one_model_serves_two_sizes_in_training_and_inference():
     inputs = keras.Input((None, None, 3))
     x = keras.layers.Dense(3, use_bias=False, kernel_initializer="identity", name="mix")(inputs)
-    x = layers.FractionalMaxPooling2D(1.5, overlapping=True, seed=1)(x)
+    x = layers.FractionalMaxPooling2D(1.5, overlapping=True, seed=1, inference="drawn")(x)
     values, indices = layers.MaxPooling2D(3, 2, "same", return_indices=True)(x)
     x = layers.MaxUnpooling2D()([values, indices, x])
     x = layers.AveragePooling2D(2, 1, 1, dilation_rate=2, ceil_mode=True)(x)
-    x = layers.FractionalAveragePooling2D(1.3, pseudo_random=True, seed=2)(x)
+    x = layers.FractionalAveragePooling2D(1.3, pseudo_random=True, seed=2, inference="drawn")(x)
     x = layers.AdaptiveMaxPooling2D((9, 5))(layers.LpPooling2D(2)(x))
     model = keras.Model(inputs, layers.SpatialPyramidPooling2D((1, 2), "average")(x))
     model.compile(keras.optimizers.SGD(0.01), "mse")

@@ -31,12 +31,15 @@ def twin_of(layer, *shapes, dtype="float32"):
     ids=lambda case: f"{case.name}-{case.op}",
 )
 def test_the_twin_of_any_windows_gives_the_reference(case):
-    if "seed" in case.options:
+    drawn = {"inference": "drawn"} if "seed" in case.options else {}
+    if drawn:
         case.options.update(seed=7, per_sample=False)
     case.x = tied(case.x.shape, dtype=case.x.dtype)
     name = re.sub("Pool$", "Pooling", case.op.title().replace("_", ""))
     name += "" if "Channel" in name else f"{case.x.ndim - 2}D"
-    twin = twin_of(getattr(layers, name)(**case.options), case.x.shape[1:], dtype=case.x.dtype.name)
+    twin = twin_of(
+        getattr(layers, name)(**case.options, **drawn), case.x.shape[1:], dtype=case.x.dtype.name
+    )
     (y, *indices), wanted = keras.tree.flatten(outputs(twin, case.x)), case.expected()
     np.testing.assert_allclose(y, wanted.values, 1e-5, 1e-5)
     assert y.dtype == (case.x.dtype if re.search("max|min", case.op) else "float32")

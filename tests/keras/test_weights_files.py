@@ -1,5 +1,7 @@
 """Fractional regions survive a weights file."""
 
+import gc
+
 import h5py
 import keras
 import numpy as np
@@ -10,6 +12,7 @@ from tests.keras.catalogue import host, quick_on, tied
 
 X = tied((4, 23, 2))
 Y = np.zeros((4, 15, 2), "float32")
+DRAWN = {"seed": 9, "inference": "drawn"}
 
 
 def network(**options):
@@ -41,7 +44,7 @@ def assert_same_results(model, wanted):
 
 @pytest.mark.parametrize("name", ["model.weights.h5", "model.keras", "model.weights.json"])
 def test_an_unseeded_layer_takes_the_seed_of_a_file(name, tmp_path):
-    saved, rebuilt = network(seed=9), network()
+    saved, rebuilt = network(**DRAWN), network()
     if name.endswith("keras"):
         saved.save(tmp_path / name)
     else:
@@ -56,10 +59,12 @@ def test_loops_that_are_already_traced_follow_each_file(deterministic, tmp_path)
     rebuilt = network(deterministic=deterministic)
     outer = keras.Sequential([keras.Input(X.shape[1:]), rebuilt])
     for seed in 9, 4, None:
-        saved, path = network(seed=seed, deterministic=deterministic), tmp_path / "best.weights.h5"
+        saved = network(seed=seed, inference=seed and "drawn", deterministic=deterministic)
+        path = tmp_path / "best.weights.h5"
         checkpoint = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
         saved.fit(X, Y, callbacks=[checkpoint], verbose=0)
         results(rebuilt), outer.predict(X, verbose=0)
+        gc.freeze()  # which hides the models from a search among all objects
         rebuilt.load_weights(path)
         assert rebuilt.layers[0].seed == seed
         assert_same_results(rebuilt, results(saved))
@@ -68,34 +73,49 @@ def test_loops_that_are_already_traced_follow_each_file(deterministic, tmp_path)
 
 def test_a_file_can_be_loaded_during_fit(tmp_path):
     model, path = network(), tmp_path / "model.weights.h5"
-    (saved := network(seed=9)).save_weights(path)
+    (saved := network(**DRAWN)).save_weights(path)
     loader = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.load_weights(path))
     model.fit(X, Y, epochs=2, validation_data=(X, Y), callbacks=[loader], verbose=0)
     assert_same_results(model, results(saved))
 
 
-@pytest.mark.filterwarnings("error:Layer .* keeps the seed")
-def test_even_inference_takes_no_seed_and_saves_none(tmp_path):
-    path, model = tmp_path / "model.weights.h5", network(inference="even")
-    network(seed=9).save_weights(path)
-    model.load_weights(path)
-    assert model.layers[0].seed is None
-    (saved := network(seed=9, inference="even")).save_weights(path)
-    for rebuilt in network(), network(seed=5, inference="even"):
-        rebuilt.load_weights(path)
-        np.testing.assert_array_equal(host(rebuilt(X)), host(saved(X)))
-    with pytest.warns(UserWarning, match='set its `inference` to "even"'):
-        network(seed=9).load_weights(path)
+FITTING = [
+    (DRAWN, {"seed": 9}),
+    (DRAWN, {"seed": 9, "deterministic": True}),
+    ({"seed": 9, "deterministic": True}, {}),
+    ({"seed": 9}, {}),
+    ({"seed": 9}, {"seed": 5}),
+    ({}, {"seed": 5, "deterministic": True}),
+    ({"seed": 9}, {"seed": 5, "inference": "even"}),
+]
 
 
-def test_a_seed_that_was_given_set_or_in_a_config_is_kept_with_a_warning(tmp_path):
-    network(seed=9).save_weights(tmp_path / "model.weights.h5")
-    given, set_later = network(seed=5), network()
+@pytest.mark.filterwarnings("error:Layer .* keeps the")
+@pytest.mark.parametrize(("of_file", "given"), FITTING, ids=str)
+def test_a_layer_takes_the_regions_of_a_file_that_fits_it(of_file, given, tmp_path):
+    saved, rebuilt = network(**of_file), network(**given)
+    saved.save_weights(tmp_path / "model.weights.h5")
+    rebuilt.predict_on_batch(X)
+    rebuilt.load_weights(tmp_path / "model.weights.h5")
+    assert rebuilt.layers[0].seed == given.get("seed", rebuilt.layers[0].seed)
+    rebuilt.save(tmp_path / "again.keras")
+    for model in rebuilt, keras.saving.load_model(tmp_path / "again.keras"):
+        np.testing.assert_allclose(model.predict_on_batch(X), host(saved(X)), atol=1e-5)
+
+
+def test_any_other_layer_keeps_its_regions_and_warns(tmp_path):
+    path, set_later = tmp_path / "model.weights.h5", network()
+    network(**DRAWN).save_weights(path)
     set_later.layers[0].seed = 5
-    for model in (given, set_later, keras.models.clone_model(given)):
-        with pytest.warns(UserWarning, match="keeps the seed 5 .* set its `seed` to 9"):
-            model.load_weights(tmp_path / "model.weights.h5")
-        assert model.layers[0].seed == 5
+    from_a_config = keras.models.clone_model(network(seed=9))
+    for model in network(seed=5), set_later, network(inference="even"), from_a_config:
+        before = model.layers[0].get_config()
+        with pytest.warns(UserWarning, match='give it `seed=9, inference="drawn"`'):
+            model.load_weights(path)
+        assert model.layers[0].get_config() == before
+    network().save_weights(path)
+    with pytest.warns(UserWarning, match='give it `inference="even"`'):
+        network(**DRAWN).load_weights(path)
 
 
 def test_loading_its_own_file_leaves_the_draw_counter(tmp_path):
@@ -112,7 +132,7 @@ def test_files_and_lists_without_a_seed_load_as_before(tmp_path):
     )
     of_keras.save_weights(tmp_path / "of_keras.weights.h5")
     model = keras.Sequential([keras.Input(X.shape[1:]), *network().layers])
-    network(seed=9).save_weights(tmp_path / "seeded.weights.h5")
+    network(**DRAWN).save_weights(tmp_path / "seeded.weights.h5")
     model.load_weights(tmp_path / "seeded.weights.h5")
     model.load_weights(tmp_path / "of_keras.weights.h5")
     assert model.layers[0].seed == 9
@@ -135,7 +155,7 @@ def test_a_subclass_keeps_its_own_weights_beside_the_seed(tmp_path):
             self.scale = self.add_weight((), "random_normal")
 
     saved, rebuilt = (
-        keras.Sequential([keras.Input((23, 2)), Scaled(1.5, seed=seed)]) for seed in (9, None)
+        keras.Sequential([keras.Input((23, 2)), Scaled(1.5, **options)]) for options in (DRAWN, {})
     )
     saved.save_weights(tmp_path / "model.weights.h5")
     rebuilt.load_weights(tmp_path / "model.weights.h5")

@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 from keras_pooling import ops, use_engine
-from tests.checklist import ROWS, TAKES_NO_ARRAY, X
+from tests.checklist import ROWS, TAKES_NO_FLOATS, X
 from tests.conformance import agree
 from tests.frameworks import GRAPH, JIT, NUMPY, TENSORFLOW, TORCH, XLA
 
@@ -24,7 +24,7 @@ def slow(*values):
 
 
 def test_every_public_op_has_a_row():
-    assert {row.op for row in ROWS} | TAKES_NO_ARRAY == set(ops.__all__)
+    assert {row.op for row in ROWS} | TAKES_NO_FLOATS == set(ops.__all__)
     assert {row.op for row in ROWS if row.wide} == {row.op for row in ROWS}
 
 
@@ -100,7 +100,9 @@ def test_integers_that_float32_cannot_hold(row, adapter):
     )
     (y,) = adapter.call(row.call, x)
     wanted = row.expected(x.astype(float))
-    assert y.dtype == ("int32" if row.selects or row.op == "max_unpool" else "float32")
+    is_mean = "average" in row.op or row.op in ("blur_pool", "sequence_pool") or "tiles" in str(row)
+    floats = "float64" if is_mean and adapter is NUMPY else "float32"
+    assert y.dtype == ("int32" if row.selects or row.op == "max_unpool" else floats)
     agree("values", y, wanted, 4e-6 * abs(wanted))
 
 

@@ -1,6 +1,9 @@
 """Dask arrays give the result of the whole array, and only when it is asked for."""
 
+import os
 import random
+import subprocess
+import sys
 
 import dask
 import dask.array as da
@@ -116,3 +119,23 @@ def test_bad_arguments_are_refused_at_once(name, x, options):
         pytest.raises((TypeError, ValueError), match=f"`{name}`"),
     ):
         ops.max_pool(x, **options)
+
+
+WITH_EXPRESSIONS = """
+import dask.array as da, numpy as np
+from keras_pooling import ops
+x = np.random.default_rng(0).integers(0, 3, (2, 9, 8, 2))
+lazy = da.from_array(x, 4)
+assert "expr" in type(lazy).__module__
+for pool in ops.max_pool, ops.average_pool, ops.mode_pool:
+    for mask in None, x[..., 0] > 0, x[:, :, 0, 0] > 0, x[:1] > 0:
+        wanted = pool(x, 3, 2, "same", mask=mask)
+        for given in mask, None if mask is None else da.from_array(mask, 3):
+            np.testing.assert_array_equal(pool(lazy, 3, 2, "same", mask=given).compute(), wanted)
+"""
+
+
+def test_dasks_expression_backend():
+    env = {**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True", "KERAS_POOLING_ENGINE": "numpy"}
+    command = [sys.executable, "-W", "error::FutureWarning", "-W", "error::UserWarning"]
+    subprocess.run([*command, "-c", WITH_EXPRESSIONS], env=env, check=True)

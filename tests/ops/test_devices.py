@@ -131,8 +131,9 @@ def test_tensorflow_pads_int64_with_an_op_that_a_gpu_has(dtype):
                 return case(x)
 
         graph = GRAPH.compiled(step).get_concrete_function(x).graph
-    pads = [op for op in graph.get_operations() if op.type.startswith("Pad")]
-    assert pads and not any(tensorflow_graph.on_host(op)[0] for op in pads)
+    kinds = "Pad", "Concat", "Broadcast"
+    pads = [op for op in graph.get_operations() if op.type.startswith(kinds)]
+    assert pads and not any(tensorflow_graph.on_host(op)[-1] for op in pads)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 import tf2onnx
 
-from keras_pooling import ops
+from keras_pooling import explain, ops
+from keras_pooling.ops.core import probing
 from tests.conformance import nan, signal
 
 X, SPEC = signal([1, nan, nan, 5, 2, 3]), tf.TensorSpec((1, 6, 1), name="x")
@@ -49,3 +50,9 @@ def test_a_jitted_function_that_was_handed_to_jax2onnx(is_nested):
     model = jax2onnx.to_onnx((lambda x: function(x) + 0) if is_nested else function, [X.shape])
     check_keeps_nan(function)
     assert in_onnx_runtime(model, np.nan_to_num(X)).tolist() == [1, 5, 3]
+
+
+def test_the_kernels_still_serve_if_an_export_was_the_first_call():
+    probing.obstacle.cache_clear()
+    jax2onnx.to_onnx(lambda x: pool(x), [X.shape])
+    assert explain(jax.numpy.asarray(X)).startswith("numba")

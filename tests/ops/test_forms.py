@@ -34,6 +34,7 @@ FORMS = {
 FINITE = data(np.random.default_rng(0), (2, 13, 12, 3), "float32")
 SPECIAL = FINITE.copy()
 SPECIAL[0, 2:4, 3, 0], SPECIAL[0, 7, 7], SPECIAL[1, 4:9, :6], SPECIAL[1, 0, 0] = nan, inf, -inf, nan
+SPECIAL[0, :, :, 1], SPECIAL[1, 3:7, :4, 2] = nan, nan
 
 MAX, WIDE_MAX = ("max_pool", {"pool_size": 2}), ("max_pool", {"pool_size": 3, "strides": 2})
 PADDED_MIN = "min_pool", {"pool_size": 3, "strides": 2, "padding": 1}
@@ -44,10 +45,11 @@ FRACTIONAL = "fractional_max_pool", {"pooling_ratio": 1.4, "overlapping": True, 
 INDEXED = "max_pool", {"pool_size": 2, "return_indices": True}
 
 
-def on(adapter, op, device="cpu", **more):
+def on(adapter, op, device="cpu"):
     def run():
         with described_as(adapter, device):
-            check(Case(op[0], SPECIAL, {**op[1], **more}), adapter)
+            for more in [{}, {"propagate_nans": False}][: 1 + ("average" not in op[0])]:
+                check(Case(op[0], SPECIAL, {**op[1], **more}), adapter)
 
     return run
 
@@ -128,7 +130,6 @@ CASES = {
         **exports(from_tensorflow),
         "reduction": on(GRAPH, GLOBAL),
         "MaxPool under XLA": on(XLA, WIDE_MAX, "cuda"),
-        "MaxPool alone": on(GRAPH, WIDE_MAX, "cuda", propagate_nans=False),
         "MaxPool with a branch": on(GRAPH, WIDE_MAX),
         "MaxPool with a correction": on(GRAPH, PADDED_MIN, "cuda"),
         "gathers": on(GRAPH, FRACTIONAL),

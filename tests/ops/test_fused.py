@@ -60,7 +60,7 @@ def test_results_are_those_of_the_reference(chain, pool, size, caplog):
         return CHAINS[chain](JAX.module.nn, convolved(x))
 
     y, found = engines(caplog, lambda x: getattr(ops, name)(before(x), 2, **options), x)
-    assert found == fused()
+    assert found == (fused() if options.get("propagate_nans", True) else {"numba"})
     wanted = getattr(reference, name)(np.asarray(before(x)), 2, **options).values
     agree(f"{chain}, {pool}", np.asarray(y), wanted, 1e-6)
 

@@ -100,7 +100,8 @@ def test_selecting_modes_are_exact_in_the_input_type(adapter, dtype, mask):
     (y,) = adapter.call(lambda x: ops.sequence_pool(x, SELECTING, mask=mask), x)
     np.testing.assert_array_equal(y, wanted.reshape(5, -1), strict=True)
     (y,) = adapter.call(lambda x: ops.sequence_pool(x, ["max", "mean"], mask=mask), x)
-    assert y.dtype == numpy_dtype(dtype if dtype == "bfloat16" else "float32")
+    mean = "float64" if adapter.name == "numpy" and x.itemsize >= 4 else "float32"
+    assert y.dtype == numpy_dtype(dtype if dtype == "bfloat16" else mean)
 
 
 @pytest.mark.parametrize("adapter", EAGER, ids=repr)

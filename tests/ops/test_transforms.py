@@ -135,3 +135,53 @@ def test_torch_gradient_of_zeros_that_have_no_memory(case, engine):
     x = torch.tensor(X, requires_grad=True)
     case(x).sgn().sum().backward()
     close(x.grad, np.zeros(X.shape))
+
+
+@pytest.mark.parametrize("op", [ops.max_pool, ops.average_pool, ops.lp_pool])
+@pytest.mark.parametrize("is_resource", [True, False])
+def test_a_gradient_behind_a_variable_in_a_v1_graph(op, is_resource):
+    tf, x = TENSORFLOW.module, np.float32([1, 5, 3, 2]).reshape(1, 4, 1)
+    _, wanted = TENSORFLOW.vjp(lambda x: op(x, 2), np.ones((1, 2, 1), "float32"), x)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        variable = tf.compat.v1.Variable(x, use_resource=is_resource)
+        gradients = [tf.gradients(op(each, 2), variable)[0] for each in (variable, variable * 1)]
+        session.run(variable.initializer)
+        np.testing.assert_allclose(session.run(gradients), [wanted] * 2, 1e-6)
+
+
+def _two_levels(x, boxes, **options):
+    return ops.multiscale_roi_align([x, x[:, ::2, ::2]], boxes, 2, strides=(1, 2), **options)
+
+
+ROI_OPS = {
+    "fixed": lambda x, boxes: ops.roi_align(x, boxes, 2),
+    "adaptive": lambda x, boxes: ops.roi_align(x, boxes, 2, sampling_ratio=None),
+    "pyramid": lambda x, boxes: _two_levels(x, boxes, canonical_size=8, canonical_stride=2),
+}
+
+
+def _map_and_boxes(count):
+    rng = np.random.default_rng(count)
+    x, boxes = rng.random((2, 30, 28, 3), "float32"), rng.random((2, count, 4), "float32") * 25
+    return TORCH.tensor(x), TORCH.tensor(np.sort(boxes, 2))
+
+
+@pytest.mark.parametrize("name", ROI_OPS)
+def test_a_torch_trace_of_roi_align_takes_any_count_of_boxes(name):
+    traced = TORCH.module.jit.trace(ROI_OPS[name], _map_and_boxes(3))
+    for count in 1, 5:
+        inputs = _map_and_boxes(count)
+        np.testing.assert_allclose(traced(*inputs), ROI_OPS[name](*inputs), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ROI_OPS)
+def test_vmap_over_torchs_own_gradient_of_roi_align(name):
+    torch, (x, boxes) = TORCH.module, _map_and_boxes(3)
+    y = ROI_OPS[name](x.requires_grad_(), boxes)
+    seeds = torch.rand(2, *y.shape, generator=torch.Generator().manual_seed(0))
+
+    def gradient(dy):
+        return torch.autograd.grad(y, x, dy, retain_graph=True)[0]
+
+    wanted = torch.stack([*map(gradient, seeds)])
+    np.testing.assert_allclose(torch.func.vmap(gradient)(seeds), wanted, atol=1e-5)

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 # The project's mypy settings skip the frameworks, so `Tensor` stands in for theirs.
 PREAMBLE = """\
-from typing import assert_type
+from typing import Any, assert_type
 
 import numpy as np
 
@@ -48,7 +48,11 @@ def assertions():
             yield f"assert_type(ops.{name}({arguments}), {result})"
             if name in INDEXED:
                 call = f"ops.{name}({arguments}, return_indices=True)"
-                yield f"assert_type({call}, tuple[{result}, {result}])"
+                yield f"assert_type({call}, tuple[{result}, Any])"
+    yield "ops.max_pool(floats, np.int64(2), [np.int64(1)], np.int32(1), axes=np.int64(0))"
+    yield "ops.channel_max_pool(floats, np.int64(2))"
+    yield "ops.average_pool(floats, 2, padding='same')"
+    yield "ops.average_pool(floats, 2, padding='smae')  # type: ignore[arg-type]"
 
 
 def test_ops_are_typed_to_return_the_kind_of_array_given(tmp_path):

@@ -17,7 +17,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_pooling.ops.core.arrays import Array, Arrays
@@ -80,9 +80,16 @@ def adopt(x: Any) -> tuple[Backend, Array]:
     return backend, backend.adopt(x)
 
 
-def tracer() -> Arrays | None:
+def with_its_mask(x: Any) -> Any:
+    """Reads what NumPy reads, as a `MaskedArray` if it has a mask. Tensors pass unchanged."""
+    is_keras = type(x).__module__.startswith("keras")
+    read = None if is_keras else getattr(of(x), "read", None)
+    return read(x) if read else x
+
+
+def tracer(packages: Sequence[str] = ("jax", "tensorflow", "torch")) -> Arrays | None:
     """The namespace of a framework that is tracing right now, for calls that take no tensor."""
-    for package in ("jax", "tensorflow", "torch"):
+    for package in packages:
         if sys.modules.get(package) is not None and (backend := _load(package)):
             xp = backend.arrays(None)
             if xp.tracing():

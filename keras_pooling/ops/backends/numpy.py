@@ -20,20 +20,35 @@ def _is_lazy(x: Any) -> bool:
     return hasattr(x, "__dask_graph__") and x.__dask_graph__() is not None
 
 
+def read(x: Any) -> np.ndarray:
+    """As `numpy.asarray`, but a masked input gives a `MaskedArray` and does not lose its mask."""
+    if type(x) is np.ndarray:
+        return x
+    if _is_lazy(x):
+        rule = (
+            "is lazy, and only `max_pool`, `min_pool`, `average_pool` and `mode_pool` take a Dask "
+            "array (an xarray's `.data`). Call `.compute()`, or pool its chunks with `map_blocks`"
+        )
+        raise refusal("inputs", rule, type(x), TypeError)
+    is_nested = isinstance(x, list | tuple) and any(hasattr(part, "__len__") for part in x)
+    parts = [read(part) for part in x] if is_nested else []
+    try:
+        if any(map(np.ma.isMaskedArray, parts)):
+            return np.ma.stack(parts)
+        x = np.asanyarray(parts or x)
+    except ValueError as error:
+        raise refusal("inputs", "must be a rectangular array of numbers", x) from error
+    if np.ma.isMaskedArray(x):
+        return x
+    mask = getattr(x, "mask", None)  # as astropy's `Masked` has
+    return np.asarray(x) if mask is None else np.ma.array(np.asarray(x), mask=mask)
+
+
 def adopt(x: Any) -> np.ndarray:
     if type(x) is not np.ndarray:
-        if any(map(_is_lazy, x[:1] if isinstance(x, list | tuple) else [x])):
-            rule = (
-                "is lazy, and only `max_pool`, `min_pool` and `average_pool` take a Dask array "
-                "(an xarray's `.data`). Call `.compute()`, or pool its chunks with `map_blocks`"
-            )
-            raise refusal("inputs", rule, type(x), TypeError)
-        if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        if np.ma.is_masked(x := read(x)):
             raise refusal("inputs", "must have no masked cells: fill them first", x, TypeError)
-        try:
-            x = np.asarray(x)
-        except ValueError as error:
-            raise refusal("inputs", "must be a rectangular array of numbers", x) from error
+        x = np.asarray(x)
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
 

@@ -6,11 +6,16 @@ import numbers
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
-Sizes: TypeAlias = int | Sequence[int]
-OptionalSizes: TypeAlias = int | Sequence[int | None]
-Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+import numpy as np
+
+from keras_pooling.ops.core import dtypes
+
+Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+OptionalSizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None]
+PaddingName: TypeAlias = Literal["valid", "same", "causal", "VALID", "SAME", "CAUSAL"]
+Padding: TypeAlias = PaddingName | SupportsIndex | Sequence[Sizes]
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 
 SIZE_LIMIT = 2**24
@@ -135,6 +140,17 @@ def option(name: str, value: Any, options: Sequence[str]) -> str:
     if read in options:
         return read
     raise refusal(name, f"must be one of {', '.join(map(repr, options))}", value)
+
+
+def dtype(value: Any) -> str:
+    """The name of a type that is given as text, or as NumPy's or any framework's object."""
+    name = str(getattr(value, "name", value)).strip().lower().removeprefix("torch.")
+    if name not in dtypes.SUPPORTED:
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            name = np.dtype(value).name
+    if name not in dtypes.SUPPORTED:
+        raise refusal("dtype", "must be a float type of 16 to 64 bits, or an integer type", value)
+    return name
 
 
 def data_format(value: Any) -> str:

@@ -8,6 +8,8 @@ import numpy as np
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+PRECISION = {"float32": 24, "float64": 53}
+"""Each type holds the whole numbers of so many bits exactly."""
 SUPPORTED = frozenset((*FLOATS, *INTEGERS, "bool"))
 
 
@@ -35,6 +37,11 @@ def widened(name: str) -> str:
 def summed(name: str) -> str:
     """The type in which an average is worked out."""
     return widened(averaged(name))
+
+
+def sum_bits(name: str, terms: int) -> int:
+    """The bits that the magnitude of a sum of so many integers or bools may need."""
+    return ((1 if name == "bool" else 2 ** (8 * itemsize(name)) - 1) * terms).bit_length()
 
 
 def loser(name: str, smallest: bool = False) -> float | int:

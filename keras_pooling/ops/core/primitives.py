@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Size
 from keras_pooling.ops.core.windows import Windows
 
@@ -90,7 +89,7 @@ def results(
     )
     if primitive is Primitive.ARGMAX:
         return shape, (dtype, windows.winner_dtype)
-    return shape, (dtypes.averaged(dtype) if primitive is Primitive.SUM else dtype,)
+    return shape, (windows.sum_dtype(dtype) if primitive is Primitive.SUM else dtype,)
 
 
 def check(

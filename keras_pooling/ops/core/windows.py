@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from keras_pooling.ops.core import dtypes
+from keras_pooling.ops.core.arguments import AXIS_LIMIT
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 BYTE_VALUES = 256
@@ -59,7 +61,10 @@ class Axis(NamedTuple):
     shared: int | None = None
     """Set if the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
     overlap: Overlap | None = None
-    """Set for a runtime table that is neither cut at edges nor repeats."""
+    """Set for a runtime table that no other field describes."""
+    one_width: bool = False
+    """Whether all windows have `window_size` cells and reach from end to end of the axis, with
+    steps between their starts that differ by at most one cell."""
     repeats: bool = False
     """Whether many windows may be one and the same cell, as with `follow_mask`. Neighbours then
     share at most one cell, and no other axis is pooled."""
@@ -67,7 +72,17 @@ class Axis(NamedTuple):
     def transposed(self) -> "Axis":
         """The axis of a runtime table's transpose, whose cells are this one's windows."""
         window_size = None if self.shared is None else self.shared + 1
+        if self.one_width and self.window_size:
+            window_size = math.ceil(self.window_size / (self.steps[0] if self.static else 1))
         return Axis(None, self.output_size, self.input_size, window_size)
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """With `one_width` and known sizes: the shortest and the longest step between starts."""
+        if self.output_size == 1:
+            return self.input_size, self.input_size
+        room, steps = self.input_size - self.window_size, self.output_size - 1
+        return room // steps, -(-room // steps)
 
     @property
     def static(self) -> bool:
@@ -113,6 +128,17 @@ class Windows(NamedTuple):
     draw: Draw | None = None
     smallest: bool = False
     """Whether `MAX` and `ARGMAX` compare the other way round, and so find minima."""
+    result: str | None = None
+    """For a `SUM` of integers, a type to work in and return. "int64" needs a `divisor` of 1."""
+
+    def sum_dtype(self, dtype: str) -> str:
+        """The type that `SUM` returns for an input of this type."""
+        return self.result or dtypes.averaged(dtype)
+
+    @property
+    def most_cells(self) -> int:
+        """A bound on the cells of one window."""
+        return math.prod(axis.window_size or AXIS_LIMIT for axis in self.axes)
 
     @property
     def runtime_table_rank(self) -> int:

@@ -26,7 +26,8 @@ class Work(NamedTuple):
 
     @property
     def is_average(self) -> bool:
-        return self.primitive is Primitive.SUM
+        """Whether it sums in floats. Sums in int64 have only the general form."""
+        return self.primitive is Primitive.SUM and self.windows.result != "int64"
 
     @property
     def has_usual_axes(self) -> bool:

@@ -40,6 +40,12 @@ def operation(primitive: Primitive, windows: Windows, dtype: str) -> str:
     return f"nan{extremum}" if windows.skip_nans and dtype in dtypes.FLOATS else extremum
 
 
-def sum_type(dtype: str, terms: int) -> str:
-    """The type in which to add `terms` values."""
-    return "float64" if dtype == "float64" or terms > LONGEST_FLOAT32_SUM else "float32"
+def sum_type(source: str, target: str, terms: int, longest_run: int | None = None) -> str:
+    """The type in which to add `terms` values, of which `longest_run` are added one by one."""
+    if target == "int64":
+        return target
+    is_rounded = (
+        source not in dtypes.FLOATS and dtypes.sum_bits(source, terms) > dtypes.PRECISION["float32"]
+    )
+    drifts = (longest_run or terms) > LONGEST_FLOAT32_SUM
+    return "float64" if "float64" in (source, target) or is_rounded or drifts else "float32"

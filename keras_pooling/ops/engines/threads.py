@@ -23,7 +23,9 @@ def _cores(process: int) -> int:
 def count() -> int:
     value = os.environ.get(_VARIABLE, "").strip()
     if not value:
-        return _cores(os.getpid())
+        # Dask, joblib and torchrun set this for each worker. It may list one count for each level.
+        shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        return min(_cores(os.getpid()), (shared.isdecimal() and int(shared)) or MOST)
     if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST):
         raise refusal(_VARIABLE, f"must be a whole number from 1 to {MOST}", value)
     return int(value)

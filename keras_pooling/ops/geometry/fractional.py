@@ -12,6 +12,7 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Draw, Table
+from keras_pooling.ops.geometry import tables
 from keras_pooling.ops.geometry.tables import between, namespace, runtime_table
 
 
@@ -22,10 +23,17 @@ class Target(NamedTuple):
     output_size: tuple[int, ...] | None
     boundaries: tuple[Array, ...] | None
     rounding: str = "floor"
+    pool_size: tuple[int, ...] | None = None
+    """Set for windows of one width, which start at the edges instead of lying between them."""
 
 
 def target(
-    rank: int, pooling_ratio: Any, output_size: Any, boundaries: Any, rounding: Any = "floor"
+    rank: int,
+    pooling_ratio: Any,
+    output_size: Any,
+    boundaries: Any,
+    rounding: Any = "floor",
+    pool_size: Any = None,
 ) -> Target:
     if (pooling_ratio is None) + (output_size is None) + (boundaries is None) != 2:
         raise ValueError(
@@ -38,7 +46,19 @@ def target(
         None if output_size is None else arguments.sizes("output_size", output_size, rank),
         None if boundaries is None else _boundaries(boundaries, rank),
         arguments.option("rounding", rounding, ("floor", "nearest")),
+        None if pool_size is None else arguments.sizes("pool_size", pool_size, rank),
     )
+
+
+def check_compatible(goal: Target, overlapping: bool, per_sample: bool) -> None:
+    """Refuses arguments that exclude each other."""
+    if per_sample and goal.boundaries is not None:
+        raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+    if goal.pool_size and (overlapping or goal.boundaries is not None):
+        other = "overlapping" if overlapping else "boundaries"
+        raise refusal(
+            "pool_size", f"fixes each window's width, and so excludes `{other}`", goal.pool_size
+        )
 
 
 def _boundaries(value: Any, rank: int) -> tuple[Array, ...]:
@@ -66,6 +86,16 @@ def output_size(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     cells = (
         f"the {n} cells of pooled axis {a}" if type(n) is int else f"the size of pooled axis {a}"
     )
+    m = _window_count(xp, goal, a, n, cells)
+    if goal.pool_size is None:
+        return m
+    windows = f"{m} windows" if type(m) is int else "the windows"
+    rule = f"is too wide for {windows} to start at different cells within {cells}"
+    fits = xp.at_most(m + (goal.pool_size[a] - 1), n)
+    return xp.require(fits, m, lambda: refusal("pool_size", rule, goal.pool_size))
+
+
+def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size:
     if goal.pooling_ratio is not None:
         ip, ratio = HOST if type(n) is int else xp, goal.pooling_ratio[a]
         m = ip.require_size(
@@ -190,6 +220,17 @@ class Even:
         return between(xp, edges, input_size, self.overlapping)
 
 
+@dataclass(frozen=True)
+class EvenStarts:
+    """Windows of one width that start at even edges."""
+
+    width: int
+
+    def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
+        edges = even_edges(xp, *tables.room_and_steps(xp, input_size, output_size, self.width))
+        return tables.starting_at(xp, edges, output_size, self.width)
+
+
 def even_edges(xp: Arrays, n: Size, m: Size) -> Array:
     """They are NumPy arrays if both sizes are known, so that their products have 64 bits."""
     ip = HOST if type(n) is int and type(m) is int else xp
@@ -199,7 +240,10 @@ def even_edges(xp: Arrays, n: Size, m: Size) -> Array:
 def even(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:
     """Evenly spaced windows, whose edges are about the mean of the drawn ones."""
     axes = _axes_for(xp, goal, sizes, overlapping)
-    return Regions(tuple(axis._replace(rule=Even(overlapping)) for axis in axes), ())
+    rules: Any = (
+        map(EvenStarts, goal.pool_size) if goal.pool_size else [Even(overlapping)] * len(axes)
+    )
+    return Regions(tuple(axis._replace(rule=rule) for axis, rule in zip(axes, rules)), ())
 
 
 def _axes_for(
@@ -218,7 +262,10 @@ def _axes(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
         if goal.output_size is not None:
             # The input size is made to depend on the check, or a graph would drop the check.
             n, m = n + (m - goal.output_size[a]), goal.output_size[a]
-        axes.append(_axis(n, m, _widest(goal, a, None, n, m), overlapping))
+        if goal.pool_size:
+            axes.append(Axis(None, n, m, goal.pool_size[a], one_width=True))
+        else:
+            axes.append(_axis(n, m, _widest(goal, a, None, n, m), overlapping))
     return tuple(axes)
 
 

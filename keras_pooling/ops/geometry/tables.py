@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -56,26 +57,51 @@ def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
     return Table(start, count, count)
 
 
+def room_and_steps(xp: Arrays, size: Size, output_size: Size, width: Any) -> tuple[Size, Size]:
+    """Windows of one width start at the edges that cut `room` cells into `steps` regions."""
+    return size - width, xp.positive(output_size - 2) + 1
+
+
+def starting_at(xp: Arrays, edges: Array, output_size: Size, width: Any) -> Table:
+    """The table of windows of one width. A single window starts at the second of its two edges."""
+    ip = namespace(xp, edges)
+    edges = ip.asarray(edges, ip.small_index_dtype())
+    start = ip.slice(edges, len(edges.shape) - 1, xp.positive(2 - output_size), output_size)
+    count = ip.minimum(start + width, width)  # LiteRT's converter loses the size of `start * 0`
+    return Table(start, count, count)
+
+
 def _drawn(xp: Arrays, windows: Windows, seeds: Array) -> list[Table]:
     assert windows.draw
-    edges = edges_of(
-        xp, seeds, windows.input_sizes, windows.output_sizes, windows.draw.pseudo_random
-    )
+    cuts = [
+        room_and_steps(xp, n, m, axis.window_size) if axis.one_width else (n, m)
+        for axis, n, m in zip(windows.axes, windows.input_sizes, windows.output_sizes)
+    ]
+    sizes, regions = zip(*cuts)
+    edges = edges_of(xp, seeds, sizes, regions, windows.draw.pseudo_random)
     return [
-        between(xp, row, n, windows.draw.overlapping) for row, n in zip(edges, windows.input_sizes)
+        starting_at(xp, row, axis.output_size, axis.window_size)
+        if axis.one_width
+        else between(xp, row, axis.input_size, windows.draw.overlapping)
+        for row, axis in zip(edges, windows.axes)
     ]
 
 
 def divided(xp: Arrays, windows: Windows, x: Array, tables: Sequence[Table]) -> Array:
     """Divides `x`, which has a value per window, by each window's divisor."""
-    dtype, ndim = xp.dtype(x), len(x.shape)
+    return x if windows.divisor == 1 else xp.divide(x, divisors(xp, windows, x, tables))
+
+
+def divisors(xp: Arrays, windows: Windows, like: Array, tables: Sequence[Table]) -> Array:
+    """Each window's divisor, in the type of `like` and shaped to broadcast to it."""
+    dtype, ndim = xp.dtype(like), len(like.shape)
     if windows.divisor is not None:
-        return x if windows.divisor == 1 else xp.divide(x, xp.asarray(windows.divisor, dtype))
-    divisors = [
+        return xp.asarray(windows.divisor, dtype)
+    factors = [
         along(xp, table.divisor, dim, ndim, dtype)
         for dim, table in enumerate(tables, windows.first)
     ]
-    return xp.divide(x, math.prod(divisors[1:], start=divisors[0]))
+    return math.prod(factors[1:], start=factors[0])
 
 
 def along(xp: Arrays, row: Array, dim: int, ndim: int, dtype: str | None = None) -> Array:

@@ -59,19 +59,26 @@ def pool(
     if mask is not None:
         mask = dask.array.asarray(mask)
         added = masks.missing_axes(mask.shape, x.shape, source.first, axes is not None)
-        operands.append(dask.array.broadcast_to(dask.array.expand_dims(mask, added), x.shape))
+        operands.append(mask[tuple(None if a in added else slice(None) for a in range(x.ndim))])
     rules = tuple(_with_known_padding(rule, x.shape[dim]) for rule, dim in zip(rules, dims))
     for rule, dim in zip(rules, dims):
         chunks[dim], pooled[dim] = _cut(rule, x.chunks[dim])
         depth[dim] = (0, _borrowed(rule) if len(chunks[dim]) > 1 else 0)
-    operands = [each.rechunk(tuple(chunks)) for each in operands]
-    if any(after for _, after in depth.values()):
-        overlap = dask.array.overlap.overlap
-        operands = [overlap(each, depth, "none", allow_rechunk=False) for each in operands]
+    operands = [_in_blocks(each, x.shape, chunks, depth) for each in operands]
     counts = [len(chunks[dim]) for dim in dims]
     block = functools.partial(_pool_block_at, run, list(zip(rules, dims, counts)))
-    options = {"chunks": tuple(pooled), "meta": meta[(slice(0),) * x.ndim], "token": "pool"}
+    options = {"chunks": tuple(pooled), "meta": meta[(slice(0),) * x.ndim]}
     return dask.array.map_blocks(block, *operands, **options)
+
+
+def _in_blocks(operand: Any, shape: Sequence[int], chunks: Sequence[Any], depth: Any) -> Any:
+    """Cuts the input or its mask. An axis along which the mask broadcasts stays one cell."""
+    import dask.array
+
+    is_whole = [own == size for own, size in zip(operand.shape, shape)]
+    operand = operand.rechunk(tuple(cuts if whole else 1 for cuts, whole in zip(chunks, is_whole)))
+    depth = {dim: cells for dim, cells in depth.items() if is_whole[dim] and any(cells)}
+    return dask.array.overlap.overlap(operand, depth, "none", allow_rechunk=False) if depth else operand
 
 
 def _with_known_padding(rule: Sliding, n: int) -> Sliding:

@@ -104,6 +104,14 @@ class Input(NamedTuple):
     def channels(self) -> Size:
         return self.shape[-1 if self.first == 1 else 1]
 
+    @property
+    def mean_dtype(self) -> str:
+        """The type of its averages. As in NumPy, wide integers in arrays give float64."""
+        dtype = self.xp.dtype(self.x)
+        is_wide = dtype in dtypes.INTEGERS and dtypes.itemsize(dtype) >= 4
+        is_array = self.xp.context.framework in ("NumPy", "CuPy")
+        return "float64" if is_wide and is_array else dtypes.averaged(dtype)
+
     def restored(self, results: Any) -> Any:
         """Gives a result, or each of a pair, the axes of the caller's array."""
         if self.arrangement is None:

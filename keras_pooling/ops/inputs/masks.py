@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
 from keras_pooling.ops.core.arrays import Array, Arrays
@@ -17,7 +18,8 @@ from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
 from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry.stock_windows import is_global
-from keras_pooling.ops.inputs import entry
+from keras_pooling.ops.geometry.tables import along
+from keras_pooling.ops.inputs import entry, integers
 
 Pool: TypeAlias = Callable[..., Any]
 """An op with its windows bound."""
@@ -49,7 +51,16 @@ class Masked(NamedTuple):
                 return cells[(slice(None),) * source.first + (None,) * source.rank]
             return source._replace(x=x).maximum(axes, tables, draw, **options)
 
-        return self.restored(*_extrema(source, kept, pool, options))
+        extrema = (
+            _extrema_of_numbers if self._skips(options.pop("propagate_nans", True)) else _extrema
+        )
+        (y, *indices), reached = extrema(source, kept, pool, options)
+        return self.restored((y, *indices) if indices else y, reached)
+
+    def _skips(self, propagate_nans: Any) -> bool:
+        """Whether there may be NaN to skip. A graph that becomes integers holds none."""
+        xp, skips = self.source.xp, not arguments.flag("propagate_nans", propagate_nans)
+        return skips and xp.dtype(self.source.x) in dtypes.FLOATS and not xp.context.quantised
 
     def average(
         self,
@@ -60,24 +71,39 @@ class Masked(NamedTuple):
         divisor: int | None = None,
         counts_padding: bool = False,
         propagate_nans: Any = True,
+        dtype: str | None = None,
     ) -> Array:
-        """As `Input.average`, with the axes of the caller's array."""
+        """As `Input.average`, with the axes of the caller's array. `dtype` is the result's type."""
+        source = self.source
+        if dtype is not None:
+            integers.check_result_type(source, dtype, is_sum=divisor is not None)
+        if source.xp.dtype(source.x) not in dtypes.FLOATS:
+            self._skips(propagate_nans)  # refuses a bad value
+            windows = Windows(source.first, axes, divisor=divisor, draw=draw)
+            means = integers.Means(source, windows, tables, dtype)
+            if means.are_exact:
+                return self.restored(*means.of(self.kept, counts_padding))
 
         def pool(x: Array) -> Array:
-            return self.source._replace(x=x).average(axes, tables, draw, divisor=divisor)
+            return source._replace(x=x).average(axes, tables, draw, divisor=divisor)
 
-        return self.mean(pool, propagate_nans, divisor is None, counts_padding)
+        return self.mean(pool, propagate_nans, divisor is None, counts_padding, dtype)
 
     def mean(
-        self, pool: Pool, propagate_nans: Any, divides: bool = True, counts_padding: bool = False
+        self,
+        pool: Pool,
+        propagate_nans: Any,
+        divides: bool = True,
+        counts_padding: bool = False,
+        dtype: str | None = None,
     ) -> Array:
         """Runs any weighted mean on the cells that count. A sum `divides` by nothing."""
         xp, x, kept = self.source.xp, self.source.x, cast(Array, self.kept)
-        dtype, wide = dtypes.averaged(xp.dtype(x)), dtypes.summed(xp.dtype(x))
-        skips = not arguments.flag("propagate_nans", propagate_nans)
-        skips = skips and xp.dtype(x) in dtypes.FLOATS and not xp.context.quantised
+        own, skips = self.source.mean_dtype, self._skips(propagate_nans)
+        dtype, wide = dtype or own, "float64" if "float64" in (dtype, own) else "float32"
         if kept is None and not skips:
-            return self.source.restored(pool(x))
+            y = pool(x) if dtype == own else xp.cast(pool(xp.cast(x, wide)), dtype)
+            return self.source.restored(y)
 
         def share_of(flags: Array) -> Array:
             is_exact = wide == "float32" and xp.context.mode is Mode.EAGER  # and saves a copy
@@ -86,7 +112,7 @@ class Masked(NamedTuple):
         counted = xp.equal(x, x) if skips else kept
         counted = xp.both(counted, kept) if skips and kept is not None else counted
         x = xp.cast(x, wide)
-        if skips and xp.context.runtime:  # there `zeroed` may multiply, which would keep NaN
+        if skips and xp.context.may_be_converted:  # `zeroed` may become a product, which keeps NaN
             x = xp.where(xp.isnan(x), 0.0, x)
         y, share = pool(exported.zeroed(xp, x, counted)), share_of(counted)
         is_number = reached = share > 0
@@ -96,10 +122,7 @@ class Masked(NamedTuple):
         if skips and kept is not None:
             reached = share_of(kept) > 0
             is_number = xp.either(is_number, ~reached)
-        if skips and xp.context.runtime:  # 0 / 0, because a quantiser takes no constant NaN
-            y = y / xp.cast(is_number, wide)
-        elif skips:
-            y = xp.where(is_number, y, np.nan)
+        y = exported.or_nan(xp, y, is_number) if skips else y
         return self.restored(xp.cast(y, dtype), reached)
 
     def restored(self, results: Any, reached: Array) -> Any:
@@ -113,10 +136,11 @@ class Masked(NamedTuple):
 
 def spatial(inputs: Any, data_format: Any, layer: str, axes: Any, mask: Any) -> Masked:
     """As `entry.spatial`, for an op that takes a mask and NumPy's masked arrays."""
+    inputs = backends.with_its_mask(inputs)
     if not isinstance(inputs, np.ma.MaskedArray):
         source = entry.spatial(inputs, data_format, layer, axes)
         return Masked(source, read(source, mask, with_axes=axes is not None))
-    source, kept, _ = spatial(inputs.data, data_format, layer, axes, mask)
+    source, kept, _ = spatial(np.asarray(inputs), data_format, layer, axes, mask)
     own: Any = read(source, ~np.ma.getmaskarray(inputs), with_axes=True)
     return Masked(source, own if kept is None else own & kept, is_masked_array=True)
 
@@ -171,7 +195,34 @@ def missing_axes(
 @entry.op
 def cells(inputs: Array, mask: Array, data_format: str) -> Array:
     """`read`, for a layer."""
-    return read(entry.spatial(inputs, data_format, "Pooling"), mask)
+    return read(entry.spatial(inputs, data_format, "Pooling"), mask, with_axes=False)
+
+
+@entry.op
+def within_length(
+    windows: Array,
+    kept: Array,
+    first_needs: Sequence[int],
+    strides: Sequence[int],
+    data_format: str,
+    always_has_one: bool = False,
+) -> Array:
+    """Of the flagged `windows`, those that a sample would have if it ended at its last kept cell.
+
+    On each axis, window `i` needs a length of `first_needs + i * strides`.
+    """
+    source = entry.spatial(kept, data_format, "Pooling")
+    xp, ndim, dtype = source.xp, len(source.shape), source.xp.small_index_dtype()
+    for dim, (needs, stride) in enumerate(zip(first_needs, strides), source.first):
+        lengths = xp.cast(kept, dtype) * along(
+            xp, xp.arange(source.shape[dim]) + 1, dim, ndim, dtype
+        )
+        for axis in reversed(range(1, ndim)):
+            lengths = xp.max(lengths, axis)
+        lengths = xp.maximum(lengths, needs) if always_has_one else lengths
+        needed = along(xp, xp.arange(xp.shape(windows)[dim]) * stride + needs, dim, ndim, dtype)
+        windows = xp.both(windows, lengths[(slice(None),) + (None,) * (ndim - 1)] >= needed)
+    return windows
 
 
 @entry.op
@@ -203,7 +254,7 @@ def _as_rows(source: entry.Input, x: Array) -> Array:
     )
 
 
-def _loser(source: entry.Input, kept: Array, smallest: bool, skips_nans: bool) -> Any:
+def _loser(source: entry.Input, kept: Array, smallest: bool) -> Any:
     """A value that beats no kept cell. An export takes it from the data, to suit a quantiser."""
     xp, dtype = source.xp, source.xp.dtype(source.x)
     if dtype not in dtypes.FLOATS:
@@ -211,7 +262,7 @@ def _loser(source: entry.Input, kept: Array, smallest: bool, skips_nans: bool) -
     if xp.context.mode is not Mode.EXPORTABLE:
         return dtypes.loser(dtype, smallest)
     x = xp.constant(source.x)
-    if not xp.context.runtime or (skips_nans and not xp.context.quantised):
+    if not xp.context.runtime:
         x = xp.where(xp.isnan(x), 0.0, x)
     magnitudes = exported.zeroed(xp, abs(x), kept)
     largest = xp.max(_as_rows(source, magnitudes), source.first)
@@ -219,31 +270,54 @@ def _loser(source: entry.Input, kept: Array, smallest: bool, skips_nans: bool) -
     return largest * ((-1) ** (not smallest) * exported.JUST_ABOVE_ONE)
 
 
-def _extrema(source: entry.Input, kept: Array, pool: Pool, options: Any) -> tuple[Any, Array]:
+def _first_kept(source: entry.Input, kept: Array, pool: Pool) -> tuple[Array, Array]:
+    """The position of each window's first kept cell, and whether it has one."""
+    xp, left = source.xp, pool(cells_left(source, kept))
+    return xp.asarray(math.prod(source.sizes), xp.dtype(left)) - xp.maximum(left, 1), left > 0
+
+
+def _extrema(
+    source: entry.Input, kept: Array, pool: Pool, options: Any
+) -> tuple[list[Array], Array]:
     """The results of pooling with a losing value in the masked cells, and which windows have any.
 
-    If a window's kept cells do not beat that value, a masked cell may have won, though the first
-    kept one is due the index and the gradient. It also gets the gradient of a NaN, which a
+    If a window's kept cells do not beat that value, a masked cell may have won. The index and the
+    gradient then go to the first kept cell instead. So does the gradient of a NaN, which a
     framework's own op may give to any cell.
     """
     xp, x, smallest = source.xp, source.x, options.get("smallest", False)
-    skips_nans = not arguments.flag("propagate_nans", options.get("propagate_nans", True))
-    loser, floating = _loser(source, kept, smallest, skips_nans), xp.dtype(x) in dtypes.FLOATS
+    loser, floating = _loser(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
     found = pool(xp.where(kept, x, loser), **{"smallest": smallest, **options})
     y, *indices = found if isinstance(found, tuple) else (found,)
     if floating and xp.context.runtime and not indices:
         reached = pool(xp.cast(kept, xp.dtype(x))) > 0
-        return exported.zeroed(xp, y, reached), reached
-    left = pool(cells_left(source, kept))
-    first_kept = xp.asarray(math.prod(source.sizes), xp.dtype(left)) - xp.maximum(left, 1)
+        return [exported.zeroed(xp, y, reached)], reached
+    first, reached = _first_kept(source, kept, pool)
     if indices:
-        tied = xp.both(xp.equal(y, xp.asarray(loser, xp.dtype(y))), left > 0)
-        indices = [xp.where(tied, xp.cast(first_kept, xp.dtype(indices[0])), indices[0])]
+        tied = xp.both(xp.equal(y, xp.asarray(loser, xp.dtype(y))), reached)
+        indices = [xp.where(tied, xp.cast(first, xp.dtype(indices[0])), indices[0])]
     if floating:
-        taken = xp.reshape(_at(source, _as_rows(source, first_kept)), xp.shape(y))
-        y = xp.where(y < loser if smallest else y > loser, y, taken + xp.constant(y))
-    y = filled(y, left > 0)
-    return (y, *indices) if indices else y, left > 0
+        taken = xp.reshape(_at(source, _as_rows(source, first)), xp.shape(y))
+        if not xp.context.runtime:
+            taken = taken + xp.constant(xp.where(xp.isnan(y), y, 0.0))
+        y = xp.where(y < loser if smallest else y > loser, y, taken)
+    return [filled(y, reached), *indices], reached
+
+
+def _extrema_of_numbers(
+    source: entry.Input, kept: Array, pool: Pool, options: Any
+) -> tuple[list[Array], Array]:
+    """As `_extrema`, with NaN masked too. A window whose kept cells are all NaN gives NaN."""
+    xp, is_nan = source.xp, source.xp.isnan(source.x)
+    numbers = source._replace(x=xp.where(is_nan, 0.0, source.x))
+    (y, *indices), has_number = _extrema(numbers, xp.both(kept, ~is_nan), pool, options)
+    if xp.context.runtime and not indices:
+        first, reached = None, pool(xp.cast(kept, xp.dtype(y))) > 0
+    else:
+        first, reached = _first_kept(source, kept, pool)
+    is_plain = xp.either(has_number, ~reached)
+    indices = [xp.where(is_plain, found, xp.cast(first, xp.dtype(found))) for found in indices]
+    return [exported.or_nan(xp, y, is_plain), *indices], reached
 
 
 def _at(source: entry.Input, positions: Array) -> Array:

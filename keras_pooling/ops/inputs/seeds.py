@@ -45,7 +45,11 @@ def pair(xp: Arrays, seed: Any) -> Array:
     """Reads a seed as two int32: in NumPy if that needs no wait for a device, or else in `xp`."""
     if seed is None:
         if xp.tracing():
-            rule = "is needed in a traced function, which would otherwise repeat one draw for good"
+            rule = (
+                "is needed in a traced function, and must change from call to call, since a "
+                "constant repeats one draw for good. Pass a JAX key or `(seed, step)` with the "
+                "step as an argument, or use a fractional layer from `keras_pooling.layers`"
+            )
             raise refusal("seed", rule, seed)
         seed = xp.random_seed()
     if type(seed) is NextDraw:

@@ -44,6 +44,7 @@ _WIDEST_UNFUSED = 16
 _WIDEST_BEHIND_CONVOLUTION = 8
 _WIDE, _WIDE_ON_FEW_CHANNELS, _FEW_CHANNELS = 48, 20, 8
 """A window of this many strides is faster an axis at a time. The figures are measured."""
+_WIDE_FLOATS = ("float32", "float64")
 _MOST_NORMS_A_CELL = 32
 """If more windows than this lie over a cell, norms are taken an axis at a time."""
 
@@ -183,6 +184,7 @@ def fuses_with_convolution(context: Context, work: Work) -> bool:
         and work.primitive in (Primitive.MAX, Primitive.SUM)
         and (work.dtype, windows.first, windows.rank) == ("float32", 1, 2)
         and not windows.smallest
+        and (context.follows_relu or not windows.skip_nans)
         and stock_windows.are_disjoint(windows, _WIDEST_BEHIND_CONVOLUTION)
         and stock_windows.explicit(windows) is not None
     )
@@ -204,7 +206,8 @@ def passes(context: Context, work: Work, channels: Size) -> list[Windows]:
         is_wide = any(_is_wide(axis, channels) for axis in windows.axes)
     if not is_wide:
         return [windows]
-    rounds_twice = work.primitive is Primitive.SUM and work.dtype in dtypes.HALVES
+    is_exact = windows.result is not None and windows.divisor == 1
+    rounds_twice = work.primitive is Primitive.SUM and not (work.dtype in _WIDE_FLOATS or is_exact)
     if rounds_twice or context.device != "cpu" or context.mode is Mode.EXPORTABLE:
         return [windows]
     return [

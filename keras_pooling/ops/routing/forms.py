@@ -1,12 +1,12 @@
 """Runs a primitive in the first of a backend's forms that serves it. The shared forms are here too.
 
-No form has to know of minima, of windows that only happen to be regular, or of skipping NaN:
-`plan` turns each of those into the plain case first.
+No form has to know of minima, of windows that only happen to be regular, of skipping NaN, or of
+integers that are summed in a wider type. `plan` turns each of those into the plain case first.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -77,6 +77,8 @@ def plan(
     """Chooses and logs the form. `x` is the first operand."""
     dtype, is_global = xp.dtype(x), stock_windows.is_global(windows)
     selects = primitive in (Primitive.MAX, Primitive.ARGMAX) and dtype in dtypes.FLOATS
+    widens = primitive is Primitive.SUM and windows.result is not None
+    dtype = windows.sum_dtype(dtype) if widens else dtype
     negates = selects and windows.smallest
     windows = windows._replace(smallest=False) if negates else windows
     if primitive in (Primitive.MAX, Primitive.SUM):
@@ -84,16 +86,34 @@ def plan(
     work = Work(dtype, primitive, windows, tuple(x.shape), is_global)
     form = routing.choose_form(forms, xp.context, work, route)
     pool = form.bind(Call(xp, work, runtime_tables))
-    if selects and windows.skip_nans and xp.context.may_be_converted:
-        if not (xp.context.quantised or work.is_empty):  # integers hold no NaN
-            pool = functools.partial(exported.skipping_nans, xp, windows, pool)
-    elif selects and windows.skip_nans and not form.skips_nans:
-        pool = functools.partial(_skipping_nans, xp, pool)
+    skips = selects and windows.skip_nans and not (xp.context.quantised or work.is_empty)
+    if skips and (xp.context.may_be_converted or not form.skips_nans):
+        pool = functools.partial(_skipping_nans, xp, windows, pool)
+    if widens:
+        pool = functools.partial(_widened, xp, dtype, pool)
     return Plan(form, functools.partial(_negated, pool) if negates else pool)
 
 
-def _skipping_nans(xp: Arrays, pool: Pool, x: Array, *others: Array) -> Sequence[Array]:
-    return pool(xp.where(xp.isnan(x), -np.inf, x), *others)
+def _skipping_nans(
+    xp: Arrays, windows: Windows, pool: Pool, x: Array, *others: Array
+) -> list[Array]:
+    """Maxima that skip NaN, whatever `pool` makes of it.
+
+    NaN is replaced by a value that beats no number. A second pooling finds the windows that hold a
+    number, and the first such cell of each.
+    """
+    is_nan, fill = xp.isnan(x), cast(Any, -np.inf)
+    if xp.context.may_be_converted:  # a quantiser takes no `-inf`, so go just below the data
+        lowest = exported.reduced(xp.min, xp.constant(xp.where(is_nan, 0.0, x)), windows)
+        fill = xp.minimum(lowest, -float(np.finfo(np.float16).tiny)) * exported.JUST_ABOVE_ONE
+    y, *winners = pool(xp.where(is_nan, fill, x), *others)
+    has_number, *firsts = pool(1 - xp.cast(is_nan, xp.dtype(x)), *others)
+    winners = [xp.where(y > fill, found, first) for found, first in zip(winners, firsts)]
+    return [exported.or_nan(xp, y, has_number > 0), *winners]
+
+
+def _widened(xp: Arrays, dtype: str, pool: Pool, x: Array, *others: Array) -> Sequence[Array]:
+    return pool(xp.cast(x, dtype), *others)
 
 
 def _negated(pool: Pool, x: Array, *others: Array) -> Sequence[Array]:

@@ -4,6 +4,7 @@ _BACKENDS = {
     "test_saved_model.py": ("tensorflow", "jax"),
     "test_tensorflow_graphs.py": ("tensorflow",),
     "test_onnx.py": ("tensorflow", "torch"),
+    "test_open_sizes.py": ("tensorflow", "torch"),
     "test_deployment.py": ("tensorflow", "torch"),
     "test_integers.py": ("tensorflow",),
     "test_litert.py": ("tensorflow",),

@@ -46,6 +46,15 @@ def _defaults(prefix, **arguments):
     ]
 
 
+def _two_stages(x):
+    """A mask that is handed from pooling to pooling, past an op that drops it."""
+    rank, mask = len(x.shape) - 2, keras.ops.greater(keras.ops.max(keras.ops.abs(x), -1), 0)
+    kind = getattr(layers, f"MaxPooling{rank}D")
+    for pool in kind(2), kind(3, 1, "same"):
+        x, mask = pool(x, mask=mask) * 1, pool.compute_mask(x, mask)
+    return getattr(layers, f"GlobalMaxPooling{rank}D")()(x, mask=mask)
+
+
 LAYERS = [
     *CASES,
     *_defaults(
@@ -69,6 +78,8 @@ LAYERS = [
         SequencePooling1D=(("mean", "max"),),
         AttentionPooling1D=(3,),
     ),
+    Default("MaskedHandedOnPooling1D", lambda: _two_stages),
+    Default("MaskedHandedOnPooling2D", lambda: _two_stages),
     Default("FractionalEnsemble2D", lambda: ensemble(layers.FractionalMaxPooling2D(1.4), 2)),
     Default(
         "MaskedFollowingAdaptiveMaxPooling1D",

@@ -11,7 +11,7 @@ _PAGE = Path(__file__).parents[3] / "docs" / "export.md"
 _NO_TWIN = "Masked(?!GlobalAverage)"
 _BY_US = {
     "fractional": "Fractional",
-    "seeded fractional": "^Fractional",
+    "drawn regions": "^Fractional(MaxPooling[23]|AveragePooling3)",
     "ROI align": "ROI",
     "unpooling": "Unpooling",
     "`follow_mask`": "Following",
@@ -23,7 +23,7 @@ _BY_US = {
 _BY_THE_CONVERTER = {
     "3-D ROI align": "ROIAlign3D",
     "Keras's `Masking`": "^Masked",
-    "Keras's 3-D maximum": "^(Default)?MaxPooling3D",
+    "Keras's 3-D maximum": "^DefaultMaxPooling3D",
     'Keras\'s `"same"` pooling': "^LpPooling1D|Default(Min|Average)Pooling2D",
 }
 """The table's words for layers, by who refuses them, and the names of those cases."""

@@ -11,7 +11,6 @@ from tests.keras.export import runtimes, zoo
 BACKEND = keras.backend.backend()
 X = zoo.sample((3, 8, 4))
 X[np.random.default_rng(0).random(X.shape) < 0.4] = nan
-X[:, 1::2] = np.nan_to_num(X[:, 1::2], nan=-0.5)  # so that every window has a number
 SKIPPING = {"propagate_nans": False}
 
 
@@ -38,7 +37,7 @@ def check(found, wanted):
 
 def test_a_twin_skips_nan():
     wanted, found = (zoo.expected(model, [X]) for model in (network(), to_keras(network())))
-    assert np.isfinite(wanted["average"]).all()
+    assert 0 < np.isnan(wanted["max"]).mean() < np.isnan(X).mean()
     check([found[name] for name in sorted(found)], wanted)
 
 
@@ -60,7 +59,7 @@ def test_a_file_gives_nan_for_the_mean_of_nothing_and_keeps_masks(tmp_path):
     model(values)
     average, maximum = runtimes.Onnx(tmp_path, model)([values])
     np.testing.assert_array_equal(average.ravel(), [nan, 0, -2])
-    np.testing.assert_array_equal(maximum.ravel()[1:], [0, -2])
+    np.testing.assert_array_equal(maximum.ravel(), [nan, 0, -2])
 
 
 if BACKEND == "tensorflow":

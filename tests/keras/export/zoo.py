@@ -9,6 +9,7 @@ from tests.keras.catalogue import host
 SIZES = {1: (13,), 2: (11, 10), 3: (5, 6, 7)}
 OTHER_SIZES = {1: (22,), 2: (9, 17), 3: (8, 5, 6)}
 CHANNELS = 4
+DRAWN = {"inference": "drawn"}
 # NaN goes through a convolution of the runtime's in one, and its own maximum in the other.
 LEFT_TO_THE_RUNTIME = ("segnet", "skipping_max")
 
@@ -74,8 +75,9 @@ def _images(x):
     keras.utils.set_random_seed(0)
     unseeded = layers.FractionalMaxPooling2D(2**0.5, rounding="nearest")
     return {
-        "fractional_max": layers.FractionalMaxPooling2D(1.41, overlapping=True, seed=2)(x),
+        "fractional_max": layers.FractionalMaxPooling2D(1.41, overlapping=True, seed=2, **DRAWN)(x),
         "fractional_average": layers.FractionalAveragePooling2D(1.7, pseudo_random=True, seed=3)(x),
+        "one_width": layers.FractionalMaxPooling2D(1.7, pool_size=(2, 3), seed=6, **DRAWN)(x),
         "plain_max": layers.MaxPooling2D(3, 2, "same")(x),
         "plain_average": layers.AveragePooling2D(3, 2, "same")(x),
         "dilated_max": layers.MaxPooling2D(2, 2, "same", dilation_rate=3)(x),
@@ -98,7 +100,9 @@ def _images(x):
 
 def _volumes(x):
     return {
-        "fractional_max_3d": layers.FractionalMaxPooling3D(1.5, pseudo_random=True, seed=4)(x),
+        "fractional_max_3d": layers.FractionalMaxPooling3D(
+            1.5, pseudo_random=True, seed=4, **DRAWN
+        )(x),
         "plain_max_3d": layers.MaxPooling3D(2)(x),
         "plain_average_3d": layers.AveragePooling3D(2, padding="same")(x),
         "dilated_average_3d": layers.AveragePooling3D(2, 1, 1, dilation_rate=(2, 1, 2))(x),

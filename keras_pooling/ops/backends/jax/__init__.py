@@ -1,6 +1,7 @@
 """JAX. Our primitive asks for its route when it is run or lowered, so no export holds a kernel."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,6 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
-from keras_pooling.ops.engines.portable import onnx_nodes
-from keras_pooling.ops.routing.forms import plan
 
 
 def adopt(x: Any) -> Array:
@@ -44,9 +43,9 @@ def run(
 ) -> Sequence[Array]:
     x = operands[0]
     if xp.context.for_onnx:
-        form, in_onnx = plan(forms.FORMS, xp, primitive, windows, x, runtime_tables, route)
-        onnx_nodes.check_sizes(xp, x, windows.static or form in forms.ONNX)
-        return in_onnx(*operands)
+        return forms.in_onnx(xp, primitive, windows, operands, runtime_tables)
+    if "jax2onnx" in sys.modules and not route.final:
+        from keras_pooling.ops.backends.jax import onnx_plugin  # noqa: F401
     pool: Any = functools.partial(_run, xp, route, primitive, windows)
     if not xp.context.obstacle and (spec := unstable.explicit_sharding(x)):
         kept = [

@@ -23,6 +23,8 @@ from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.engines import portable
 
+NAME = "keras_pooling"
+
 
 def apply(*args: Array, **params: Any) -> Sequence[Array]:
     """`args` are the operands and then the runtime tables."""
@@ -61,7 +63,7 @@ _compiled = jax.jit(apply, static_argnames=("requested", "kind", "windows"))
 @functools.cache
 def _primitive() -> Callable[..., Sequence[Array]]:
     return unstable.define_primitive(
-        "keras_pooling",
+        NAME,
         eager=_eager,
         abstract=_abstract,
         lowered=buffers.lowered,

@@ -7,9 +7,11 @@ import jax
 
 from keras_pooling.ops.backends.jax import reductions
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.primitives import Primitive
+from keras_pooling.ops.core.protocols import Route
+from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.core.work import Call, Form, Pool, Work
 from keras_pooling.ops.engines import portable
 from keras_pooling.ops.engines.portable import by_axis, onnx_nodes, whole
@@ -31,7 +33,7 @@ def _is_fused(context: Context, work: Work) -> bool:
 
 def _needs_no_nans(context: Context, work: Work) -> bool:
     """A ReLU that XLA fuses with a convolution and a pooling has already lost its NaN."""
-    return _is_fused(context, work) and (context.follows_relu or work.windows.skip_nans)
+    return _is_fused(context, work) and context.follows_relu
 
 
 def _is_reduction(context: Context, work: Work) -> bool:
@@ -102,6 +104,7 @@ FORMS = [
         _needs_no_nans,
         of_one(lambda call, x: reductions.maxima(x, call.work.windows)),
         ("cpu",),
+        skips_nans=True,
     ),
     Form(
         "fused maximum and sum",
@@ -140,3 +143,17 @@ FORMS = [
     forms.GENERAL,
 ]
 run = functools.partial(forms.run, FORMS)
+
+
+def in_onnx(
+    xp: Arrays,
+    primitive: Primitive,
+    windows: Windows,
+    operands: Sequence[Array],
+    runtime_tables: Sequence[Array],
+) -> Sequence[Array]:
+    """As `run`, with a refusal of the unknown sizes that jax2onnx cannot take."""
+    route = Route("portable", "an export holds stock ops alone")
+    form, pool = forms.plan(FORMS, xp, primitive, windows, operands[0], runtime_tables, route)
+    onnx_nodes.check_sizes(xp, operands[0], windows.static or form in ONNX)
+    return pool(*operands)

@@ -162,9 +162,8 @@ def _probe() -> None:
         transpose=unused,
         batch=unused,
     )
-    traced = jax.jit(lambda x: (zero_like(x), bind(jax.nn.relu(x)))[1]).trace(
-        jax.ShapeDtypeStruct((), "f4")
-    )
+    # This may first run inside jax2onnx, which replaces JAX's functions but not its operators.
+    traced = jax.jit(lambda x: (zero_like(x), bind(-x))[1]).trace(jax.ShapeDtypeStruct((), "f4"))
     traced.lower(lowering_platforms=("cpu",))  # the default platform may have no callbacks
 
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import numpy as np
 import tensorflow as tf
 
 from keras_pooling.ops.backends.tensorflow import maxima, pooling_ops, stock_gradients
@@ -76,8 +75,7 @@ def _by_op_or_selects(call: Call, x: tf.Tensor) -> tf.Tensor:
 
 def _op_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
     """It repeats the forward op, which Grappler merges with the first."""
-    xp, on_cpu = call.xp, not call.xp.context.sees_accelerator
-    x = xp.where(xp.isnan(x), -np.inf, x) if call.work.windows.skip_nans and not on_cpu else x
+    on_cpu = not call.xp.context.sees_accelerator
     (dx,) = pulled_back(functools.partial(maxima.by_op, call), [x], dy)
     # oneDNN gives the gradient of a window with nothing above the lowest float to its padding.
     return maxima.if_finite(x, dx, lambda: stock_gradients.general(call, x, dy)) if on_cpu else dx
@@ -151,13 +149,13 @@ FORMS = [
         stock_gradients.general,
     ),
     _maximum(
-        "MaxPool alone",
-        lambda c, w: w.windows.skip_nans and maxima.has_op(c, w),
-        maxima.by_op,
+        "MaxPool with a branch",
+        maxima.has_op,
+        _by_op_or_selects,
         _op_gradient,
+        ("cpu",),
         skips_nans=True,
     ),
-    _maximum("MaxPool with a branch", maxima.has_op, _by_op_or_selects, _op_gradient, ("cpu",)),
     _maximum(
         "MaxPool with a correction",
         maxima.has_op,

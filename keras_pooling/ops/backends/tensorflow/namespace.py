@@ -244,8 +244,13 @@ class TensorFlowArrays(NumPyLike):
         shape = [None if a == axis else size for a, size in enumerate(x.shape)]
         fill = self.asarray(value, x.dtype.name)
         if x.dtype == tf.int64 and self.small_index_dtype() == "int64":
-            # `PadV2` has no GPU kernel for int64, but `Pad`, which fills with 0, has one.
-            padded = tf.pad(x - fill, amounts) + fill if value else tf.pad(x, amounts)
+            # Neither `Pad` nor `PadV2` has a GPU kernel for int64.
+            sizes = self.shape(x)
+            head, tail = (
+                self.broadcast(fill, (*sizes[:axis], cells, *sizes[axis + 1 :]))
+                for cells in (before, after)
+            )
+            padded = tf.concat([head, x, tail], axis)
         else:
             padded = tf.pad(x, amounts, constant_values=fill)
         return with_shape(padded, shape)

@@ -24,8 +24,7 @@ def supports(work: Work) -> bool:
     fits = fits and windows.divisor is None and not stock_windows.counts_padding(windows)
     padding = stock_windows.named_padding(windows)
     if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
-        axes: Any = windows.axes
-        fits = fits and all(a.static or a.rule.stride <= a.rule.window_size for a in axes)
+        fits = fits and (windows.static or all(r.stride <= r.window_size for r in windows.rules))
     return fits and padding is not None
 
 

@@ -11,7 +11,18 @@ from keras_pooling.ops.backends.tensorflow import unstable
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `tf.custom_gradient`, which in a graph would leave forward mode to the ops inside."""
 
+    def in_a_v1_graph(*args: tf.Tensor) -> Any:
+        """There, TensorFlow also asks about each variable behind a tensor that `function` holds."""
+        y, gradient = function(*args)
+
+        def with_variables(*dy: tf.Tensor, variables: Sequence[tf.Variable] = ()) -> Any:
+            return (gradient(*dy), [None] * len(variables)) if variables else gradient(*dy)
+
+        return y, with_variables
+
     def call(*args: tf.Tensor) -> Any:
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            return tf.custom_gradient(in_a_v1_graph)(*args)
         if tf.executing_eagerly() or unstable.obstacle() or not unstable.recording():
             return tf.custom_gradient(function)(*args)
         gradients = []

@@ -16,7 +16,7 @@ from keras_pooling.ops.backends.torch.sampling import TorchSampling
 from keras_pooling.ops.core import caching
 from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array
-from keras_pooling.ops.core.context import Mode
+from keras_pooling.ops.core.context import Export, Mode
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
@@ -33,7 +33,10 @@ def adopt(x: Any) -> torch.Tensor:
 
 
 def sampling_arrays(xp: TorchArrays) -> TorchSampling:
-    return TorchSampling(xp.device, xp.context)
+    """A TorchScript trace keeps its sizes open here, because the count of boxes varies."""
+    opens = xp.pins and not xp.context.export
+    facts = xp.context._replace(export=Export(open_sizes=True)) if opens else xp.context
+    return TorchSampling(xp.device, facts)
 
 
 def run(

@@ -23,6 +23,7 @@ from keras_pooling.ops.core.windows import SEED_LIMIT, Table, Windows
 from keras_pooling.ops.engines.portable.slices import UNROLLED
 from keras_pooling.ops.geometry.tables import namespace, tables_of
 
+_MOST_OVER_A_CELL = 2
 _MOST_DRAWS, _MOST_ENTRIES = 128, 2**17
 """The host draws this many steps at once, or as many as have this many entries in their tables."""
 _sums = functools.partial(torch.nn.functional.avg_pool2d, divisor_override=1)
@@ -30,7 +31,8 @@ _sums = functools.partial(torch.nn.functional.avg_pool2d, divisor_override=1)
 
 def serves(windows: Windows) -> bool:
     return all(
-        axis.shared is not None and (axis.window_size or math.inf) <= UNROLLED
+        (axis.transposed().window_size or math.inf) <= _MOST_OVER_A_CELL
+        and (axis.window_size or math.inf) <= UNROLLED
         for axis in windows.axes
     )
 

@@ -96,6 +96,9 @@ def _pool(xp: Arrays, op: TorchOp, windows: Windows, copies: bool, x: torch.Tens
 
 def _is_between_edges(context: Context, work: Work) -> bool:
     is_pooling = (work.is_maximum or work.is_average) and not work.is_empty
+    # An average's gradient adds many terms to the zeros after the axis, in any order.
+    if work.is_average and context.deterministic and context.wants_gradient:
+        return False
     return is_pooling and context.mode is Mode.EAGER and between_edges.serves(work.windows)
 
 
@@ -104,7 +107,8 @@ def _between_edges(call: Call) -> Pool:
     xp: Any = call.xp
     windows, averages = call.work.windows, call.work.is_average
     pool = between_edges.averages if averages else between_edges.maxima
-    adds = averages or (xp.context.wants_gradient and any(axis.shared for axis in windows.axes))
+    overlap = any(axis.transposed().window_size != 1 for axis in windows.axes)
+    adds = averages or (xp.context.wants_gradient and overlap)
     if windows.draw and windows.draw.once:
         draw = functools.partial(between_edges.rows_of_one_draw, xp, windows, averages)
         return _in_its_type(call, adds, lambda x, seeds: pool(windows, x, draw(seeds)))

@@ -99,7 +99,7 @@ class TorchArrays(NumPyLike):
             x = torch.full((), x, dtype=torch.int64, device=self.device)
         elif not isinstance(x, torch.Tensor):
             # The cast is made on the host, since litert-torch confuses constants of two widths.
-            on_host = dtype if dtype in ("int32", "int64", "float32") else None
+            on_host = dtype if dtype in ("int32", "int64", "uint64", "float32") else None
             x = torch.tensor(np.array(x, on_host), device="cpu")
         if dtype not in (None, self.dtype(x)):  # before the move, since a device may lack float64
             x = x.to(getattr(torch, dtype))
@@ -186,6 +186,8 @@ class TorchArrays(NumPyLike):
         cells = self.asarray(cells, "int32" if narrow else "int64")
         if self.pins:
             x = pinned(x)
+        elif self.context.dynamic_sizes:  # the size of the trace itself may be too small for them
+            cells = cells.clamp(min=0).clamp(max=x.shape[axis] - 1)
         if x.dtype in _SIGNED:
             return self.take(x.view(_SIGNED[x.dtype]), cells, axis).view(x.dtype)
         if cells.ndim == 1:
@@ -219,7 +221,7 @@ class TorchArrays(NumPyLike):
             for axis, margin in enumerate(margins, first):
                 last = x.shape[axis] - 1
                 cells = last - (last - (self.arange(last + 1 + 2 * margin) - margin).abs()).abs()
-                x = self.take(x, cells.clamp(min=0), axis)
+                x = self.take(x, cells, axis)
             return x
         # The gradient of torch's `pad` scatters. On a CPU that is repeatable, and twice as fast.
         if self.context.device != "cpu" and (

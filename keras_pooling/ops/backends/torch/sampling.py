@@ -78,7 +78,8 @@ def _transposed(
     weights: torch.Tensor,
     count: int,
 ) -> torch.Tensor:
-    if not context.of_call(dy).holds_values:  # `embedding_bag` lacks `is_grads_batched`
+    facts = context.of_call(dy)
+    if facts.transformed or not facts.holds_values:  # `embedding_bag` takes no batch of gradients
         terms = dy.index_select(0, targets) * weights[:, None]
         return dy.new_zeros((count, dy.shape[1])).index_add(0, sources, terms)
     sources, order = sources.sort(stable=True)

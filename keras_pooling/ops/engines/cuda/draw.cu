@@ -6,6 +6,7 @@ struct DrawnAxis {
   int32* runtime_table;     // for each sample, the windows' starts and then their counts
   int32* transposed_table;  // if wanted, each cell's first window and then their counts
   int64 cells, windows;
+  int64 width;  // of all windows, which then start at the edges; 0 if they lie between them
 };
 
 struct Draws {
@@ -54,7 +55,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
   if (p.per_sample) key = scramble((p.seeds ? p.seeds[row + 2] : sample) + FIRST_SAMPLE, key);
   key = scramble(a, key);
 
-  const int64 n = axis.cells, m = axis.windows, narrow = n / m, wide = n % m;
+  // The edges cut `n` cells into `m` regions.
+  const int64 n = axis.cells - axis.width, m = axis.windows - (axis.width > 0);
+  int32* const starts = axis.runtime_table + 2 * sample * axis.windows;
+  int32* const counts = starts + axis.windows;
+  if (axis.width && threadIdx.x == 0) starts[m] = int32(n), counts[m] = int32(axis.width);
+  if (m == 0) return;
+
+  const int64 narrow = n / m, wide = n % m;
   const int64 phase = scramble(key, key) % (2 * wide > m ? 2 * m - wide : m + wide);
   const uint32 threshold = p.pseudo_random ? 0 : threshold_for(wide, m, key);
   int64 wide_so_far = 0;
@@ -79,8 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const Draws p) {
         axis.transposed_table[(2 * sample + 1) * n + cell] = 1 + shared;
       }
       end += p.overlapping;
-      axis.runtime_table[2 * sample * m + i] = int32(start);
-      axis.runtime_table[(2 * sample + 1) * m + i] = int32((end < n ? end : n) - start);
+      starts[i] = int32(start);
+      counts[i] = int32(axis.width ? axis.width : (end < n ? end : n) - start);
     }
   }
 }

@@ -43,7 +43,7 @@ def for_targets(
     work, sizes = dtypes.widened(variant.source), [axis.window_size for axis in axes]
     if variant.op in ("sum", "sum_transpose"):
         terms = math.prod(sizes) if variant.op == "sum" else max(sizes)
-        work = kernel_layout.sum_type(work, terms)
+        work = kernel_layout.sum_type(variant.source, variant.target, terms)
     itemsize = dtypes.itemsize(variant.source)
     lanes = math.gcd(layout.channels, PACK_BYTES // itemsize) if aligned else 1
     is_narrow = max(sizes) <= NARROW and variant.offset == "uint32"
@@ -168,6 +168,8 @@ def _longest_step(axis: Axis) -> int:
     """The most cells from one window's start to the next. The ends of the axis count as starts."""
     if axis.rule is not None:
         return int(np.diff(host_table(axis).start[1:], prepend=0, append=axis.input_size).max())
+    if axis.one_width and axis.window_size:
+        return max(axis.steps[1], axis.window_size)
     if axis.window_size is None or axis.shared is None:
         return axis.input_size
     return axis.window_size - axis.shared

@@ -5,7 +5,6 @@ constexpr bool SMALLEST = OP == Op::min || OP == Op::nanmin;
 constexpr bool SKIPS_NANS = OP == Op::nanmax || OP == Op::nanmin;
 constexpr bool SELECTS = OP == Op::max || OP == Op::min || SKIPS_NANS;
 constexpr bool BACKWARD = OP == Op::sum_transpose || OP == Op::scatter_add;
-constexpr uint32 LOSING_INFINITY = SMALLEST ? 0x7F800000 : 0xFF800000;
 // Whether one-byte winners are read, and compared, four at a time.
 constexpr bool IN_WORDS = OP == Op::scatter_add && LOCAL && LANES >= 4;
 
@@ -51,8 +50,9 @@ struct Partial {
 
 template <class T, class I>
 DEVICE void keep_better(T& best, I& best_index, T x, I index) {
-  const bool is_first_nan = !SKIPS_NANS && x != x && best == best;
-  const bool wins = is_first_nan | (SMALLEST ? greater(best, x) : greater(x, best));
+  // NaN beats every number or, if it is skipped, loses to every number.
+  const bool wins_by_nan = SKIPS_NANS ? x == x && best != best : x != x && best == best;
+  const bool wins = wins_by_nan | (SMALLEST ? greater(best, x) : greater(x, best));
   best_index = wins ? index : best_index;
   best = wins ? x : best;
 }
@@ -72,8 +72,8 @@ DEVICE void add_if_zero(uint32 bits, T& total, T x) {
 DEVICE void keep_better(float& best, uint32& best_index, float x, uint32 index) {
   if (OP == Op::max) KEEP_IF("setp.num.f32 p, %0, %0; @p setp.gtu.f32 p, %2, %0;");
   if (OP == Op::min) KEEP_IF("setp.num.f32 p, %0, %0; @p setp.ltu.f32 p, %2, %0;");
-  if (OP == Op::nanmax) KEEP_IF("setp.gt.f32 p, %2, %0;");
-  if (OP == Op::nanmin) KEEP_IF("setp.lt.f32 p, %2, %0;");
+  if (OP == Op::nanmax) KEEP_IF("setp.num.f32 p, %2, %2; @p setp.gtu.f32 p, %2, %0;");
+  if (OP == Op::nanmin) KEEP_IF("setp.num.f32 p, %2, %2; @p setp.ltu.f32 p, %2, %0;");
 }
 
 DEVICE void add_if_zero(uint32 bits, float& total, float x) {
@@ -91,7 +91,7 @@ DEVICE void merge(Partial& total, const Loaded& loaded, Tap a, Tap b, Tap c, boo
     const Index winner = READS_WINNERS ? Index(loaded.winners.at[lane]) : 0;
     Work& y = total.values[lane];
     if (SELECTS && is_first) {
-      y = SKIPS_NANS && x != x ? Work(__uint_as_float(LOSING_INFINITY)) : x;
+      y = x;
       total.indices[lane] = index + winner;
     } else if (SELECTS) {  // a repeat cannot beat itself
       keep_better(y, total.indices[lane], x, Index(index + winner));

@@ -131,7 +131,7 @@ class Planner:
         if primitive.backward:
             axes = [self._backward(a, axis, axes[a]) for a, axis in enumerate(windows.axes)]
         op = kernel_layout.operation(primitive, windows, dtype)
-        result = dtypes.averaged(dtype) if op == "sum" else dtype
+        result = windows.sum_dtype(dtype) if op == "sum" else dtype
         whole = Variant("reduce", op, dtype, result, dtype, winner, reads, writes)
         if self._separable(axes) or any(map(self._is_long, range(windows.rank))):
             self._passes(whole, buffers, axes, aligned)
@@ -146,7 +146,7 @@ class Planner:
         return Address(f"drawn{a}" if self.windows.draw else f"runtime_table{a}")
 
     def _draw(self) -> None:
-        """Adds the launch that draws every axis's table and, backward, its transpose."""
+        """Adds the launch that draws each table. Backward, it transposes those with no gaps."""
         windows, samples, axes = self.windows, self.layout.samples, [records.DrawnAxis()] * 3
         assert windows.draw
         for a, axis in enumerate(windows.axes):
@@ -155,13 +155,14 @@ class Planner:
                 samples * 2 * axis.output_size, "int32"
             )
             transposed_table: Word = 0
-            if self.primitive.backward:
+            if self.primitive.backward and not axis.one_width:
                 transposed_table = Address(f"transposed{a}")
                 self.plan.scratch[transposed_table.buffer] = Scratch(
                     samples * 2 * axis.input_size, "int32"
                 )
+            width = (axis.one_width and axis.window_size) or 0
             axes[a] = records.DrawnAxis(
-                runtime_table, transposed_table, axis.input_size, axis.output_size
+                runtime_table, transposed_table, axis.input_size, axis.output_size, width
             )
         draws = records.Draws(
             seeds=Address("runtime_table0"),
@@ -217,7 +218,7 @@ class Planner:
         if is_unpooling(self.windows):
             slot, samples, window_size = a + 3 - self.windows.rank, 1, m
             displacements = Address("displacements", slot * 2 * dtypes.itemsize("int32"))
-        elif self.windows.draw:
+        elif self.windows.draw and not axis.one_width:  # `draw.cu` has written it
             return made._replace(
                 table_pitch=2 * n if self.rows[a] > 1 else 0,
                 window_size=axis.transposed().window_size or m,

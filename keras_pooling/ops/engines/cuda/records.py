@@ -104,6 +104,7 @@ class DrawnAxis(NamedTuple):
     transposed_table: Word = 0
     cells: int = 0
     windows: int = 0
+    width: int = 0
 
 
 class Draws(NamedTuple):

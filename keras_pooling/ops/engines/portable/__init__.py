@@ -13,6 +13,7 @@ from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Table, Windows
+from keras_pooling.ops.engines.kernel_layout import sum_type
 from keras_pooling.ops.engines.portable import repeats, slices
 from keras_pooling.ops.engines.portable.gathers import reduce, side_by_side, unfold, unfolds
 from keras_pooling.ops.engines.portable.norms import norms
@@ -39,9 +40,12 @@ def run(
         return (norms(xp, x, windows, 2, lambda x, axis: run(xp, Primitive.MAX, axis, [x], ())[0]),)
     tables = tables_of(xp, windows, runtime_tables)
     if primitive is Primitive.SUM:
-        dtype = dtypes.averaged(dtype)
-        x = xp.cast(x, dtypes.widened(dtype))
-        return (xp.cast(averages(xp, x, windows, tables), dtype),)
+        result = windows.sum_dtype(dtype)
+        is_engine = xp is HOST and dtype not in dtypes.FLOATS  # the CPU's engines sum exactly
+        x = xp.cast(
+            x, sum_type(dtype, result, windows.most_cells) if is_engine else dtypes.widened(result)
+        )
+        return (xp.cast(averages(xp, x, windows, tables), result),)
     if primitive is Primitive.MAX or primitive is Primitive.ARGMAX:
         y, *winners = maxima(xp, xp.ordered(x), windows, tables, primitive is Primitive.ARGMAX)
         return (xp.restored(y, dtype), *winners)
@@ -65,8 +69,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     """The maxima and, on request, the winners."""
     ndim, floating = len(x.shape), xp.dtype(x) in dtypes.FLOATS
     floating = floating and not xp.context.runtime
-    if floating and windows.skip_nans:
-        x, floating = xp.where(xp.isnan(x), -np.inf, x), False
+    skips = floating and windows.skip_nans
+    fill = np.nan if skips else dtypes.loser(xp.dtype(x))
     # An unfolded axis finds its winners but not their exact values, which are then gathered.
     sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
     gathered = any(unfolds(axis) and not sliced for axis, sliced in zip(windows.axes, sliced_axes))
@@ -79,7 +83,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     ) -> State:
         wins = later[0] > earlier[0]
         if floating:
-            wins = xp.either(wins, xp.both(xp.isnan(later[0]), ~xp.isnan(earlier[0])))
+            nan, number = (earlier[0], later[0]) if skips else (later[0], earlier[0])
+            wins = xp.either(wins, xp.both(xp.isnan(nan), ~xp.isnan(number)))
         wins = wins if real is None else xp.both(wins, real)
         wins = wins if all_padding is None else xp.either(wins, all_padding)
         return tuple(xp.where(wins, new, old) for old, new in zip(earlier, later))
@@ -99,14 +104,13 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
                 cell_index = xp.module.add(cell_index, state[1])
             state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
         if sliced := sliced_axes[a]:
-            state = slices.reduce(xp, state, dim, sliced, (dtypes.loser(xp.dtype(x)), 0), join)
+            state = slices.reduce(xp, state, dim, sliced, (fill, 0), join)
         elif unfolds(axis) or (
             xp.context.runtime and state[1:] and (axis.window_size or 0) <= UNROLLED
         ):
             # Each select would be quantised by itself, and break ties by its rounding.
-            state = _first_maximum(
-                xp, [side_by_side(xp, s, dim, axis, table) for s in state], dim + 1, floating
-            )
+            unfolded = [side_by_side(xp, part, dim, axis, table) for part in state]
+            state = _first_maximum(xp, unfolded, dim + 1, floating, skips)
         else:
             state = reduce(xp, state, dim, axis, table, merge)
     if gathered:
@@ -126,7 +130,9 @@ def with_nans(xp: Arrays, own_maxima: Callable[[Array], Array], x: Array) -> Arr
     return xp.where(own_maxima(xp.cast(xp.isnan(x), xp.dtype(x))) > 0, np.nan, own_maxima(x))
 
 
-def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool) -> State:
+def _first_maximum(
+    xp: Arrays, state: Sequence[Array], dim: int, floating: bool, skips: bool
+) -> State:
     values, indices = state
     keep = (slice(None),) * dim + (None,)
     # Runtimes disagree on the maximum of NaN, so none reaches a reduction.
@@ -134,11 +140,13 @@ def _first_maximum(xp: Arrays, state: Sequence[Array], dim: int, floating: bool)
     best = xp.max(values if nans is None else xp.where(nans, -np.inf, values), dim)
     hits = xp.equal(values, best[keep])
     if nans is not None:
-        has_nan = xp.max(xp.cast(nans, xp.small_index_dtype()), dim) > 0
-        best = xp.where(has_nan, np.nan, best)
-        hits = xp.either(nans, xp.both(hits, ~has_nan[keep]))
+        flags = xp.cast(~nans if skips else nans, xp.small_index_dtype())
+        is_nan = xp.max(flags, dim) < 1 if skips else xp.max(flags, dim) > 0
+        best = xp.where(is_nan, np.nan, best)
+        hits = xp.either(xp.both(nans, is_nan[keep]), xp.both(hits, ~is_nan[keep]))
     past_the_end = int(np.iinfo(xp.dtype(indices)).max)
-    if xp.context.runtime == "Keras":  # OpenVINO selects in float32, where that would overflow
+    if xp.context.runtime and xp.dtype(indices) == "int32":
+        # OpenVINO, which also reads ONNX files, works in float32, where that would overflow.
         past_the_end = 2**31 - 2**7
     if xp.context.for_onnx:  # ONNX Runtime's select is several times as slow as this
         missed = xp.cast(~hits, xp.dtype(indices)) * past_the_end
@@ -158,8 +166,11 @@ def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array
         axis, table, dim = windows.axes[a], tables[a], windows.first + a
         if sliced := slices.as_slices(xp, axis):
             (x,) = slices.reduce(xp, (x,), dim, sliced, (0,), lambda a, b, _: (a[0] + b[0],))
-        elif unfolds(axis):
+        elif unfolds(axis, narrow=0 if xp.context.may_be_converted else UNROLLED):
             cells, real = unfold(xp, x, dim, axis, table)
+            if xp.context.may_be_converted:
+                # A quantiser would clip `x` to the range of the select. A product keeps them apart.
+                cells = cells * xp.cast(real, xp.dtype(x))
             x = xp.sum(xp.where(real, cells, 0), dim + 1)
         else:
             (x,) = reduce(xp, (x,), dim, axis, table, merge)

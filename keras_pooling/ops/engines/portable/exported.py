@@ -1,4 +1,4 @@
-"""Maxima and averages for ONNX, LiteRT and twins. Unless told to skip NaN, they assume none.
+"""Maxima and averages for ONNX, LiteRT and twins. They assume that there is no NaN.
 
 Regular windows are the runtime's own op. Others are gathered side by side, one axis at a time.
 Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
@@ -6,7 +6,7 @@ Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table, Windows
-from keras_pooling.ops.core.work import Call, Pool, Work
+from keras_pooling.ops.core.work import Call, Work
 from keras_pooling.ops.engines.portable import gathers
 from keras_pooling.ops.geometry import grids, sliding, stock_windows
 from keras_pooling.ops.geometry.sliding import Sliding
@@ -38,10 +38,10 @@ def is_reduction(op: RuntimeOp, context: Context, work: Work) -> bool:
 
 
 def reduction(op: RuntimeOp, call: Call, x: Array) -> Array:
-    return _reduced(call.xp.max if call.work.is_maximum else call.xp.mean, x, call.work.windows)
+    return reduced(call.xp.max if call.work.is_maximum else call.xp.mean, x, call.work.windows)
 
 
-def _reduced(reduce: Callable[..., Array], x: Array, windows: Windows) -> Array:
+def reduced(reduce: Callable[..., Array], x: Array, windows: Windows) -> Array:
     """Reduces the pooled axes to one cell each."""
     y = reduce(x, tuple(range(windows.first, windows.stop)))
     return y[(slice(None),) * windows.first + (None,) * windows.rank]
@@ -134,20 +134,6 @@ def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows
     return xp.reshape(y, windows.shape(shape, windows.output_sizes))
 
 
-def skipping_nans(xp: Arrays, windows: Windows, pool: Pool, x: Array) -> Sequence[Array]:
-    """Maxima that skip NaN, whatever the runtime's own op makes of it.
-
-    NaN is replaced by a negative number just below the data, since a quantiser takes no `-inf`.
-    Dividing that by 0 then gives `-inf` for a window with nothing else.
-    """
-    dtype, is_nan = xp.dtype(x), xp.isnan(x)
-    reduce: Any = xp.min
-    lowest = _reduced(reduce, xp.constant(xp.where(is_nan, 0.0, x)), windows)
-    below = xp.minimum(lowest, -float(np.finfo(np.float16).tiny)) * JUST_ABOVE_ONE
-    y, *winners = pool(xp.where(is_nan, below, x))
-    return [y / xp.constant(pool(1 - xp.cast(is_nan, dtype))[0]), *winners]
-
-
 def zeroed(xp: Arrays, x: Array, kept: Array) -> Array:
     """The floats `x`, with 0 where they are not kept. TensorFlow's converters prefer a product."""
     if xp.context.runtime and xp.context.framework == "TensorFlow":
@@ -155,9 +141,19 @@ def zeroed(xp: Arrays, x: Array, kept: Array) -> Array:
     return xp.where(kept, x, 0.0)
 
 
+def or_nan(xp: Arrays, x: Array, kept: Array) -> Array:
+    """The floats `x`, with NaN where they are not kept. A quantiser takes no constant NaN."""
+    if not xp.context.may_be_converted:
+        return xp.where(kept, x, np.nan)
+    flags = xp.cast(kept, xp.dtype(x))
+    return x * flags / flags
+
+
 def is_finite(xp: Arrays, magnitudes: Array) -> Array:
     """A quantiser cannot take the infinity that they would be compared with."""
-    return magnitudes >= 0 if xp.context.runtime else magnitudes < np.inf
+    if xp.context.runtime:
+        return magnitudes >= 0
+    return magnitudes - magnitudes >= 0 if xp.context.may_be_converted else magnitudes < np.inf
 
 
 def joined(xp: Arrays, pools: Sequence[Callable[[Array], Array]], x: Array) -> Array:

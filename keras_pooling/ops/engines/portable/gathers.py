@@ -61,10 +61,6 @@ def side_by_side(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Ar
     cells = ip.reshape(
         start + ip.minimum(count - 1, taps) * axis.dilation, (*samples, length * window_size)
     )
-    if (
-        xp.context.export and xp.context.export.open_sizes
-    ):  # the size of the trace itself may be too small for the windows
-        cells = xp.minimum(xp.maximum(xp.asarray(cells), 0), xp.shape(x)[dim] - 1)
     return xp.take_groups(x, cells, dim, (length, window_size))
 
 

@@ -178,7 +178,8 @@ def _product(xp: SamplingArrays, x: Array, matrices: Sequence[Array]) -> Array:
         return xp.reshape(xp.matmul(last, x), (batch, count, *bins, channels))
     lines, rows = math.prod(sizes), math.prod(bins[:-1])
     x, step_size = xp.reshape(x, (batch, lines, width, channels)), max(rows, _FEWEST_LINES)
-    at_once = xp.context.runtime and type(lines) is not int  # a loop would not convert
+    cannot_loop = xp.context.runtime or xp.context.compiler == "torch.jit"
+    at_once = cannot_loop and type(lines) is not int
     step_size, steps = (lines, 1) if at_once else (step_size, (lines + step_size - 1) // step_size)
 
     def step(number: Any) -> Array:

@@ -5,37 +5,47 @@ holds as many as one window spans.
 """
 
 from keras_pooling.ops.engines.numba.codegen import code
-from keras_pooling.ops.engines.numba.codegen.code import Int, Variable
+from keras_pooling.ops.engines.numba.codegen.code import Int, Value, Variable, Word, builder
 from keras_pooling.ops.engines.numba.kernels.direct import RowLoop, list_rows
 from keras_pooling.ops.engines.numba.kernels.memory import View, scratch_view
-from keras_pooling.ops.engines.numba.kernels.reductions import Accumulator, Partial, Tap
+from keras_pooling.ops.engines.numba.kernels.reductions import Accumulator, Partial, Reduction, Tap
 
 
 def buffered(row_loop: RowLoop) -> None:
     """Computes maxima or sums. The first axis must be undilated, so windows only move forward."""
-    reduction, tile, form = row_loop.reduction, row_loop.tile, row_loop.reduction.form
+    tile, form = row_loop.tile, row_loop.reduction.form
     outer, middle, inner = tile.axes
     ring = scratch_view(tile.scratch, tile.launch.partials, form.values, form.indices)
     ring = ring.holding((0, middle.first, inner.first), (1, middle.stop, inner.stop), tile.channels)
     reduced, one_slab = Variable(0), tile._replace(axes=(outer.as_identity(), middle, inner))
+    into_ring = row_loop._replace(target=ring)
+    if form.divides_once:
+        into_ring = into_ring._replace(reduction=Reduction(form))
     for i in code.loop(outer.first, outer.stop):
         first, count = outer.start[i], outer.count[i]
         for u in code.loop(code.maximum(reduced.get(), first), first + count):
             for j in code.loop(middle.first, middle.stop):
-                rows = list_rows(reduction, row_loop.source, one_slab, u, j)
-                row_loop._replace(target=ring).run(rows, ring.row(u % tile.launch.dilated_size, j))
+                rows = list_rows(into_ring.reduction, row_loop.source, one_slab, u, j)
+                into_ring.run(rows, ring.row(u % tile.launch.dilated_size, j))
         reduced.set(first + count)
         for j in code.loop(middle.first, middle.stop):
-            _merge_slabs(row_loop, ring, i, j)
+            divisor = outer.scale(i) if row_loop.reduction.divides else None
+            if not form.divides_once:
+                _merge_slabs(row_loop, ring, i, j, (inner.first, inner.stop), divisor)
+            else:
+                for k in code.loop(inner.first, inner.stop):
+                    whole = builder().fmul(builder().fmul(divisor, middle.scale(j)), inner.scale(k))
+                    _merge_slabs(row_loop, ring, i, j, (k, k + 1), whole)
 
 
-def _merge_slabs(row_loop: RowLoop, ring: View, i: Int, j: Int) -> None:
+def _merge_slabs(
+    row_loop: RowLoop, ring: View, i: Int, j: Int, columns: tuple[Word, Word], divisor: Value | None
+) -> None:
     reduction, tile, lanes = row_loop.reduction, row_loop.tile, row_loop.reduction.form.lanes
-    outer, _, inner = tile.axes
+    outer = tile.axes[0]
     first, count, slots = outer.start[i], outer.count[i], tile.launch.dilated_size
     cell_index = first * outer.index_stride * (1 - tile.plan.local)
-    divisor = outer.scale(i) if reduction.divides else None
-    begin, end, row = inner.first * tile.channels, inner.stop * tile.channels, ring.row(0, j)
+    begin, end, row = columns[0] * tile.channels, columns[1] * tile.channels, ring.row(0, j)
     first_slot, out = first % slots, row_loop.target.row(i, j)
     for start in code.loop(begin, end, lanes):
         e = code.minimum(start, end - lanes)

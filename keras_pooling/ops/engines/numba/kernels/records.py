@@ -59,6 +59,8 @@ class AxisRecord(Structure):
     alike_window: int
     alike_cell: int
     """As in `tiles.ShortAxis`."""
+    width: int
+    """For drawn windows of one width, that width."""
 
 
 class Cut(Structure):

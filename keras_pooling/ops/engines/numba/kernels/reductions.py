@@ -28,6 +28,8 @@ class Format(NamedTuple):
     targets of a row, each with this many channels."""
     streams: bool = False
     """Whether results are written past the cache."""
+    divides_once: bool = False
+    """Whether a loop that works axis by axis keeps exact sums until the last, as for integers."""
 
 
 class Partial(NamedTuple):
@@ -142,7 +144,7 @@ class Reduction:
     ) -> None:
         """Stores a result, with its indices counted from `corner`."""
         b, lanes, x = builder(), range(self.form.lanes), result.values
-        if divisor is not None:
+        if divisor is not None and self.form.values in dtypes.FLOATS:  # int64 holds plain sums
             x = b.fdiv(x, self.scales(divisor))
         x = self.finished(x) if final else x
         target.values.store(index, vectors.shuffle(x, x, lanes), self.form.values, self.selects)
@@ -219,12 +221,15 @@ class Extremum(Reduction):
 
 
 class NanSkippingExtremum(Extremum):
-    def term(self, source: View, index: Word, tap: Tap) -> Value:
-        x, loser = super().term(source, index, tap), self.constant(self.loser)
-        return builder().select(self.beats(x, loser), x, loser)
+    """Every number beats NaN, so only a window that holds nothing else gives NaN."""
+
+    def __init__(self, form: Format) -> None:
+        super().__init__(form)
+        self.loser = math.nan
 
     def beats(self, new: Value, old: Value) -> Value:
-        return builder().fcmp_ordered(self.better, new, old)
+        b = builder()
+        return b.and_(b.fcmp_unordered(self.better, new, old), b.fcmp_ordered("ord", new, new))
 
 
 class _Root(Reduction):

@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     transposes: bool
     """Whether the tables are transposed, as the backward pass needs them."""
     scales: bool
+    one_width: bool
 
 
 def derive(recipe: Recipe, address: Int) -> None:
@@ -43,7 +44,11 @@ def _derive_row(recipe: Recipe, call: Record, axis: Any, a: Int, sample: Int) ->
     if recipe.draw:
         columns = 2 + recipe.draw.per_sample
         seeds = Ints(call.runtime_tables[0] + 4 * sample * columns, 32)
-        _draw(recipe.draw, _key(seeds, recipe.draw.per_sample, a), n, m, starts, counts)
+        key = _key(seeds, recipe.draw.per_sample, a)
+        if recipe.one_width:
+            _draw_starts(recipe.draw, key, n, m, axis.width, starts, counts)
+        else:
+            _draw(recipe.draw, key, n, m, starts, counts)
     else:
         runtime_table = Ints(call.runtime_tables[a] + 8 * sample * m, 32)
         for i in code.loop(0, m):
@@ -106,6 +111,17 @@ def _draw(draw: Draw, key: Int, n: Int, m: Int, starts: Ints, counts: Ints) -> N
         else:
             edge.add(narrow + (counts[i] < threshold))
         starts[i], counts[i] = start, code.minimum(edge.get() + draw.overlapping, n) - start
+
+
+def _draw_starts(
+    draw: Draw, key: Int, n: Int, m: Int, width: Int, starts: Ints, counts: Ints
+) -> None:
+    """Windows of one width start at the edges of `m - 1` regions. The last ends with the axis."""
+    with code.when(m > 1):
+        _draw(draw, key, n - width, m - 1, starts, counts)
+    starts[m - 1] = n - width
+    for i in code.loop(0, m):
+        counts[i] = width
 
 
 def _threshold(ranks: Ints, m: Int, wanted: Int) -> Int:

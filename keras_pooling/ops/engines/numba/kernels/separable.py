@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keras_pooling.ops.engines.numba.codegen import code
-from keras_pooling.ops.engines.numba.codegen.code import Int, Variable, Word
+from keras_pooling.ops.engines.numba.codegen.code import Int, Value, Variable, Word, builder
 from keras_pooling.ops.engines.numba.kernels.jobs import Tile, TileAxis
 from keras_pooling.ops.engines.numba.kernels.memory import View, scratch_view
 from keras_pooling.ops.engines.numba.kernels.reductions import Accumulator, Partial, Reduction, Tap
@@ -27,6 +27,7 @@ def _slide(
     axis: TileAxis,
     tile: Tile,
     final: bool,
+    earlier_divisor: Value | None = None,
 ) -> None:
     """Reduces the windows of one axis, at about three merges a cell whatever their size.
 
@@ -74,7 +75,10 @@ def _slide(
                     result.set(reduction.reread(stack, (first - base.get()) * form.lanes))
                     result.append(ahead.get())
             corner = first * axis.index_stride * tile.plan.local
-            divisor = axis.scale(i) if reduction.divides else None
+            waits = form.divides_once and not final
+            divisor = axis.scale(i) if reduction.divides and not waits else None
+            if earlier_divisor is not None:
+                divisor = builder().fmul(divisor, earlier_divisor)
             index = target.offset + i * target.pitch
             reduction.write(target.view, index, result.get(), corner, divisor, final)
 
@@ -115,6 +119,8 @@ def separable(reduction: Reduction, source: View, target: View, tile: Tile, rank
                 column = (j - middle.first) * row + (k - inner.first) * lanes
                 cells = StridedVectors(partials, slabs_start + column - low * slab, slab)
                 out = target.row(0, j) + k * channels + channel
-                _slide(
-                    later, cells, StridedVectors(target, out, target.strides[0]), outer, tile, True
+                results = StridedVectors(target, out, target.strides[0])
+                divisor = (
+                    builder().fmul(middle.scale(j), inner.scale(k)) if form.divides_once else None
                 )
+                _slide(later, cells, results, outer, tile, True, divisor)

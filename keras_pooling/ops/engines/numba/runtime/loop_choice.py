@@ -154,11 +154,11 @@ def _variant(
     primitive, dtype, windows = problem.primitive, problem.dtype, problem.windows
     op = kernel_layout.operation(primitive, windows, dtype)
     values, indices = dtypes.widened(dtype), None
+    target = windows.sum_dtype(dtype) if op == "sum" else dtype
     if op in ("sum", "sum_transpose"):
         window_sizes = [axis.window_size for axis in axes]
-        values = kernel_layout.sum_type(
-            dtype, max(window_sizes) if separable else math.prod(window_sizes)
-        )
+        longest_run = max(window_sizes) if separable else None
+        values = kernel_layout.sum_type(dtype, target, math.prod(window_sizes), longest_run)
     elif op == "norm":
         values = "float64"
     elif interleaved and dtypes.itemsize(values) < 4:  # blocks are transposed as 32-bit lanes
@@ -171,9 +171,9 @@ def _variant(
         lanes = min(lanes, _VECTOR_BYTES // dtypes.itemsize(values), _MOST_LANES)
     unrolls = not (separable or problem.small) and axes[2].window_size <= _MOST_COLUMNS
     return window_kernel.Variant(
-        Format(op, lanes, values, indices),
+        Format(op, lanes, values, indices, divides_once=op == "sum" and dtype not in dtypes.FLOATS),
         source=dtype,
-        target=dtypes.averaged(dtype) if op == "sum" else dtype,
+        target=target,
         indices=problem.indices,
         columns=axes[2].window_size if unrolls else 0,
         separable=windows.rank if separable else 0,

@@ -121,9 +121,13 @@ class Plan:
         record.known_bytes = tables.size
         if samples:
             rows = [*samples] * windows.rank if windows.draw else samples
-            for slot, count in zip(tiles.SLOTS[windows.rank], rows):
+            for slot, count, pooled in zip(tiles.SLOTS[windows.rank], rows, windows.axes):
                 _reserve_derived(record.axes[slot], tables, count, transposes, scales)
-            recipe = runtime_tables.Recipe(windows.rank, windows.draw, transposes, scales)
+                record.axes[slot].width = pooled.window_size if pooled.one_width else 0
+            one_width = windows.axes[0].one_width
+            recipe = runtime_tables.Recipe(
+                windows.rank, windows.draw, transposes, scales, one_width
+            )
             record.derive = compiler.address(runtime_tables.derive, recipe)
         self._tables = np.frombuffer(tables.known, np.uint8)
         record.tables, record.table_bytes = self._tables.ctypes.data, tables.size

@@ -117,6 +117,10 @@ def reach(axis: AxisMap, length: int) -> float:
 
 def longest_reach(axis: AxisMap, first: int, stop: int, length: int, backward: bool) -> int:
     """The most sources that any tile of `length` targets has, from `first` to `stop`."""
+    if axis.table is None and axis.axis and axis.axis.one_width:
+        shortest, longest = axis.axis.steps
+        spread = length // shortest + 2 if backward else (length - 1) * longest
+        return min(spread + axis.window_size, axis.sources)
     if axis.table is None:
         gapless = axis.axis is not None and axis.axis.shared is not None
         return min(length * axis.window_size, axis.sources) if gapless else axis.sources

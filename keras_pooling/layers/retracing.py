@@ -1,0 +1,35 @@
+"""Makes models trace their loops again when a weights file changes a layer's regions.
+
+On TensorFlow and JAX, a traced loop holds the regions of inference as constants. A layer does not
+know its models, so they are read from the call stack while they are traced. `torch.compile` needs
+none of this, because it checks a layer's attributes at each call.
+"""
+
+import sys
+import traceback
+import weakref
+
+import keras
+
+from keras_pooling.ops import backends
+
+_LOOPS = ("train", "test", "predict")
+_BACKEND = keras.backend.backend()
+_traced: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
+
+
+def note_tracing_models() -> None:
+    """Remembers each model on the call stack, if this code is being traced."""
+    if _BACKEND != "torch" and backends.tracer([_BACKEND]):
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if issubclass(type(model := frame.f_locals.get("self")), keras.Model):
+                _traced[id(model)] = model
+
+
+def trace_loops_again(state: keras.Variable) -> None:
+    """Resets the loops of every remembered model that holds this generator's state."""
+    for model in list(_traced.values()):
+        if any(variable is state for variable in model.variables):
+            for loop in _LOOPS:
+                if vars(model).get(f"{loop}_function"):
+                    getattr(model, f"make_{loop}_function")(force=True)

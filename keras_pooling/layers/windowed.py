@@ -1,0 +1,175 @@
+"""The base of the layers that give one value for each window, and the mask that they pass on.
+
+`compute_mask` has to give the mask of one particular call, because a fractional layer draws new
+regions for each. So a layer remembers its calls, in a `_Calls`.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_pooling.layers import masking, unstable
+from keras_pooling.layers.base import step
+from keras_pooling.ops.core.arrays import Array
+from keras_pooling.ops.inputs.masks import Pool
+
+_PLACEHOLDER = keras.KerasTensor((), "bool", name="placeholder")
+"""The mask of a symbolic output until that output has its place in the graph."""
+
+
+class _SymbolicCall(NamedTuple):
+    inputs: Any
+    mask: Any
+    outputs: Any
+
+
+@dataclasses.dataclass
+class _Calls:
+    """Keras would track and save these if they were attributes of the layer itself."""
+
+    symbolic: list[_SymbolicCall] = dataclasses.field(default_factory=list)
+    early: _SymbolicCall | None = None
+    """A call that `compute_mask` has made, because it was asked before the layer was called."""
+    masks_from_keras: list[Any] | None = None
+    """During a symbolic call, the masks with which Keras itself calls `compute_mask`."""
+    latest_inputs: Callable[[], Any] | None = None
+    latest_pool: Any = None
+    """A weak reference to the real input of the latest call with a mask, and that call's op."""
+
+
+class WindowPooling(masking.PoolingWithMaskRule):
+    """A layer that gives one value per window. It takes a mask and passes one on.
+
+    A subclass sets `_keywords`, and `_selects` if it takes maxima. It defines `_output_sizes`,
+    `_bound`, and an `__init__` that passes `data_format=None` and `mask_rule` on. If its windows
+    have a stride, it defines `_without_padding` too. Each of its ranks is a `@saveable` subclass
+    that sets `rank`. `_replaces` is only for layers that Keras has.
+    """
+
+    follow_mask = False
+    """Whether the windows depend on the mask."""
+    _varies = False
+    """Whether the windows change between training steps, and between an ensemble's passes."""
+
+    def __init__(self, data_format: str | None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self._calls = _Calls()
+
+    def _bound(self, training: Any) -> Pool:
+        """Returns the op of this call, as a rule `bound(op, **self._arguments())`."""
+        raise NotImplementedError
+
+    def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
+        return pool(x, mask=mask)
+
+    def _without_padding(self, windows: Array, kept: Array) -> Array:
+        """Of the `windows` that hold a kept cell, those that the rule "unpadded" keeps.
+
+        `kept` is the mask as zeros and ones, with all of the input's axes.
+        """
+        return windows
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, calls = args[0] if args else kwargs.get("inputs"), self._calls
+        if isinstance(inputs, keras.KerasTensor):
+            return self._add_to_graph(inputs, args, kwargs)
+        outputs = super().__call__(*args, **kwargs)
+        if calls.latest_inputs is not None:  # `call` has seen the input after Keras converted it
+            calls.latest_inputs = weakref.ref(inputs)
+        return outputs
+
+    def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Any:
+        pool, calls = self._bound(training), self._calls
+        calls.latest_inputs = calls.latest_pool = None
+        with step(training):
+            if not self._reads(mask):
+                return pool(inputs)
+            outputs = self._masked(pool, inputs, masking.of_cells(mask))
+            if self._varies:
+                calls.latest_inputs, calls.latest_pool = weakref.ref(inputs), pool
+            if training:  # here the mask is still part of the step. Keras keeps one that is set.
+                pooled = self._pooled_mask(pool, inputs, mask)
+                masking.with_mask(keras.tree.flatten(outputs)[0], pooled)
+        return outputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """The mask of the output for these inputs. Pass it as `mask=` to a later layer."""
+        if not self._reads(mask):
+            return None
+        if isinstance(inputs, keras.KerasTensor):
+            pooled = self._symbolic_mask(inputs, mask)
+        else:
+            pooled = self._pooled_mask(self._pool_of_call(inputs), inputs, mask)
+        return (pooled, None) if self.return_indices else pooled
+
+    def _pool_of_call(self, inputs: Array) -> Pool:
+        calls = self._calls
+        if calls.latest_inputs is not None and calls.latest_inputs() is inputs:
+            return calls.latest_pool
+        if self._varies and masking.is_training(inputs):
+            raise self._other_regions()
+        return self._bound(training=False)
+
+    def _other_regions(self) -> Exception:
+        return ValueError(
+            f"Layer {self.name!r} draws new regions for each call in training, so `compute_mask` "
+            "needs the `inputs` and the `mask` of that very call. Call `layer(inputs, mask=mask)`, "
+            "and then `layer.compute_mask(inputs, mask)`."
+        )
+
+    def _mask_axes(self, mask: Any) -> tuple[int, ...]:
+        """The axes of the input that a mask has."""
+        rank, first = masking.rank_of(mask), self._spatial.start
+        return tuple(range(rank)) if rank == self.rank + 2 else (0, *range(first, first + rank - 1))
+
+    def _pooled_mask(self, pool: Pool, inputs: Array, mask: Array) -> Array:
+        kept = keras.ops.cast(masking.cells(self, inputs, mask), "float32")
+        flags = -kept if self._smallest else kept
+        found, *_ = keras.tree.flatten(
+            self._masked(pool, flags, masking.of_cells(mask)) if self.follow_mask else pool(flags)
+        )
+        windows = found < 0 if self._smallest else found > 0
+        if self.mask_rule == "unpadded":
+            windows = self._without_padding(windows, kept)
+        axes = self._mask_axes(mask)
+        return windows[tuple(slice(None) if a in axes else 0 for a in range(self.rank + 2))]
+
+    def _add_to_graph(self, inputs: Any, args: Any, kwargs: Any) -> Any:
+        """A symbolic call. Its mask is made last, since only then is the output in the graph."""
+        calls = self._calls
+        early, calls.early = calls.early, None
+        if early and early.inputs is inputs:
+            mask = kwargs.get("mask", unstable.symbolic_mask(inputs))
+            if early.mask is mask and kwargs.keys() <= {"inputs", "mask"}:
+                return early.outputs
+            if self._varies:
+                raise self._other_regions()
+        masks = calls.masks_from_keras = []
+        try:
+            outputs = super().__call__(*args, **kwargs)
+        finally:
+            calls.masks_from_keras = None
+        mask, values = masks[0] if masks else None, keras.tree.flatten(outputs)[0]
+        if mask is not None:
+            carried = masking.CarriedMask(self._mask_axes(mask), is_required=False)(values)
+            unstable.replace_symbolic_mask(values, _PLACEHOLDER, carried)
+        calls.symbolic.append(_SymbolicCall(inputs, mask, outputs))
+        return outputs
+
+    def _symbolic_mask(self, inputs: Any, mask: Any) -> Any:
+        calls = self._calls
+        if calls.masks_from_keras is not None:
+            calls.masks_from_keras.append(mask)
+            return _PLACEHOLDER
+        on_inputs = [call for call in reversed(calls.symbolic) if call.inputs is inputs]
+        outputs = next((call.outputs for call in on_inputs if call.mask is mask), None)
+        if outputs is None:
+            if on_inputs and self._varies:
+                raise self._other_regions()
+            outputs = self(inputs, mask=mask)
+            calls.early = calls.symbolic[-1]
+        carried = masking.CarriedMask(self._mask_axes(mask), is_required=True)
+        return carried(keras.tree.flatten(outputs)[0])
