@@ -40,7 +40,7 @@ UV := $(BIN)/uv --quiet
 .venv-exports/tools: pyproject.toml | .venv/dev
 	$(UV) venv --allow-existing --python $(BIN)/python .venv-exports
 	$(BIN)/pip --python .venv-exports install --quiet --no-deps --no-compile torch==2.13.0
-	$(UV) pip install --python .venv-exports --editable '.[torch]' coremltools litert-torch pytest
+	$(UV) pip install --python .venv-exports --editable '.[torch]' coremltools litert-torch pytest pytest-xdist
 	touch $@
 
 # XLA's compiler for GPUs. In .venv, JAX would look for a GPU in every process.
@@ -77,7 +77,7 @@ test-platforms: .venv/dev
 	$(BIN)/python -m tests.platforms
 
 test-exports: .venv-exports/tools
-	JAX_ENABLE_X64=1 KERAS_BACKEND=torch .venv-exports/bin/python -m pytest tests/keras/export/third_party.py
+	$(BIN)/python -m tests exports
 
 test-applications: .venv/dev
 	$(BIN)/python -m tests.applications

@@ -5,6 +5,8 @@ theme:
 exclude_docs: |
   *.py
   __pycache__/
+hooks:
+  - docs/notebooks.py
 validation:
   omitted_files: warn
   unrecognized_links: warn

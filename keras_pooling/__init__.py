@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from keras_pooling.models.averaging import ensemble, predict_averaged
     from keras_pooling.models.converting import from_keras, replace_layers, to_keras
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "compat",
     "ensemble",

@@ -5,9 +5,14 @@ import os
 import sys
 
 from tests import runner
+from tests.runner import QUICK_XLA
 
 
-def on_each_backend(*arguments, left_out=None):
+def ignored(*files):
+    return [f"--ignore={file}" for file in files]
+
+
+def on_each_backend(*arguments, left_out=None, settings=None):
     """`left_out` lists tests of `tests/keras` under a backend's name, or under "all"."""
     runs, left_out = {}, left_out or {}
     for backend in ("tensorflow", "jax", "torch"):
@@ -15,18 +20,26 @@ def on_each_backend(*arguments, left_out=None):
         variables = {"TF_ENABLE_ONEDNN_OPTS": "1"} if backend == "tensorflow" else {}
         runs[f"keras on {backend}"] = (
             [*arguments, *(f"--deselect=tests/keras/{test}" for test in tests)],
-            {"KERAS_BACKEND": backend, **variables},
+            {"KERAS_BACKEND": backend, **variables, **(settings or {})},
         )
     return runs
 
 
-# A run is pytest's arguments and the environment's variables. Keras fixes its backend at import,
+# A run is the fields of `runner.Run`. Keras fixes its backend at import,
 # so each backend needs a run of its own.
 PROPERTIES = "tests/ops/test_properties.py"
 OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
 ENGINES = ["tests/engines", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
-BOUNDS_CHECKED = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
+EXPORT_TABLE = "tests/keras/export/test_routes.py::test_the_catalogue_exports_as_the_manual_says"
+# The faults of fusion and of vector code show only where the compilers optimise.
+LAYERS_CHECKLIST = "tests/keras/test_every_layer.py"
+OPS_AS_USERS_RUN_THEM = [
+    "tests/ops/test_checklist.py",
+    "tests/ops/test_fused.py",
+    "tests/engines/test_numba.py",
+]
+BOUNDS_CHECKED = {**QUICK_XLA, "NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
 BACKEND = os.environ.get("KERAS_BACKEND", "jax")
 NEED_NEWER_VERSIONS = {
     "all": [
@@ -35,6 +48,7 @@ NEED_NEWER_VERSIONS = {
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.2.0/masked]",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.3.0/",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.4.0",
+        "test_fixtures.py::test_saved_model_predicts_what_it_did[0.5.0",
         "test_fixtures.py::test_a_rebuilt_model_with_weights_predicts_what_it_did[0.1.0]",
         # It cannot load TF-IDF weights, and refuses a model with an input that nothing reads.
         "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",
@@ -66,15 +80,31 @@ NEED_NEWER_VERSIONS = {
 }
 SUITES = {
     "all": {
-        "ops and project": ([*OPS, "tests/project", f"--ignore={NOTEBOOKS}"], {}),
-        **on_each_backend("tests/keras"),
+        "ops and project": (
+            [*OPS, "tests/project", *ignored(NOTEBOOKS, *OPS_AS_USERS_RUN_THEM)],
+            QUICK_XLA,
+        ),
+        **on_each_backend("tests/keras", *ignored(LAYERS_CHECKLIST), settings=QUICK_XLA),
+        "ops and the engine's loops, on default settings": (OPS_AS_USERS_RUN_THEM, {}),
+        **{
+            f"the checklist of {name}, on default settings": run
+            for name, run in on_each_backend(LAYERS_CHECKLIST).items()
+        },
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
     },
     # The other combinations of the first suite's parameters, and its long relatives.
     "slow": {
-        "notebooks, and kernels as they ship": ([NOTEBOOKS, "tests/engines/test_numba.py"], {}),
         "all but Keras": (["tests", "--ignore=tests/keras", "-m=slow"], {}),
-        **on_each_backend("tests/keras", "-m=slow"),
+        **on_each_backend("tests/keras", "-m=slow", f"--deselect={EXPORT_TABLE}"),
+        "notebooks": ([NOTEBOOKS], {}),
+    },
+    "exports": {
+        **on_each_backend(EXPORT_TABLE, "-m=slow"),
+        "LiteRT and Core ML from torch": (
+            ["tests/keras/export/third_party.py"],
+            {"KERAS_BACKEND": "torch", "JAX_ENABLE_X64": "1"},
+            [".venv-exports/bin/python"],
+        ),
     },
     "counts": {
         f"XLA from {backend}": (["tests/keras", "-m=xla_gpu"], {"KERAS_BACKEND": backend})
@@ -97,7 +127,7 @@ SUITES = {
                 "--ignore=tests/ops/test_torch_compile.py",
                 "-k=not (random_cases_compiled or every_pair or forked or logarithm)",
             ],
-            {},
+            QUICK_XLA,
         ),
         f"engine, and keras on {BACKEND}": (
             [
@@ -109,7 +139,7 @@ SUITES = {
                 "--ignore=tests/keras/test_processes.py",
                 "-k=not (every_loop or overrun)",
             ],
-            {"KERAS_BACKEND": BACKEND},
+            {"KERAS_BACKEND": BACKEND, **QUICK_XLA},
         ),
     },
     # What needs only the package's own requirements: no NVRTC, Dask, export runtime or notebook.
@@ -125,14 +155,17 @@ SUITES = {
                 "test_a_long_axis_of_unknown_size_in_a_graph_with_no_sampler[onnx]",
                 "-k=not (one_torch_program_serves_many_sizes or onnx_runtime_agrees)",
             ],
-            {},
+            QUICK_XLA,
         ),
         "engines, bounds checked": (
             [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
             BOUNDS_CHECKED,
         ),
         **on_each_backend(
-            "tests/keras", "--ignore=tests/keras/export", left_out=NEED_NEWER_VERSIONS
+            "tests/keras",
+            "--ignore=tests/keras/export",
+            left_out=NEED_NEWER_VERSIONS,
+            settings=QUICK_XLA,
         ),
     },
 }
@@ -148,5 +181,8 @@ if __name__ == "__main__":
     at_once = min(options.jobs, 2)
     if (workers := options.jobs // at_once) > 1:
         further = [f"--numprocesses={workers}", "--dist=worksteal", *further]
-    runs = SUITES[options.suite].items()
-    sys.exit(runner.run_all({n: runner.Run([*a, *further], v) for n, (a, v) in runs}, at_once))
+    runs = {
+        name: runner.Run([*arguments, *further], *others)
+        for name, (arguments, *others) in SUITES[options.suite].items()
+    }
+    sys.exit(runner.run_all(runs, at_once))

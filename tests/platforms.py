@@ -22,7 +22,7 @@ TESTS = [
     "tests/ops/test_conformance.py::test_random_cases_compiled",
     "tests/ops/test_special_values.py::test_nan_can_be_skipped",
     "tests/keras/test_training.py::test_fit_runs_the_numba_kernels_forward_and_backward",
-    "tests/keras/test_fixtures.py::test_weights_file_gives_a_rebuilt_model_its_regions",
+    "tests/keras/test_fixtures.py::test_a_file_gives_a_rebuilt_model_its_regions_after_a_first_prediction",
 ]
 # Wine's own versions of these lack functions that the wheels call.
 WINDOWS_RUNTIME = (

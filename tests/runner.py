@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-# The runs share the cores, so idle threads must not spin; and the programs that XLA compiles
-# here are too small to repay LLVM's optimiser.
 SETTINGS = {
     "KERAS_BACKEND": "jax",
     "PYTHONDONTWRITEBYTECODE": "",  # `make` installs none, and many processes import the same
-    "OMP_WAIT_POLICY": "PASSIVE",
+    "OMP_WAIT_POLICY": "PASSIVE",  # the runs share the cores, so idle threads must not spin
+}
+QUICK_XLA = {
     "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1",
 }
+"""Turns LLVM's optimiser off, which the tests' tiny programs do not repay. Users never do this."""
 
 
 class Run(NamedTuple):

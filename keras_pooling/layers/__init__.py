@@ -14,7 +14,6 @@ except ModuleNotFoundError as error:
 
 from keras_pooling.layers import averaged as _averaged  # noqa: F401  (for `load_model`)
 from keras_pooling.layers import subclasses as _subclasses  # noqa: F401  (likewise)
-from keras_pooling.layers import whole as _whole  # noqa: F401  (likewise)
 from keras_pooling.layers.adaptive import (
     AdaptiveAveragePooling1D,
     AdaptiveAveragePooling2D,

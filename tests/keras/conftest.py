@@ -3,7 +3,9 @@ from unittest import mock
 
 import keras
 
-if keras.backend.backend() == "jax":
+from tests.runner import QUICK_XLA
+
+if keras.backend.backend() == "jax" and os.getenv("XLA_FLAGS") == QUICK_XLA["XLA_FLAGS"]:
     import jax
 
     # These tests compile thousands of tiny programs, which XLA's older code generator does in half

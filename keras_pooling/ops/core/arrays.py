@@ -37,7 +37,7 @@ class Arrays(Protocol):
     """The facts about the call. They alone decide between the forms that an op can take."""
     index: str
     """The widest integer type."""
-    word: str
+    hash_dtype: str
     """A type whose products are right in their low 31 bits."""
 
     def shape(self, x: Array) -> tuple[Size, ...]: ...

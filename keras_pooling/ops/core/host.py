@@ -15,7 +15,7 @@ class NumPyLike(Arrays):
     """`Arrays` over a module with NumPy's interface."""
 
     index = "int64"
-    word = "int64"
+    hash_dtype = "int64"
 
     def __init__(self, module: Any, context: Context) -> None:
         self.module, self.context = module, context

@@ -166,14 +166,14 @@ class Windows(NamedTuple):
         return tuple(axis.output_size for axis in self.axes)
 
     @property
-    def local(self) -> bool:
+    def winners_are_offsets(self) -> bool:
         """Whether a winner is its one-byte offset in its window, and not its flat position."""
         extents = (axis.dilated_size or math.inf for axis in self.axes)
         return not self.indexed and math.prod(extents) <= BYTE_VALUES
 
     @property
     def winner_dtype(self) -> str:
-        if self.local:
+        if self.winners_are_offsets:
             return "uint8"
         cells = math.prod(size for size in self.input_sizes if type(size) is int)
         return "int32" if cells <= 2**31 else "int64"
@@ -181,7 +181,11 @@ class Windows(NamedTuple):
     @property
     def index_strides(self) -> tuple[Size, ...]:
         """A winner's index is the sum, over the axes, of its coordinate times this stride."""
-        bases = [axis.dilated_size for axis in self.axes] if self.local else self.input_sizes
+        bases = (
+            [axis.dilated_size for axis in self.axes]
+            if self.winners_are_offsets
+            else self.input_sizes
+        )
         return tuple(math.prod(bases[a + 1 :]) for a in range(self.rank))
 
     @property

@@ -18,8 +18,8 @@ FIRST_SAMPLE = 3
 def _word(xp: Arrays, x: Array) -> Array:
     """Converts a number or a column to words. On the host a number stays an int, for speed."""
     if len(getattr(x, "shape", ())) == 2:
-        return xp.asarray(x, xp.word)
-    return int(x) if xp is HOST else xp.reshape(xp.asarray(x, xp.word), (1,))
+        return xp.asarray(x, xp.hash_dtype)
+    return int(x) if xp is HOST else xp.reshape(xp.asarray(x, xp.hash_dtype), (1,))
 
 
 def mix(x: Array, modulus: Array) -> Array:
@@ -31,7 +31,7 @@ def mix(x: Array, modulus: Array) -> Array:
 
 def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
     """A permutation of the 31-bit words, chosen by `key`."""
-    modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
+    modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.hash_dtype)
     x = xp.opaque(x)  # a formula would grow several times over in each round
     for constant in ROUNDS:
         x = mix(x + key + constant, modulus)
@@ -40,7 +40,7 @@ def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
 
 def _stream(xp: Arrays, seed: Array, draw: Array, sample: Array | None = None) -> Array:
     """The key of one draw, or of one sample in it. Columns give a column of keys."""
-    modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.word)
+    modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.hash_dtype)
     seed, draw = (_word(xp, part) % modulus for part in (seed, draw))
     key = _scramble(xp, draw, _scramble(xp, seed, 0))
     return key if sample is None else _scramble(xp, _word(xp, sample) + FIRST_SAMPLE, key)
@@ -54,14 +54,14 @@ def _random_words(
     The axes are scrambled together, since on a GPU each op is a launch.
     """
     rank = len(output_sizes)
-    keys = _scramble(xp, xp.asarray(HOST.arange(rank), xp.word), key)
+    keys = _scramble(xp, xp.asarray(HOST.arange(rank), xp.hash_dtype), key)
     last = len(keys.shape) - 1
     if pseudo_random:
         words = _scramble(xp, keys, keys)
         return [xp.slice(words, last, a, 1) for a in range(rank)]
     known = all(type(m) is int for m in output_sizes)
     numbers = HOST.arange(max(output_sizes)) if known else xp.arange(sum(output_sizes))
-    words = _scramble(xp, xp.asarray(numbers, xp.word), xp.expand_dims(keys, last + 1))
+    words = _scramble(xp, xp.asarray(numbers, xp.hash_dtype), xp.expand_dims(keys, last + 1))
     return [xp.slice(words[..., a, :], last, 0, m) for a, m in enumerate(output_sizes)]
 
 
@@ -72,7 +72,7 @@ def _edges(xp: Arrays, words: Array, n: Size, m: Size, pseudo_random: bool) -> A
     i = ip.arange(m + 1)
 
     def word(x: Array) -> Array:
-        return xp.asarray(x, xp.word)
+        return xp.asarray(x, xp.hash_dtype)
 
     if pseudo_random:
         # With a = n / m, ceil(a * (i + u)) - 1 is (n * i + w) // m for w = ceil(n * u) - 1, and

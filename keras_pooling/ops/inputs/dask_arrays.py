@@ -78,7 +78,11 @@ def _in_blocks(operand: Any, shape: Sequence[int], chunks: Sequence[Any], depth:
     is_whole = [own == size for own, size in zip(operand.shape, shape)]
     operand = operand.rechunk(tuple(cuts if whole else 1 for cuts, whole in zip(chunks, is_whole)))
     depth = {dim: cells for dim, cells in depth.items() if is_whole[dim] and any(cells)}
-    return dask.array.overlap.overlap(operand, depth, "none", allow_rechunk=False) if depth else operand
+    return (
+        dask.array.overlap.overlap(operand, depth, "none", allow_rechunk=False)
+        if depth
+        else operand
+    )
 
 
 def _with_known_padding(rule: Sliding, n: int) -> Sliding:

@@ -7,6 +7,7 @@ _BACKENDS = {
     "test_open_sizes.py": ("tensorflow", "torch"),
     "test_deployment.py": ("tensorflow", "torch"),
     "test_integers.py": ("tensorflow",),
+    "test_quantised_error.py": ("tensorflow",),
     "test_litert.py": ("tensorflow",),
     "test_torch_export.py": ("torch",),
     "test_jax_export.py": ("jax",),

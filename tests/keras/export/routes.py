@@ -1,5 +1,6 @@
 """The catalogue of layers on each export route: as twins, and as they are at two kinds of size."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -201,20 +202,26 @@ def int8(folder, model, batches):
 
 
 ON_OPENVINO = """
-import os
+import os, zipfile
 os.environ["KERAS_BACKEND"] = "openvino"
 import keras, numpy as np
+if b"keras_pooling" in zipfile.ZipFile("model.keras").read("config.json"):
+    import keras_pooling
 inputs = list(np.load("inputs.npz").values())
 np.savez("outputs.npz", **keras.saving.load_model("model.keras").predict_on_batch(inputs))
 """
 
 
 def openvino(folder, model, batches):
+    """OpenVINO sends no usage statistics where `CI` is set."""
     model.save(folder / "model.keras")
 
     def run(inputs):
         np.savez(folder / "inputs.npz", *inputs)
-        subprocess.run([sys.executable, "-c", ON_OPENVINO], cwd=folder, check=True)
+        command, env = [sys.executable, "-c", ON_OPENVINO], {**os.environ, "CI": "true"}
+        done = subprocess.run(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
         return dict(np.load(folder / "outputs.npz"))
 
     return run

@@ -20,21 +20,39 @@ _BY_US = {
         "|^M..Pooling[12]|^AveragePooling[23]|^BlurPooling1"
     ),
 }
+"""The table's words for the layers that we refuse, and the names of those cases."""
+_OUR_ERROR = r"(?s)(?=.*(D\.call|pooling\dd)).*(Fix them|Keep it|keep it|Use `|Export from)"
+"""It names the layer and a remedy."""
 _BY_THE_CONVERTER = {
-    "3-D ROI align": "ROIAlign3D",
-    "Keras's `Masking`": "^Masked",
-    "Keras's 3-D maximum": "^DefaultMaxPooling3D",
-    'Keras\'s `"same"` pooling': "^LpPooling1D|Default(Min|Average)Pooling2D",
+    "3-D ROI align": ("ROIAlign3D", "Core ML only supports tensors with rank <= 5"),
+    "Keras's `Masking`": ("^Masked", "Unsupported fx node not_equal"),
+    "Keras's 3-D maximum": (
+        "^DefaultMaxPooling3D",
+        "'tf.MaxPool3D' op is neither|onnx memory_format support is not implemented",
+    ),
+    'Keras\'s `"same"` pooling': (
+        "^LpPooling1D|Default(Min|Average)Pooling2D",
+        "Failed to export a node .*onnx::Cast",
+    ),
 }
-"""The table's words for layers, by who refuses them, and the names of those cases."""
+"""The same for the layers that a converter refuses, with its error."""
+_NO = {
+    ("onnx", routes.TWIN): ("DefaultMaxPooling2D|DefaultBlur", "Unsupported pooling size"),
+    ("litert_from_torch", routes.UNKNOWN): ("DefaultMaxPooling2D", "does not fit the 1 cells"),
+    ("litert_from_torch", routes.TWIN): ("^MaxPooling2D", "legalize .*'tfl.embedding_lookup'"),
+    ("core_ml", routes.UNKNOWN): ("DefaultAveragePooling2D", "Unsupported fx node sym_max"),
+    ("core_ml", routes.TWIN): ("DefaultBlur", "Unsupported fx node multiply"),
+    ("openvino", routes.FIXED): ("DefaultMaxPooling2D", r"run `keras_pooling.to_keras\(model\)`"),
+    ("openvino", routes.UNKNOWN): ("DefaultMaxPooling2D", r"run `keras_pooling.to_keras\(model\)`"),
+}
+"""For each cell that says "no", layers that fail there and their error."""
 
 
 def cells(route):
-    """What the manual says of each form on a route, but for the forms that it has not tested."""
+    """What the manual says of each form on a route."""
     (row,) = re.findall(rf"^\| {re.escape(route)} \|(.*\|.*\|.*)\|$", _PAGE.read_text(), re.M)
     forms = routes.FIXED, routes.UNKNOWN, routes.TWIN
-    said = zip(forms, map(str.strip, row.split("|")), strict=True)
-    return [(form, cell) for form, cell in said if cell != "not tested"]
+    return list(zip(forms, map(str.strip, row.split("|")), strict=True))
 
 
 def _matching(patterns, cases):
@@ -47,26 +65,27 @@ def check(route, form, cell, folder, pattern=""):
     if form == routes.TWIN:
         cases = [case for case in cases if not re.match(_NO_TWIN, case.name)]
     if cell == "no":
-        with pytest.raises(Exception, match=r"\w"):
-            routes.faults(route, form, _matching(["Default(Max|Blur)Pooling2D"], cases), folder)
+        failing, error = _NO[route.__name__, form]
+        with pytest.raises(Exception, match=error):
+            routes.faults(route, form, _matching([failing], cases), folder)
         return
     verdict, *exceptions = cell.split("; ")
     assert verdict == "yes"
     for exception in exceptions:
         kind, names = exception.split(": ")
         for name in names.split(", "):
-            left_out = _matching([(_BY_US | _BY_THE_CONVERTER)[name]], cases)
+            failing, error = _BY_THE_CONVERTER.get(name) or (_BY_US[name], _OUR_ERROR)
+            left_out = _matching([failing], cases)
             assert left_out and kind in ("refused", "float only")
             cases = [case for case in cases if case not in left_out]
             for case in left_out if kind == "refused" else ():
-                _check_refused(route, form, case, name in _BY_US, folder)
+                _check_refused(route, form, case, error, folder)
     assert routes.faults(route, form, cases, folder) == []
 
 
-def _check_refused(route, form, case, by_us, folder):
-    """The export raises and leaves no file. Our own errors name the layer and a remedy."""
-    ours = r"(?s)(?=.*(D\.call|pooling\dd)).*(Fix them|Keep it|keep it|Use `|Export from)"
+def _check_refused(route, form, case, error, folder):
+    """The export raises and leaves no file."""
     (folder := folder / case.name).mkdir()
-    with pytest.raises(Exception, match=ours if by_us else r"\w"):
+    with pytest.raises(Exception, match=error):
         routes.faults(route, form, [case], folder)
     assert not [path for path in folder.rglob("*") if path.is_file()], case.name

@@ -27,7 +27,11 @@ def core_ml(folder, model, batches):
     """It only converts, since Core ML runs on Apple's systems alone."""
     import coremltools
 
-    program = torch.export.export(model, ([*map(torch.tensor, batches[0])],))
+    open_size = torch.export.Dim.DYNAMIC(min=2, max=64)
+    sizes = [{a: open_size for a, n in enumerate(x.shape) if a and not n} for x in model.inputs]
+    program = torch.export.export(
+        model, ([*map(torch.tensor, batches[0])],), dynamic_shapes=[(sizes,)]
+    )
     converted = coremltools.convert(program.run_decompositions({}))
     assert len(converted.get_spec().description.output) == len(model.outputs)
 

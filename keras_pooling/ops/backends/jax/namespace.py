@@ -23,7 +23,7 @@ def _available(dtype: str) -> np.dtype:
 
 
 class JaxArrays(NumPyLike):
-    word = "uint32"
+    hash_dtype = "uint32"
 
     def tracing(self) -> bool:
         # Under `grad` and `vmap` alone, an op on constants is evaluated; under `jit` it is staged.

@@ -64,7 +64,7 @@ def with_winners(xp: Arrays, windows: Windows, x: Array) -> Sequence[Array]:
 
     padding = np.array(-np.inf, x.dtype), np.array(np.iinfo(dtype).max, dtype)
     y, found = _reduce_window((x, xp.broadcast(sum(terms), x.shape)), padding, better, windows)
-    if windows.local:
+    if windows.winners_are_offsets:
         tables = tables_of(xp, windows, ())
         found = found - winners.corners(xp, windows, tables, windows.index_strides, x.ndim, dtype)
     return [y, xp.cast(found, windows.winner_dtype)]

@@ -258,7 +258,7 @@ class Planner:
         return variant._replace(
             rank=len(axes),
             offset="uint32" if elements < NARROW_OFFSETS else "uint64",
-            local=self.windows.local,
+            local=self.windows.winners_are_offsets,
             per_sample=layout.samples > 1,
             dilated=any(axis.dilation > 1 for axis in self.windows.axes),
         )
@@ -315,7 +315,9 @@ class Planner:
         """Whether the windows of an axis are so few and long that they would idle the device."""
         axis, windows = self.windows.axes[a], self.windows
         threads = math.prod((*self.layout, *windows.input_sizes[:a], *windows.output_sizes[a:]))
-        long = axis.rule and (axis.window_size or 0) > _LONG_WINDOW and not windows.local
+        long = (
+            axis.rule and (axis.window_size or 0) > _LONG_WINDOW and not windows.winners_are_offsets
+        )
         return bool(long) and threads < _ENOUGH_THREADS and not self.primitive.backward
 
     def _in_parts(self, a: int, whole: AxisMap) -> list[AxisMap]:

@@ -118,7 +118,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     if not winners:
         return state[:1]
     found = state[1]
-    if windows.local:
+    if windows.winners_are_offsets:
         if gathered:
             found = recode(xp, found, flat, windows)
         found = found - corners(xp, windows, tables, windows.index_strides, ndim, indices)

@@ -51,7 +51,7 @@ def _positions(xp: Arrays, winners: Array, windows: Windows, tables: Sequence[Ta
     """Winners as flat positions."""
     flat, dtype = windows._replace(indexed=True), _position_type(xp, windows, winners)
     winners = xp.cast(winners, dtype)
-    if not windows.local:
+    if not windows.winners_are_offsets:
         return winners
     first = corners(xp, windows, tables, flat.index_strides, len(winners.shape), dtype)
     return first + recode(xp, winners, windows, flat)
@@ -109,7 +109,7 @@ def _scatter_add_by_gathers(
     for a, (axis, table) in enumerate(zip(windows.axes, tables)):
         dim, index_stride = windows.first + a, xp.asarray(windows.index_strides[a], dtype)
         won, rest = rest // index_stride, rest % index_stride
-        if windows.local:
+        if windows.winners_are_offsets:
             won = won + along(xp, table.start, dim, ndim, dtype)
         cells = along(xp, (HOST if axis.static else xp).arange(axis.input_size), dim, ndim, dtype)
         y, rest = _sum_over_axis(xp, (y, won, rest), cells, dim, axis, table)

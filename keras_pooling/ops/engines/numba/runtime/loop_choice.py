@@ -115,7 +115,7 @@ def _follows_winners(problem: Problem) -> bool:
     if problem.primitive is not Primitive.SCATTER_ADD:
         return problem.primitive is Primitive.GATHER
     windows, channels = problem.windows, problem.layout.channels
-    if not windows.local or problem.small or channels < _FOLLOWING_CHANNELS:
+    if not windows.winners_are_offsets or problem.small or channels < _FOLLOWING_CHANNELS:
         return True
     lanes = min(channels, _VECTOR_BYTES // dtypes.itemsize("float32"))
     return problem.reads > _FOLLOWING_COST * lanes * math.prod(windows.output_sizes)
@@ -166,7 +166,7 @@ def _variant(
     if primitive is Primitive.ARGMAX or primitive is Primitive.SCATTER_ADD:
         # Indices that are as wide as the values can share their comparison masks.
         narrow = primitive is Primitive.ARGMAX and dtypes.itemsize(values) == 1
-        indices = "int32" if windows.local and not narrow else windows.winner_dtype
+        indices = "int32" if windows.winners_are_offsets and not narrow else windows.winner_dtype
     if not interleaved:
         lanes = min(lanes, _VECTOR_BYTES // dtypes.itemsize(values), _MOST_LANES)
     unrolls = not (separable or problem.small) and axes[2].window_size <= _MOST_COLUMNS
@@ -282,7 +282,9 @@ def _launch(
     target_slab = math.prod(axis.targets for axis in axes[slot + 1 :]) * channels
     launch.source_shift = band.source_shift * source_slab
     launch.target_shift = (band.stop - band.first) * target_slab
-    launch.index_shift = 0 if problem.windows.local else band.source_shift * axes[slot].index_stride
+    launch.index_shift = (
+        0 if problem.windows.winners_are_offsets else band.source_shift * axes[slot].index_stride
+    )
     launch.dilated_size = axes[slot].dilated_size
     launch.prefetch_lead = axes[slot].window_size * source_slab + _LEAD
     launch.prefetch_ratio = (sources << direct.RATIO_BITS) // targets

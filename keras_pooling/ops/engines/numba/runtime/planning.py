@@ -94,7 +94,7 @@ class Plan:
         record.jobs = sum(launch.jobs for launch in choice.launches)
         record.scratch_bytes = max(launch.stack.end for launch in choice.launches)
         record.samples, record.channels = problem.layout.samples, problem.layout.channels
-        record.local, record.pool = windows.local, execution.POOL
+        record.local, record.pool = windows.winners_are_offsets, execution.POOL
         plane = max(math.prod(windows.input_sizes), math.prod(windows.output_sizes))
         worth = problem.planes * plane * problem.layout.channels // loop_choice.JOB
         record.threads = max(min(record.jobs, worth), 1)
@@ -106,7 +106,7 @@ class Plan:
         follows_winners = isinstance(choice.variant, index_kernel.Variant)
         transposes = problem.primitive.backward and not follows_winners
         scales = problem.primitive in (Primitive.SUM, Primitive.SUM_TRANSPOSE)
-        if follows_winners and windows.local:
+        if follows_winners and windows.winners_are_offsets:
             record.offsets = tables.add(_winner_offsets(problem), "int64")
         for slot, axis in enumerate(choice.axes):
             entry = record.axes[slot]
