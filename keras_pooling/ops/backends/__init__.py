@@ -2,10 +2,10 @@
 
 TensorFlow, JAX and torch each have a folder with at least these files:
 
-- `__init__`: the `Backend` protocol, which runs a primitive where `routing` says;
-- `context`: gathers the facts that `routing` decides by;
+- `__init__`: implements `Backend`, and runs a primitive on the engine that `routing` chose;
+- `context`: builds the `Context` from which `routing` chooses an engine;
 - `namespace`: the array namespace;
-- `sampling`: its further functions for ROI align;
+- `sampling`: the extra array functions that ROI align needs;
 - `forms`: the forms of the `portable` engine, in the order in which they are tried;
 - `derivatives`: the primitives' derivative and batching rules;
 - `buffers`: hands a tensor's memory to an engine, and wraps the results;
@@ -24,7 +24,10 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.protocols import Backend
 
 of_symbolic: contextvars.ContextVar[Backend | None] = contextvars.ContextVar("twin", default=None)
-"""The backend of Keras's symbolic tensors, which have one only while a twin is made."""
+"""The backend of Keras's symbolic tensors. It is None unless a twin is being built.
+
+A twin is the equivalent of one of our layers in Keras's own layers and ops (`models/twins.py`).
+"""
 
 
 @contextlib.contextmanager
@@ -73,7 +76,7 @@ def of(x: Array) -> Backend:
 
 
 def adopt(x: Any) -> tuple[Backend, Array]:
-    """The backend of `x`, and `x` as its plain kind of array."""
+    """Returns the backend of `x`, and `x` converted to that backend's ordinary array type."""
     if type(x).__module__.startswith("keras.") and hasattr(x, "value"):  # a Keras variable
         x = x.value
     backend = of(x)
@@ -81,14 +84,20 @@ def adopt(x: Any) -> tuple[Backend, Array]:
 
 
 def with_its_mask(x: Any) -> Any:
-    """Reads what NumPy reads, as a `MaskedArray` if it has a mask. Tensors pass unchanged."""
+    """Converts an array-like to a NumPy array, or to a `MaskedArray` if it has a mask.
+
+    Tensors and Keras objects are returned unchanged.
+    """
     is_keras = type(x).__module__.startswith("keras")
     read = None if is_keras else getattr(of(x), "read", None)
     return read(x) if read else x
 
 
 def tracer(packages: Sequence[str] = ("jax", "tensorflow", "torch")) -> Arrays | None:
-    """The namespace of a framework that is tracing right now, for calls that take no tensor."""
+    """Returns the namespace of the framework that is tracing right now, or None.
+
+    This is for calls that have no tensor argument from which to tell the framework.
+    """
     for package in packages:
         if sys.modules.get(package) is not None and (backend := _load(package)):
             xp = backend.arrays(None)

@@ -1,4 +1,4 @@
-"""The `vmap` rule of every primitive: the mapped axis joins the batch axis."""
+"""The `vmap` rule of every primitive: it merges the mapped axis into the batch axis."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,7 +22,11 @@ def merge(
     windows: Windows,
     size: Size,
 ) -> Merged:
-    """`arrays` are the operands and then the runtime tables; `dims` says where each is mapped."""
+    """Merges the mapped axis, of length `size`, into the batch axis of `arrays`.
+
+    `arrays` are the operands and then the runtime tables. `dims` gives the mapped axis of each, or
+    None for an array that is not mapped.
+    """
 
     def in_front(x: Array, dim: int | None) -> Array:
         if dim is None:

@@ -1,8 +1,9 @@
-"""Reads the call stack, for the facts that leave no other mark in a trace.
+"""Reads the call stack to find out who is tracing, since the trace itself does not show that.
 
-An exporter counts only for a trace that it has made for itself. A function of the user's keeps its
-trace and may be called again from Python, so it gets Python's form, even inside an export. A wrong
-answer may therefore cost speed, or make an export less lean, but never changes a result in Python.
+An exporter is reported only if it started the trace itself. A user's `tf.function` or `jax.jit`
+caches its trace and may be called again from Python. It therefore gets the form that Python would
+run, even inside an export. As a result, a wrong answer may cost speed or add ops to an export, but
+never changes a result in Python.
 """
 
 import enum
@@ -14,9 +15,15 @@ _STEPS = ("train_step", "test_step", "predict_step")
 _LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 _LITERT = ("tensorflow.lite.", "litert_torch")
 _TRACERS = ("tensorflow.python.eager.polymorphic_function", "jax._src.pjit")
-"""The modules that trace a function, and keep the trace."""
-_MACHINERY = ("tensorflow.python.", "jax.", "contextlib")
-_EXPORTING = ("tensorflow.", "tf2onnx.", "jax2onnx.", "keras.src.export.", "keras.src.backend.")
+"""The modules that trace a function and cache the trace."""
+_FRAMEWORK_INTERNALS = ("tensorflow.python.", "jax.", "contextlib")
+_EXPORTER_MODULES = (
+    "tensorflow.",
+    "tf2onnx.",
+    "jax2onnx.",
+    "keras.src.export.",
+    "keras.src.backend.",
+)
 
 
 class Caller(enum.Enum):
@@ -34,7 +41,10 @@ _EXPORTERS = {
     ("tf2onnx", "from_keras"): Caller.ONNX_EXPORTER,
     ("keras", "export_litert"): Caller.LITERT_CONVERTER,
 }
-"""By package and function. `tf2onnx.convert.from_function` traces a function of the user's."""
+"""The exporters, keyed by package and function name.
+
+`tf2onnx.convert.from_function` is left out, because it traces a user's own `tf.function`.
+"""
 RUNTIMES: dict[Caller, Literal["ONNX", "LiteRT"]] = {
     Caller.ONNX_EXPORTER: "ONNX",
     Caller.LITERT_CONVERTER: "LiteRT",
@@ -42,31 +52,38 @@ RUNTIMES: dict[Caller, Literal["ONNX", "LiteRT"]] = {
 
 
 def caller() -> Caller:
-    """Who is tracing.
+    """Returns the Keras loop or the exporter that is tracing the current call.
 
-    A `tf.function` of the user's inside a step hides the loop, since an export may reuse its trace.
+    Inside a user's own `tf.function`, the result is not `KERAS_LOOP` even if a step of that loop
+    calls the function, because an export may later reuse the function's trace.
     """
     traces, in_tracer = 0, False
-    in_step = in_own_function = is_users = saves = False
+    in_step = in_user_function = is_user_trace = in_saved_model_export = False
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
         package = module.partition(".")[0]
-        if (package, function) == ("jax", "converted_fun_tf"):  # it gets Python's own stock ops
+        # jax2tf gets the same stock ops as a call from Python.
+        if (package, function) == ("jax", "converted_fun_tf"):
             return Caller.JAX2TF
         exporter = Caller.LITERT_CONVERTER if module.startswith(_LITERT) else None
         if exporter := _EXPORTERS.get((package, function), exporter):
-            return Caller.OTHER if is_users else exporter
-        saves = saves or (not is_users and (package, function) == ("keras", "export_saved_model"))
-        if in_step and not in_own_function and package == "keras" and function in _LOOPS:
+            return Caller.OTHER if is_user_trace else exporter
+        in_saved_model_export = in_saved_model_export or (
+            not is_user_trace and (package, function) == ("keras", "export_saved_model")
+        )
+        if in_step and not in_user_function and package == "keras" and function in _LOOPS:
             return Caller.KERAS_LOOP
         in_step = in_step or function in _STEPS
-        in_own_function = in_own_function or (not in_step and module.startswith(_TRACERS))
-        # An exporter's own trace is the only one, and only the exporter's code lies round it.
+        in_user_function = in_user_function or (not in_step and module.startswith(_TRACERS))
+        # The trace is the exporter's own only if there is exactly one trace on the stack, and every
+        # frame between it and the exporter belongs to the framework or the exporter.
         traces += module.startswith(_TRACERS) and not in_tracer
-        in_tracer = module.startswith(_MACHINERY if in_tracer else _TRACERS)
-        is_foreign = traces and not module.startswith(_MACHINERY + _EXPORTING)
-        is_users = is_users or traces > 1 or bool(is_foreign)
-    return Caller.SAVED_MODEL if saves else Caller.OTHER
+        in_tracer = module.startswith(_FRAMEWORK_INTERNALS if in_tracer else _TRACERS)
+        has_outside_caller = traces and not module.startswith(
+            _FRAMEWORK_INTERNALS + _EXPORTER_MODULES
+        )
+        is_user_trace = is_user_trace or traces > 1 or bool(has_outside_caller)
+    return Caller.SAVED_MODEL if in_saved_model_export else Caller.OTHER
 
 
 def torch_onnx_argument(name: str) -> Any:

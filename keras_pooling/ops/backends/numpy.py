@@ -40,7 +40,7 @@ def read(x: Any) -> np.ndarray:
         raise refusal("inputs", "must be a rectangular array of numbers", x) from error
     if np.ma.isMaskedArray(x):
         return x
-    mask = getattr(x, "mask", None)  # as astropy's `Masked` has
+    mask = getattr(x, "mask", None)  # astropy's `Masked` arrays have this attribute
     return np.asarray(x) if mask is None else np.ma.array(np.asarray(x), mask=mask)
 
 
@@ -69,7 +69,8 @@ def run(
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
     name = route.engine
-    if name == "portable":  # its one form here is the `numpy` engine
+    # For NumPy arrays, the only form of `portable` is to run the `numpy` engine.
+    if name == "portable":
         work, name = routing.Work(xp.dtype(operands[0]), primitive, windows), "numpy"
         routing.choose_form([forms.GENERAL], xp.context, work, route)
     return engines.load(name).run(primitive, windows, operands, runtime_tables)

@@ -1,4 +1,8 @@
-"""JAX. Our primitive asks for its route when it is run or lowered, so no export holds a kernel."""
+"""The JAX backend.
+
+Our JAX primitive chooses its engine only when it is run or lowered. By then it is known whether the
+program is being exported, so an export never contains a call to our kernels.
+"""
 
 import functools
 import sys
@@ -48,10 +52,10 @@ def run(
         from keras_pooling.ops.backends.jax import onnx_plugin  # noqa: F401
     pool: Any = functools.partial(_run, xp, route, primitive, windows)
     if not xp.context.obstacle and (spec := unstable.explicit_sharding(x)):
-        kept = [
+        result_spec = [
             None if windows.first <= dim < windows.stop else name for dim, name in enumerate(spec)
         ]
-        pool = unstable.sharded_automatically(pool, x, kept)
+        pool = unstable.sharded_automatically(pool, x, result_spec)
     return pool(*operands, *runtime_tables)
 
 

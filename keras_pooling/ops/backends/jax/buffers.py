@@ -26,7 +26,7 @@ def eager(engine: str, kind: Primitive, windows: Windows, args: Sequence[Array])
 def lowered(
     program: unstable.Program, *, requested: str, kind: Primitive, windows: Windows
 ) -> Callable[..., Sequence[Array]]:
-    """Returns the function that stands for our primitive in a program."""
+    """Chooses the engine, and returns the function that JAX lowers in place of our primitive."""
     x = program.operands[0]
     if not windows.static:
         raise needs_fixed_sizes(x.shape, f", in {program.scope!r}")

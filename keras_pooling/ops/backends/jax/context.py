@@ -1,4 +1,4 @@
-"""The facts about a call on JAX, which are only final once our primitive is run or lowered."""
+"""Builds the `Context` of a call on JAX. It is final only once our primitive is run or lowered."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def _gpus(devices: Any) -> tuple[int, ...]:
 
 
 def of_array(x: Array) -> Context:
-    """The facts about an array that holds values."""
+    """Returns the context of a concrete array, as opposed to a tracer."""
     devices = x.sharding.device_set
     return Context(
         "JAX",
@@ -34,7 +34,10 @@ def of_array(x: Array) -> Context:
 
 
 def of_call(x: Array | None) -> Context:
-    """The facts as an op sees them. Even a call on a concrete array may end up in a program."""
+    """Returns the context at the time when an op is called.
+
+    It is always provisional, because even a call on a concrete array may be traced into a program.
+    """
     if x is not None and not isinstance(x, jax.core.Tracer):
         return of_array(x)._replace(provisional=True)
     who = caller()
@@ -50,7 +53,10 @@ def of_call(x: Array | None) -> Context:
 
 
 def of_program(program: unstable.Program) -> Context:
-    """The facts about a program. JAX may run it on any of its GPUs without lowering it again."""
+    """Returns the context of a program that is being lowered.
+
+    It lists all local GPUs, since JAX may run the program on any of them without lowering it again.
+    """
     return Context(
         "JAX",
         program.platform,

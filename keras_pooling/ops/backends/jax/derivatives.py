@@ -1,6 +1,6 @@
-"""One JAX primitive for all of ours, with its derivative and batching rules.
+"""Defines the one JAX primitive that runs every `Primitive`, and its derivative and batching rules.
 
-Its parameters are `requested` (the engine that was asked for), `kind` (our primitive) and
+Its parameters are `requested` (the engine that was asked for), `kind` (the `Primitive`) and
 `windows`.
 """
 
@@ -39,13 +39,18 @@ def apply_portable(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    """Traces stock ops alone, for tools that read a jaxpr. A derivative may hold our primitive."""
+    """Runs a primitive so that its forward pass has only stock ops, for tools that read a jaxpr.
+
+    The jaxpr of its derivative may still contain our JAX primitive.
+    """
     is_exported = xp.context.mode is Mode.EXPORTABLE
-    is_rule_faster = kind is Primitive.MAX and not is_exported  # than the slices' own gradient
+    # For a maximum, our derivative rule is faster than JAX's own gradient of the slices.
+    is_rule_faster = kind is Primitive.MAX and not is_exported
     if (portable.has_plain_gradient(xp.context, windows) and not is_rule_faster) or kind.is_norm:
         return forms.run(xp, kind, windows, operands, runtime_tables, route)
 
-    # `custom_jvp` traces its arguments, which would put the sampler of known regions in the graph.
+    # `custom_jvp` turns its arguments into tracers, so regions that are already known would be
+    # sampled in the graph. To avoid that, `pool` reads NumPy tables from its closure.
     known = runtime_tables if all(isinstance(a, np.ndarray) for a in runtime_tables) else ()
 
     @jax.custom_jvp
@@ -77,7 +82,8 @@ def _eager(*args: Array, requested: str, kind: Primitive, windows: Windows) -> S
     x = jax.numpy.asarray(args[0])
     work = routing.Work(x.dtype.name, kind, windows)
     engine = routing.decide(context.of_array(x), work, requested).engine
-    if engine in ("cuda", "portable"):  # only a program has a stream, or fuses stock ops
+    # These engines need `jit`: only a compiled program provides a CUDA stream or fuses stock ops.
+    if engine in ("cuda", "portable"):
         return _compiled(*args, requested=engine, kind=kind, windows=windows)
     return buffers.eager(engine, kind, windows, args)
 
@@ -93,18 +99,22 @@ def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **p
     if kind.is_norm:
         return _norm_jvp(args, tangents, kind=kind, **params)
     made = apply(*args, kind=kind.differentiated, **params)
-    slopes = [unstable.zero_like(result) for result in made]
+    result_tangents = [unstable.zero_like(result) for result in made]
     if not unstable.is_zero(tangents[0]):
         others = (*made[1:], *args[1:])
-        (slopes[0],) = apply(tangents[0], *others, kind=kind.derivative, **params)
+        (result_tangents[0],) = apply(tangents[0], *others, kind=kind.derivative, **params)
     count = 2 if kind is Primitive.ARGMAX else 1
-    return made[:count], slopes[:count]
+    return made[:count], result_tangents[:count]
 
 
 def _norm_jvp(
     args: Sequence[Array], tangents: Sequence[Any], *, kind: Primitive, **params: Any
 ) -> Any:
-    """The first derivative has kernels. Higher ones come from the formula."""
+    """The JVP rule of the norm primitives.
+
+    The first derivative is another primitive, so that it can run on kernels. Higher derivatives
+    come from differentiating the norm's formula in stock ops.
+    """
     if kind is Primitive.NORM:
         made = apply(*args, kind=kind, **params)
         return made, apply(*tangents, *made, *args, kind=Primitive.NORM_TANGENT, **params)

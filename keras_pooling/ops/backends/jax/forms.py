@@ -22,7 +22,11 @@ from keras_pooling.ops.routing.forms import of_one
 
 
 def _for_accelerator(context: Context, work: Work) -> bool:
-    """Only there do XLA's own maxima beat selects. An export may run on any device."""
+    """Whether the call has floats and is known to be compiled for an accelerator.
+
+    Only on an accelerator are XLA's max reductions faster than a chain of selects. An export does
+    not count, because it may run on any device.
+    """
     is_known = context.mode is Mode.COMPILED and not context.provisional
     return is_known and context.device != "cpu" and work.dtype in dtypes.FLOATS
 
@@ -32,7 +36,10 @@ def _is_fused(context: Context, work: Work) -> bool:
 
 
 def _needs_no_nans(context: Context, work: Work) -> bool:
-    """A ReLU that XLA fuses with a convolution and a pooling has already lost its NaN."""
+    """Whether the maximum need not propagate NaN, because its input comes from a fused ReLU.
+
+    When XLA fuses a convolution, a ReLU and a pooling, the ReLU has already dropped any NaN.
+    """
     return _is_fused(context, work) and context.follows_relu
 
 
@@ -119,7 +126,7 @@ FORMS = [
             _for_accelerator(c, w) and w.primitive is Primitive.ARGMAX and bool(explicit(w.windows))
         ),
         lambda call: functools.partial(reductions.with_winners, call.xp, call.work.windows),
-        ("cuda", "ROCm"),  # a TPU reduces one array at a time
+        ("cuda", "ROCm"),  # on a TPU, `reduce_window` takes only one array at a time
     ),
     Form(
         "reduce_window with NaN",
@@ -152,7 +159,7 @@ def in_onnx(
     operands: Sequence[Array],
     runtime_tables: Sequence[Array],
 ) -> Sequence[Array]:
-    """As `run`, with a refusal of the unknown sizes that jax2onnx cannot take."""
+    """As `run`, but raises if `operands[0]` has unknown sizes that jax2onnx cannot export."""
     route = Route("portable", "an export holds stock ops alone")
     form, pool = forms.plan(FORMS, xp, primitive, windows, operands[0], runtime_tables, route)
     onnx_nodes.check_sizes(xp, operands[0], windows.static or form in ONNX)

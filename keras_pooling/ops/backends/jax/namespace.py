@@ -15,7 +15,10 @@ from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.geometry.tables import along
 
 _LONGEST_SUM = 1024
-"""XLA makes a sum of products a dot product, which on the CPU drifts if it is longer."""
+"""The most terms that `sum` adds in one reduction.
+
+XLA turns a sum of products into a dot product. On the CPU, a longer one builds up rounding error.
+"""
 
 
 def _available(dtype: str) -> np.dtype:
@@ -35,11 +38,13 @@ class JaxArrays(NumPyLike):
         return np.asarray(x) if wait or all(d.platform == "cpu" for d in x.devices()) else None
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
-        # A JAX program cannot raise. Callers keep what they could not check within bounds.
+        # A JAX program cannot raise, so a traced condition is not checked. Callers must keep
+        # unchecked values within bounds themselves.
         return size if isinstance(holds, jax.core.Tracer) else super().require(holds, size, error)
 
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
-        if jax.export.is_symbolic_dim(size):  # as for JAX's own windows, which later ops rely on
+        # JAX's own window ops also clamp a symbolic size at 0, and later ops rely on that.
+        if jax.export.is_symbolic_dim(size):
             return jax.core.max_dim(size, 0)
         return super().require_size(size, error)
 
@@ -49,7 +54,8 @@ class JaxArrays(NumPyLike):
         return x % np.uint32(2**31) if x.dtype == np.uint32 else x
 
     def at_most(self, a: Size, b: Size) -> Any:
-        # Such sizes serve only to infer shapes: `buffers.lowered` refuses them.
+        # A symbolic size is assumed to pass. It is only used to infer shapes, because
+        # `buffers.lowered` refuses windows with symbolic sizes.
         return any(map(jax.export.is_symbolic_dim, (a, b))) or a <= b
 
     def dynamic_size(self, value: Any) -> Size | None:
@@ -64,10 +70,12 @@ class JaxArrays(NumPyLike):
         return jnp.arange(stop)
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
-        return x.reshape(tuple(shape))  # jax2onnx's stand-in for the function cannot join open axes
+        # jax2onnx replaces `jnp.reshape` with a version that cannot merge axes of symbolic size.
+        return x.reshape(tuple(shape))
 
     def where(self, condition: Array, x: Any, y: Any) -> Array:
-        if self.context.for_onnx:  # jax2onnx takes a choice of float32 or an int for a double
+        # jax2onnx treats a `where` between float32 and a Python int as float64.
+        if self.context.for_onnx:
             dtype = jnp.result_type(x, y)
             x, y = (np.array(a, dtype) if type(a) is int else a for a in (x, y))
         return jnp.where(condition, x, y)
@@ -90,7 +98,8 @@ class JaxArrays(NumPyLike):
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:
             return jax.vmap(lambda x, cells: self.take(x, cells, axis - 1))(x, self.asarray(cells))
-        if jax.export.is_symbolic_dim(x.shape[axis]):  # JAX wants proof that the axis has a cell
+        # JAX must be able to prove that the axis is not empty, so one cell is appended.
+        if jax.export.is_symbolic_dim(x.shape[axis]):
             x = self.pad(x, axis, 0, 1, 0)
         return x.at[(slice(None),) * axis + (cells,)].get(mode="promise_in_bounds")
 
@@ -111,7 +120,8 @@ class JaxArrays(NumPyLike):
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
         if not any(map(jax.export.is_symbolic_dim, x.shape[first : first + len(margins)])):
             return super().reflected(x, first, margins)
-        for axis, margin in enumerate(margins, first):  # JAX cannot tell that the margin fits
+        # JAX cannot prove that the margin fits in an axis of symbolic size, so this gathers.
+        for axis, margin in enumerate(margins, first):
             n = x.shape[axis]
             cells = abs(self.arange(n + 2 * margin) - margin)
             x = self.take(x, jnp.minimum(cells, 2 * (n - 1) - cells), axis)

@@ -1,6 +1,6 @@
-"""The handler that XLA calls to run the CPU kernels: C code against XLA's foreign function API.
+"""Generates the native handler through which XLA's foreign function API calls the CPU kernels.
 
-The structures are the leading members of those in jaxlib's `xla/ffi/api/c_api.h`.
+Each structure below declares only the first members of a struct in jaxlib's `xla/ffi/api/c_api.h`.
 """
 
 import ctypes
@@ -81,7 +81,7 @@ class _Frame(_Header):
 
 
 def handle(version: tuple[int, int], address: Int) -> Int:
-    """Writes the handler, which returns an error of XLA's, or 0."""
+    """Generates the code of the handler, which returns a pointer to an XLA error, or 0."""
     frame, error = Record(_Frame, address), Variable(0)
     extension = Record(_Extension, frame.extension)
     with code.when(extension.address), code.when(extension.type == _METADATA):
@@ -110,7 +110,7 @@ def handle(version: tuple[int, int], address: Int) -> Int:
 
 
 def register() -> None:
-    """Compiles the handler and makes it known to XLA. The context's probe calls this, once."""
+    """Compiles the handler and registers it with XLA. `Context.probe_program` calls this once."""
     handler = ctypes.CFUNCTYPE(None)(compiler.address(handle, unstable.ffi_version()))
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
@@ -121,10 +121,10 @@ def call(
     operands, runtime_tables = kind.split(program.operands)
     types, results = ([x.dtype.name for x in group] for group in (operands, program.results))
     name = plan_directory.name_of(kind, windows, types, results, len(runtime_tables))
-    # Planning now spares the first run the compilation, and raises any error in the caller.
+    # Planning here compiles the kernel before the first run, and raises any error in the caller.
     planning.plan(kind, windows, tuple(x.shape for x in program.operands), tuple(types))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.results]
-    # The name is the first argument. Given it as an attribute, XLA in JAX 0.6.1 to 0.7.0 aborts
-    # if the input comes from a 1x1 convolution of one channel.
+    # The plan's name is passed as the first argument and not as an attribute. With an attribute,
+    # XLA in JAX 0.6.1 to 0.7.0 aborts if the input comes from a 1x1 convolution of one channel.
     words = np.array([name], np.int64).view(np.int32)
     return functools.partial(jax.ffi.ffi_call(_TARGET, shapes), words)

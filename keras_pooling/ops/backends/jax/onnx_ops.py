@@ -1,4 +1,7 @@
-"""A JAX primitive that jax2onnx writes as the ONNX node that it names. Nothing else runs it."""
+"""A JAX primitive that jax2onnx exports as one ONNX node, of the type given by its `op` parameter.
+
+It can only be exported: it has no implementation in JAX.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Teaches jax2onnx our primitive, which a user's `jax.jit` keeps even inside an export."""
+"""Registers our JAX primitive with jax2onnx.
+
+A function that the user has wrapped in `jax.jit` contains that primitive even during an export.
+"""
 
 from typing import Any
 
@@ -16,7 +19,7 @@ _ARRAYS = JaxArrays(jax.numpy, Context("JAX", mode=Mode.EXPORTABLE, export=Expor
 @plugin_system.register_primitive(jaxpr_primitive=derivatives.NAME)
 class _Pooling(plugin_system.PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
-        """Traces the form for ONNX, and has it written as the body of a `jit`."""
+        """Traces the ONNX form to a jaxpr, and lets jax2onnx's plugin for `jit` convert that."""
         kind, windows = eqn.params["kind"], eqn.params["windows"]
 
         def pool(*args: Array) -> Any:

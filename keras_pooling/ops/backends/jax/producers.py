@@ -14,10 +14,10 @@ _ARITHMETIC = {"add", "subtract", "multiply", "divide", "negate", "exponential",
 
 
 class Convolution(NamedTuple):
-    """The convolution that an operand comes from, with nothing between that XLA cannot fuse."""
+    """The convolution that computes an operand, if XLA can fuse all the ops between the two."""
 
     channels: int = 0
-    """Those of its input or its output, whichever are more. 0 if there is no such convolution."""
+    """The larger of its input and output channel counts, or 0 if there is no such convolution."""
     ends_in_relu: bool = False
 
 
@@ -35,7 +35,10 @@ def _is_zero(value: Any) -> bool:
 
 
 def _steps(name: str, op: Any, symbols: Any) -> list[str]:
-    """What an op computes. JAX lowers its activations to calls."""
+    """Returns the names of the ops that `op` consists of, without constants and broadcasts.
+
+    This looks inside a `call`, because JAX lowers its activation functions to calls.
+    """
     if name == "call":
         (body,) = symbols[op.attributes["callee"].value].regions[0].blocks
         inner = [_producer(each.results[0]) for each in body.operations if len(each.results)]
@@ -52,7 +55,7 @@ def _is_relu(value: Any, symbols: Any) -> bool:
 
 
 def convolution_behind(value: Any, symbols: Any) -> Convolution:
-    """`value` must have no reader but the pooling."""
+    """Returns the convolution that computes `value`. Only the pooling may read `value`."""
     channels = _channels_behind(value, symbols) if _FUSES else 0
     if not channels or _may_have_a_constant_kernel(value):
         return Convolution()
@@ -60,7 +63,11 @@ def convolution_behind(value: Any, symbols: Any) -> Convolution:
 
 
 def _channels_behind(operand: Any, symbols: Any) -> int:
-    """A value with a second use has to be stored anyway, as in training, and ends the search."""
+    """Follows `operand` back to a convolution and returns its channel count, or 0 if there is none.
+
+    The search stops at a value with a second use, as in training, because XLA must store that value
+    in memory anyway.
+    """
     value = operand
     while len(list(value.uses)) == (value is not operand):
         name, op = _producer(value)
@@ -76,7 +83,10 @@ def _channels_behind(operand: Any, symbols: Any) -> int:
 
 
 def _may_have_a_constant_kernel(start: Any) -> bool:
-    """Whether any convolution in the pass may have one, which JAX 0.10 misreads when it fuses."""
+    """Whether a convolution that XLA may fuse with `start` could have a constant kernel or input.
+
+    JAX 0.10 reads a constant kernel wrongly when it fuses the convolution.
+    """
     seen, waiting = {start}, [start]
     while waiting:
         name, op = _producer(value := waiting.pop())
@@ -84,7 +94,7 @@ def _may_have_a_constant_kernel(start: Any) -> bool:
             return True
         if name == "convolution" and any(map(_is_constant, op.operands)):
             return True
-        # An op with a region, such as a reduction, ends a pass, and so does a kernel.
+        # Fusion stops at an op with a region, such as a reduction, and at a `custom_call`.
         if op is not None and name != "custom_call" and not len(op.regions):
             waiting += [source for source in op.operands if source not in seen]
             seen.update(op.operands)
@@ -99,6 +109,9 @@ def _is_constant(value: Any) -> bool:
 
 
 def _is_stored(argument: Any) -> bool:
-    """Whether it is the program's or a loop's. XLA inlines any other function into its caller."""
+    """Whether `argument` is an argument of the main program or of a loop.
+
+    XLA inlines any other function into its caller, so an argument of one may be a constant.
+    """
     owner = argument.owner.owner.operation
     return owner.name != "func.func" or owner.attributes["sym_name"].value == "main"

@@ -1,4 +1,4 @@
-"""Poolings in XLA's own reductions."""
+"""Pooling with XLA's own reduction ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from keras_pooling.ops.geometry.tables import along, tables_of
 
 
 def _reduce_window(x: Any, start: Any, merge: Callable[..., Any], windows: Windows) -> Any:
-    """`reduce_window` of an array or a tuple of them, for windows that it takes."""
+    """Applies `lax.reduce_window` to an array or a tuple of arrays. It must support `windows`."""
     others = [stock_windows.StockAxis(1, 1, 0, 0)] * jax.tree.leaves(x)[0].ndim
     sizes, strides, before, after = zip(
         *windows.shape(others, stock_windows.explicit(windows) or ())
@@ -24,7 +24,7 @@ def _reduce_window(x: Any, start: Any, merge: Callable[..., Any], windows: Windo
 
 
 def maxima(x: Array, windows: Windows) -> Array:
-    """They may drop NaN."""
+    """Returns the maximum of each window. XLA may ignore a NaN instead of propagating it."""
     return _reduce_window(x, -math.inf, jax.lax.max, windows)
 
 
@@ -33,9 +33,9 @@ def sums(x: Array, windows: Windows) -> Array:
 
 
 def fusible_maxima(x: Array, windows: Windows) -> Array:
-    """2-D maxima with their NaN, in ops that XLA's CPU backend fuses with a convolution.
+    """2-D maxima that propagate NaN, in ops that XLA's CPU backend fuses with a convolution.
 
-    A `where` would split that pass. So NaN is brought back by subtracting
+    A `where` would prevent that fusion. So NaN is restored by subtracting
     `0 / (1 + sum of squares)`, which is NaN for a window that holds one and otherwise 0.
     """
     axes = stock_windows.explicit(windows) or []
@@ -43,14 +43,18 @@ def fusible_maxima(x: Array, windows: Windows) -> Array:
     tiles = zip(axes, sizes, counts)
     if not all(a == (a.stride, a.stride, 0, 0) and a.stride * m == n for a, n, m in tiles):
         return maxima(x, windows) - 0.0 / (1 + sums(x * x, windows))
-    # Two `reduce_window`s need more scratch memory, which glibc gives back to the system after
-    # every call. The page faults cost far more than the second sum.
+    # The windows tile the input, so they can be reduced after a reshape. Two `reduce_window`s need
+    # more scratch memory, which glibc returns to the system after every call. The resulting page
+    # faults cost far more than the extra sum.
     x = x.reshape(batch, counts[0], axes[0].stride, counts[1], axes[1].stride, channels)
     return x.max((2, 4)) - 0.0 / (1 + (x * x).sum((2, 4)))
 
 
 def with_winners(xp: Arrays, windows: Windows, x: Array) -> Sequence[Array]:
-    """Reduces the values together with their positions, in whatever order XLA likes."""
+    """Returns the maxima and their winners from one `reduce_window` of values and positions.
+
+    A tie goes to the lower position, so the order in which XLA reduces does not matter.
+    """
     dtype = "int64" if windows.winner_dtype == "int64" else "int32"
     terms = [
         along(xp, xp.arange(x.shape[dim]), dim, x.ndim, dtype) * stride

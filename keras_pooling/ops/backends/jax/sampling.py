@@ -1,4 +1,4 @@
-"""ROI align on JAX. On the CPU it has loops, since a program may branch there at no cost."""
+"""ROI align on JAX. It uses loops and branches on the CPU, where control flow costs nothing."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.sampling import SamplingArrays
 
-_PIECE = 32
-"""This many results' taps stay in the cache."""
+_RESULTS_PER_PIECE = 32
+"""The number of results in one step of the loop. The cells that they read fit in the CPU cache."""
 
 
 class JaxSampling(JaxArrays, SamplingArrays):
@@ -33,23 +33,28 @@ class JaxSampling(JaxArrays, SamplingArrays):
             return in_one_pass(rows, cells, weights)
 
         def in_pieces(rows: Array, cells: Array, weights: Array) -> Array:
-            """XLA's CPU scatter, which is the transpose of this, is fast only on small pieces."""
+            """Computes `weighted_rows` a few results at a time.
+
+            The gradient of this gather is a scatter, and XLA's CPU scatter is fast only on small
+            pieces.
+            """
 
             def piece(own: tuple[Array, Array]) -> Array:
                 taken = self.take(rows, own[0], 1)
                 return (taken * own[1][..., None]).sum(1)
 
             swapped = cells.swapaxes(0, 1), weights.swapaxes(0, 1)
-            y = jax.lax.map(piece, swapped, batch_size=_PIECE).swapaxes(0, 1)
+            y = jax.lax.map(piece, swapped, batch_size=_RESULTS_PER_PIECE).swapaxes(0, 1)
             return jnp.where(weights[:, :, :1] > 0, y, 0)
 
         product = jax.custom_jvp(in_one_pass)
 
         @product.defjvp
-        def derivative(args: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
-            # Older JAX transposes a loop only if its own `jvp` has found it to be linear.
-            _, slope = jax.jvp(lambda rows: in_pieces(rows, *args[1:]), args[:1], slopes[:1])
-            return product(*args), slope
+        def derivative(args: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            # This calls `jax.jvp` because older JAX can transpose a loop only if `jvp` has marked
+            # the loop as linear.
+            _, tangent = jax.jvp(lambda rows: in_pieces(rows, *args[1:]), args[:1], tangents[:1])
+            return product(*args), tangent
 
         return product(rows, cells, weights)
 
@@ -65,9 +70,9 @@ class JaxSampling(JaxArrays, SamplingArrays):
         product = jax.custom_jvp(_box_by_box)
 
         @product.defjvp
-        def derivative(args: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
-            _, slope = jax.jvp(lambda levels: joined(levels, *args[1:]), args[:1], slopes[:1])
-            return product(*args), slope
+        def derivative(args: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            _, tangent = jax.jvp(lambda levels: joined(levels, *args[1:]), args[:1], tangents[:1])
+            return product(*args), tangent
 
         return product([*levels], cells, weights)
 
@@ -106,10 +111,11 @@ def _fused(function: Callable[..., Array], context: Context, options: Any, *arra
 
 
 def _linear_sum(term: Callable[[Any, Array], Array], count: Array, x: Array) -> Array:
-    """`term(0, x) + term(1, x) + ...`, for terms that are linear in `x`.
+    """Returns `term(0, x) + term(1, x) + ...`, for terms that are linear in `x`.
 
-    JAX cannot transpose such a loop, but takes the transpose of a linear solve from its caller. So
-    the sum `A x` is posed as the solution of a system whose inverse is `(x, y) -> (x, y + A x)`.
+    JAX cannot transpose a loop whose length is traced, but `custom_linear_solve` lets its caller
+    supply the transpose. So the sum, written `A x`, is computed as the solution of a linear system
+    whose inverse is `(x, y) -> (x, y + A x)`.
     """
 
     def solve(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -124,18 +130,25 @@ def _linear_sum(term: Callable[[Any, Array], Array], count: Array, x: Array) -> 
 
         return jax.lax.fori_loop(0, count, add, dx), dy
 
-    def depending(y: Array, x: Array) -> Array:
-        """JAX fails to differentiate a solve of which a part is constant or unused."""
+    def with_dependency(y: Array, x: Array) -> Array:
+        """Returns `y` unchanged, but makes it depend on `x` in the trace.
+
+        JAX fails to differentiate a solve if a part of its input or result is constant or unused.
+        """
         return y + x[:0].sum()
 
-    # The system itself serves only for derivatives by its coefficients, and those are constant.
-    start = x, depending(jnp.zeros_like(jax.eval_shape(term, 0, x)), x)
+    # The identity stands in for the system's matrix. JAX uses that matrix only for derivatives with
+    # respect to its coefficients, and those are constant.
+    start = x, with_dependency(jnp.zeros_like(jax.eval_shape(term, 0, x)), x)
     x, y = jax.lax.custom_linear_solve(lambda pair: pair, start, solve, solve_transposed, True)
-    return depending(y, x)
+    return with_dependency(y, x)
 
 
 def _box_by_box(levels: Sequence[Array], cells: Array, weights: Array) -> Array:
-    """`weighted_levels`, with a branch for each level. Its transpose would be slow."""
+    """Computes `weighted_levels` in a loop over the boxes, with a branch for each level.
+
+    This is used only for the forward pass, because its transpose would be slow.
+    """
     batch, count, bins, taps = cells.shape
     firsts = np.cumsum([0, *(x.shape[1] for x in levels[:-1])])
 

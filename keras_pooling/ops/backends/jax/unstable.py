@@ -17,7 +17,7 @@ from keras_pooling.ops.core import probing
 from keras_pooling.ops.core.arrays import Array
 
 _ALIASING = {"copy", "copy_p", "stop_gradient", "name", "convert_element_type", "device_put"}
-"""These may lower to nothing, so that their result is a value with other readers."""
+"""These may lower to no op, so that their result is their operand, which other ops may read."""
 
 
 class Program(NamedTuple):
@@ -28,17 +28,18 @@ class Program(NamedTuple):
     sharded: bool
     operands: Sequence[Any]
     results: Sequence[Any]
-    """The shapes and types of both."""
+    """`operands` and `results` hold abstract values, which have a shape and a type."""
     scope: str = ""
-    """The named scopes round the call. Keras opens one for each layer."""
+    """The named scopes that enclose the call. Keras opens one for each layer."""
     convolution: producers.Convolution = producers.Convolution()
 
 
 def _is_only_reader(context: Any) -> bool:
     """Whether nothing but the primitive that is being lowered reads its first operand.
 
-    Later readers are not in the StableHLO yet, so this looks at the jaxpr, which only the frame
-    of JAX's lowering loop has. Without that frame the answer is no, which costs only speed.
+    Later readers are not in the StableHLO yet, so this searches the jaxpr. The jaxpr is available
+    only as a local variable in the stack frame of JAX's lowering loop, `jaxpr_subcomp`. If that
+    frame is not found, this returns False, which costs only speed.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "jaxpr_subcomp":
@@ -77,7 +78,10 @@ def define_primitive(
     transpose: Callable[..., Any],
     batch: Callable[..., Any],
 ) -> Callable[..., Sequence[Array]]:
-    """A new primitive with several results. `lowered(program, **params)` gives its body."""
+    """Defines a JAX primitive with several results, and returns its `bind`.
+
+    `lowered(program, **params)` returns the function that JAX lowers in place of the primitive.
+    """
     from jax.extend import core
     from jax.interpreters import ad, batching, mlir
 
@@ -89,7 +93,8 @@ def define_primitive(
     primitive.multiple_results = True
     primitive.def_impl(eager)
     primitive.def_abstract_eval(abstract)
-    # Newer versions lower a primitive once for each shape, and out of sight of its operands.
+    # Newer JAX versions cache one lowering for each shape, and that lowering cannot see the ops
+    # that compute its operands. `producers` needs to see them, so the cache is turned off.
     caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
     mlir.register_lowering(primitive, lower, **({"cacheable": False} if caches else {}))
     ad.primitive_jvps[primitive] = jvp
@@ -133,10 +138,10 @@ def sharded_automatically(
     """Wraps `function` so that the compiler shards its body, and its results get `spec`."""
     mesh = (jax.typeof(like) if isinstance(like, jax.core.Tracer) else like).sharding.mesh
     results = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
-    home: Any = jax.sharding
-    if not hasattr(home, "auto_axes"):  # as in JAX 0.6.1
-        home = importlib.import_module("jax.experimental.shard")
-    return home.auto_axes(function, out_sharding=results)
+    sharding_module: Any = jax.sharding
+    if not hasattr(sharding_module, "auto_axes"):  # as in JAX 0.6.1
+        sharding_module = importlib.import_module("jax.experimental.shard")
+    return sharding_module.auto_axes(function, out_sharding=results)
 
 
 def ffi_version() -> tuple[int, int]:

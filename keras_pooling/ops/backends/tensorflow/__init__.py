@@ -1,4 +1,4 @@
-"""TensorFlow. Eager tensors reach the kernels directly, and graphs through an op of ours."""
+"""The TensorFlow backend. Eager calls run the kernels directly, and graphs use a custom op."""
 
 from collections.abc import Sequence
 from typing import Any

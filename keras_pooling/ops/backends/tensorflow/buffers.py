@@ -35,7 +35,9 @@ def run(
     if engine == "numba":
         from keras_pooling.ops.backends.tensorflow import native
 
-        native.register()  # the gradient of an eager call may be the first that is traced
+        # The op may not be registered yet: the first traced call can be the gradient of an eager
+        # call.
+        native.register()
         made = native.call(primitive, windows, args, sizes, types)
     else:
 
@@ -83,18 +85,20 @@ def _on_gpu(
     from keras_pooling.ops.engines import cuda
 
     device, queue = operands[0].backing_device, cuda.Queue(device_of(operands[0]).device_index, 0)
-    is_bool = operands[0].dtype == tf.bool  # which DLPack does not take
+    is_bool = operands[0].dtype == tf.bool  # DLPack does not support bool
 
     def describe(x: Array) -> cuda.Buffer:
         x = tf.cast(x, tf.uint8) if x.dtype == tf.bool else x
-        with tf.device(device):  # TensorFlow keeps int32 on the host; other types stay put
+        # TensorFlow keeps int32 in host memory, so int32 is moved to the GPU as float32.
+        with tf.device(device):
             moved = tf.identity(tf.bitcast(x, tf.float32) if x.dtype == tf.int32 else x)
         owner = unstable.to_dlpack(moved)
         return cuda.Buffer(cuda.capsule_pointer(owner), tuple(x.shape), x.dtype.name, owner, queue)
 
     buffers = [describe(x) for x in operands]
     tables = [t.numpy() if tf.is_tensor(t) else t for t in runtime_tables]
-    # TensorFlow does not disclose its stream, so both sides wait for the device.
+    # TensorFlow does not expose its CUDA stream. So this waits for TensorFlow's work before our
+    # kernel starts, and for our kernel before TensorFlow reads the results.
     unstable.wait_for_devices()
     made = cuda.run(primitive, windows, buffers, tables)
     queue.wait()

@@ -18,7 +18,7 @@ _parsed = functools.cache(tf.DeviceSpec.from_string)
 
 @contextlib.contextmanager
 def training_step() -> Iterator[None]:
-    """Marks what is traced inside as part of a training step, which no one exports by accident."""
+    """Marks what is traced inside as part of a training step, which is unlikely to be exported."""
     token = _training.set(True)
     try:
         yield
@@ -32,7 +32,11 @@ def device_of(x: tf.Tensor) -> tf.DeviceSpec:
 
 
 def of_call(x: tf.Tensor | None) -> Context:
-    """If a private API is gone, this assumes the facts whose forms are right everywhere."""
+    """Returns the context of a call on `x`.
+
+    If a private TensorFlow API is missing, this assumes that a gradient is wanted and that a graph
+    is compiled by XLA. The forms chosen for that case are correct in every other case too.
+    """
     obstacle, visible = unstable.obstacle(), tf.config.get_visible_devices
     context = Context(
         "TensorFlow",
@@ -52,7 +56,8 @@ def of_call(x: tf.Tensor | None) -> Context:
 
 def _in_graph(context: Context) -> Context:
     who, distributed = caller(), tf.distribute.has_strategy()
-    # A strategy traces each replica on a thread of its own, whose stack does not show the loop.
+    # A distribution strategy traces each replica on its own thread, so `caller` cannot find Keras's
+    # loop on the call stack.
     in_replica = distributed and not tf.distribute.in_cross_replica_context()
     export = Export(RUNTIMES.get(who), quantised=who is Caller.LITERT_CONVERTER and quantises())
     return context._replace(
@@ -66,7 +71,7 @@ def _in_graph(context: Context) -> Context:
 
 
 def _renumbered_gpus() -> str | None:
-    """DLPack would crash if TensorFlow's numbers for its GPUs were not CUDA's."""
+    """Returns an obstacle if TensorFlow numbers its GPUs unlike CUDA, since DLPack would crash."""
     visible, physical = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
     split = any(len(tf.config.get_logical_device_configuration(gpu) or ()) > 1 for gpu in visible)
     if split or visible != physical[: len(visible)]:

@@ -1,4 +1,4 @@
-"""Attaches gradients to the primitives. Each is a primitive too, so they go to every order."""
+"""Attaches gradients to the primitives. Each gradient is a primitive too, so all orders work."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,8 @@ def apply(
     """Runs a primitive on the kernels. `others` are any winners, and then the runtime tables."""
     if not x.dtype.is_floating or (tf.executing_eagerly() and not unstable.recording()):
         return buffers.run(engine, primitive, windows, x, others)
-    # Without a tape a gradient is unlikely, so no winners are kept. One would find them again.
+    # Without a tape a gradient is unlikely, so the forward pass keeps no winners. If a gradient is
+    # taken after all, it runs `ARGMAX` to find them.
     forward = primitive.differentiated if unstable.recording() else primitive
     winners: list[tf.Tensor] = []
 
@@ -44,7 +45,10 @@ def apply(
 
 
 def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
-    """The 2-norms and their gradient on `numba`'s kernels. Higher derivatives are the formula's."""
+    """Computes the 2-norms, and their gradient, on the `numba` kernels.
+
+    Higher derivatives come from differentiating the norm's formula in stock ops.
+    """
 
     def formula(x: tf.Tensor) -> tf.Tensor:
         return portable.run(stock_gradients.arrays(), Primitive.NORM, windows, [x], ())[0]
@@ -70,5 +74,6 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
 
         return y, gradient
 
-    (outer,) = tapes.local([x])  # an enclosing tape watches it, and a branch can capture it
+    # `gradient` reads `outer`, since an enclosing tape watches it and a branch can capture it.
+    (outer,) = tapes.local([x])
     return pool(outer)

@@ -29,7 +29,10 @@ def _maximum(
     devices: tuple[str, ...] | None = None,
     skips_nans: bool = False,
 ) -> Form:
-    """A form in TensorFlow's own maxima. Under XLA, those beat selects only on an accelerator."""
+    """Builds a form that computes maxima with TensorFlow's own max ops.
+
+    Under XLA the form applies only on an accelerator, since elsewhere selects are faster.
+    """
 
     def serves(context: Context, work: Work) -> bool:
         is_faster = context.sees_accelerator or not context.compiler
@@ -37,7 +40,10 @@ def _maximum(
         return is_faster and has_floats and condition(context, work)
 
     def widened(call: Call, x: tf.Tensor) -> tf.Tensor:
-        """The CPU's kernels would sum 16-bit floats in 16 bits, and the converters lack them."""
+        """Widens 16-bit floats, except on an accelerator in a graph that will not be converted.
+
+        TensorFlow's CPU kernels would sum them in 16 bits, and the converters do not support them.
+        """
         context = call.xp.context
         return (
             x if context.sees_accelerator and not context.may_be_converted else call.xp.ordered(x)
@@ -74,10 +80,13 @@ def _by_op_or_selects(call: Call, x: tf.Tensor) -> tf.Tensor:
 
 
 def _op_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-    """It repeats the forward op, which Grappler merges with the first."""
+    """Returns the gradient of `MaxPool`.
+
+    This runs the forward op again, but Grappler merges that op with the one in the forward pass.
+    """
     on_cpu = not call.xp.context.sees_accelerator
     (dx,) = pulled_back(functools.partial(maxima.by_op, call), [x], dy)
-    # oneDNN gives the gradient of a window with nothing above the lowest float to its padding.
+    # If no cell of a window is above the lowest float, oneDNN sends its gradient to the padding.
     return maxima.if_finite(x, dx, lambda: stock_gradients.general(call, x, dy)) if on_cpu else dx
 
 
@@ -100,7 +109,7 @@ def _gathered_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
 
 
 def _fuses_average(context: Context, work: Work) -> bool:
-    """On disjoint windows, XLA fuses slices into a faster average than its own."""
+    """Whether to average by slices. On disjoint windows, XLA runs those faster than `AvgPool`."""
     return work.is_average and bool(context.compiler) and are_disjoint(work.windows, UNROLLED)
 
 
@@ -119,9 +128,10 @@ def _average(call: Call) -> Pool:
     def in_16_bits(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         return pulled_back(functools.partial(pooling_ops.plain, call.xp, call.work), [x], dy)[0]
 
-    # The gradient of disjoint windows adds nothing up, so on a GPU it need not be widened.
-    adds_nothing = xp.context.sees_accelerator and are_disjoint(work.windows, UNROLLED)
-    if adds_nothing and work.dtype in dtypes.HALVES:
+    # With disjoint windows, each cell gets its gradient from one window and nothing is summed. So
+    # on a GPU the gradient can stay in 16 bits.
+    gradient_has_no_sums = xp.context.sees_accelerator and are_disjoint(work.windows, UNROLLED)
+    if gradient_has_no_sums and work.dtype in dtypes.HALVES:
         return attached(of_one(forward), in_16_bits, call)
     return of_one(forward)(call)
 
@@ -141,7 +151,7 @@ _RUNTIME_OP = exported.RuntimeOp(pooling_ops.supports, pooling_ops.plain)
 FORMS = [
     *forms.for_runtimes(_RUNTIME_OP, lambda context: context.runtime),
     _maximum("reduction", lambda c, w: w.is_global, _reduced, _reduced_gradient),
-    # XLA's own gradient moves twice the bytes.
+    # This uses our general gradient, because XLA's own reads and writes twice as much memory.
     _maximum(
         "MaxPool under XLA",
         lambda c, w: bool(c.compiler) and maxima.has_op(c, w),

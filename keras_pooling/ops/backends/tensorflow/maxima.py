@@ -1,8 +1,9 @@
-"""Maxima of floats in TensorFlow's `MaxPool`, which needs help with NaN and `-inf`.
+"""Computes maxima of floats with TensorFlow's `MaxPool`, and corrects them for NaN and `-inf`.
 
-That op drops NaN, and gives the lowest float for `-inf`. On the CPU, one sum tells whether the
-input has either, and a branch then takes selects instead. On a GPU a branch would wait for the
-device, so the op's result is corrected by arithmetic. XLA's maxima drop only NaN.
+`MaxPool` ignores NaN, and returns the lowest finite float for a window of `-inf`. On the CPU, the
+sum of the input shows whether it contains either value. If so, a `tf.cond` computes the maxima with
+selects instead. On a GPU, `tf.cond` would wait for the device, so the op's result is corrected by
+arithmetic. Under XLA, `-inf` is handled correctly and only NaN is ignored.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,11 @@ from keras_pooling.ops.geometry import stock_windows
 
 
 def has_op(context: Context, work: Work) -> bool:
-    """Whether `MaxPool` serves. A cell of explicit padding can be a copy of its neighbour."""
+    """Whether `MaxPool` can compute these maxima.
+
+    Explicit padding of at most one cell on each side is allowed: `by_op` fills that cell with a
+    copy of its neighbour, which does not change the maximum.
+    """
     if pooling_ops.supports(work):
         return True
     axes = stock_windows.explicit(work.windows)
@@ -48,7 +53,7 @@ def by_op(call: Call, x: tf.Tensor, corrected: bool = False) -> tf.Tensor:
 
 
 def if_finite(x: tf.Tensor, result: tf.Tensor, otherwise: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """`result`, if all cells are finite and none is likely to be the lowest float."""
+    """Returns `result`, or `otherwise()` if `x` may hold NaN, an infinity or the lowest float."""
     return tf.cond(tf.abs(tf.reduce_sum(x)) < _largest(x) / 2, lambda: result, otherwise)
 
 

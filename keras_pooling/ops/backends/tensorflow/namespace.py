@@ -15,9 +15,12 @@ from keras_pooling.ops.core.host import NumPyLike
 from keras_pooling.ops.engines.kernel_layout import LONGEST_FLOAT32_SUM
 
 _LONGEST_SUM = 256
-"""TensorFlow adds along an inner axis one term at a time, so a longer sum drifts."""
+"""The most terms that `sum` adds in one reduction.
+
+TensorFlow adds along an inner axis one term at a time, so a longer sum builds up rounding error.
+"""
 _MOST_ROUNDS = 3
-"""This many rounds of such sums leave few terms of even the longest axis."""
+"""How often `sum` reduces blocks of `_LONGEST_SUM` terms. Even the longest axis is then short."""
 _SHORTEST_FOR_CUB = 1024
 _MOST_SELECT_AXES = 5
 """The most axes that LiteRT's select op takes."""
@@ -32,13 +35,16 @@ def _known(shape: Sequence[Size]) -> list[int | None]:
 
 
 def with_shape(x: Array, shape: Sequence[Size]) -> Array:
-    """Tells the graph those sizes of `x` that are known."""
+    """Sets the static shape of `x` to those sizes in `shape` that are known, and returns `x`."""
     x.set_shape(_known(shape))
     return x
 
 
-def _added_in_onnx(values: Array, cells: Array, size: Size) -> Array:
-    """A segment sum. That sorts in tf2onnx's opset, so a scatter serves unless cells repeat."""
+def _segment_sum_for_onnx(values: Array, cells: Array, size: Size) -> Array:
+    """As `tf.math.unsorted_segment_sum`, for an ONNX export.
+
+    In tf2onnx's opset that op needs a sort, so `scatter_nd` is used instead if no cell repeats.
+    """
     rows, shape = cells[:, None], tf.cast([size], cells.dtype)
     numbers = tf.range(tf.size(cells))
     are_distinct = tf.reduce_all(tf.gather(tf.scatter_nd(rows, numbers, shape), cells) == numbers)
@@ -58,7 +64,7 @@ class TensorFlowArrays(NumPyLike):
 
     @property
     def index(self) -> str:  # type: ignore[override]
-        """LiteRT divides int32 alone."""
+        """The index type. It is int32 in exports other than ONNX: LiteRT cannot divide int64."""
         return "int32" if self.context.export and not self.context.for_onnx else "int64"
 
     @property
@@ -75,7 +81,8 @@ class TensorFlowArrays(NumPyLike):
         return x.dtype.is_floating and self.context.wants_gradient
 
     def small_index_dtype(self) -> str:
-        # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory. Exports need it, though.
+        # Outside XLA, TensorFlow's GPU kernels keep int32 in host memory, so a GPU gets int64. A
+        # graph that may be converted needs int32 even there.
         on_gpu = self.context.sees_accelerator and not self.under_xla
         return "int64" if on_gpu and not self.context.may_be_converted else "int32"
 
@@ -89,7 +96,7 @@ class TensorFlowArrays(NumPyLike):
             return super().require(holds, size, error)
         if self.under_xla:  # XLA drops assertions, but refuses to compile a negative size
             return tf.where(holds, self.asarray(size, self.index), -1)
-        if self.context.runtime:  # its converter drops assertions too
+        if self.context.runtime:  # the ONNX and LiteRT converters drop assertions too
             return size
         with tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=[str(error())])]):
             return tf.identity(self.asarray(size, self.index))
@@ -148,7 +155,7 @@ class TensorFlowArrays(NumPyLike):
         if x.dtype.name in dtypes.HALVES:
             return self._mean_of_halves(x, axes)
         shape = self.shape(x)
-        if self._is_open(x, axes):
+        if self._may_be_long(x, axes):
             cells = math.prod(shape[axis] for axis in axes)
             x = self.reshape(x, (*shape[: axes[0]], cells, *shape[axes[-1] + 1 :]))
             return self.sum(x, axes[0]) / tf.cast(cells, x.dtype)
@@ -164,7 +171,11 @@ class TensorFlowArrays(NumPyLike):
         return x
 
     def _mean_of_halves(self, x: Array, axes: Sequence[int]) -> Array:
-        """TensorFlow's own gradient would spread the mean's in float32, and only then narrow it."""
+        """Returns the mean of 16-bit floats, with a gradient that is cast before it is broadcast.
+
+        TensorFlow's own gradient would broadcast to the input's shape in float32, and only then
+        cast.
+        """
 
         @tapes.custom_gradient
         def mean(x: Array) -> tuple[Array, Callable[[Array], Array]]:
@@ -179,13 +190,16 @@ class TensorFlowArrays(NumPyLike):
 
         return mean(x)
 
-    def _is_open(self, x: Array, axes: Sequence[int]) -> bool:
-        """Whether a sum may turn out to be long. A runtime's own ops are left to it."""
+    def _may_be_long(self, x: Array, axes: Sequence[int]) -> bool:
+        """Whether one of `axes` has an unknown size, so that a sum along it may be long.
+
+        This is False in an ONNX or LiteRT export, which leaves the sum to the runtime's own op.
+        """
         return not self.context.runtime and any(x.shape[axis] is None for axis in axes)
 
     def sum(self, x: Array, axis: int) -> Array:
         length, shape = x.shape[axis] or 0, self.shape(x)
-        if length <= _LONGEST_SUM and not self._is_open(x, [axis]):
+        if length <= _LONGEST_SUM and not self._may_be_long(x, [axis]):
             return tf.reduce_sum(x, axis)
         x = self.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
         for _ in range(_MOST_ROUNDS):
@@ -194,8 +208,8 @@ class TensorFlowArrays(NumPyLike):
         return self.reshape(tf.reduce_sum(x, 1), (*shape[:axis], *shape[axis + 1 :]))
 
     def _sums_of_blocks(self, x: Array) -> Array:
-        """Shortens the middle of three axes. One that is short already is not copied."""
-        outer, length, inner = _dimensions(self.shape(x))  # LiteRT divides int32 alone
+        """Sums the middle of three axes in blocks. It copies nothing if that axis is short."""
+        outer, length, inner = _dimensions(self.shape(x))  # LiteRT cannot divide int64
         blocks = (length - 1) // _LONGEST_SUM + 1
         width = _LONGEST_SUM if type(length) is int else tf.minimum(length, _LONGEST_SUM)
         x = tf.pad(x, [[0, 0], [0, blocks * width - length], [0, 0]])
@@ -205,26 +219,28 @@ class TensorFlowArrays(NumPyLike):
         y = tf.reduce_max(x, axis)
         if not (x.dtype.is_floating and self._reduces_with_cub(x, axis)):
             return y
-        # CUB starts from the lowest finite float, which then beats `-inf`. See `IdentityValue` in
-        # TensorFlow's `core/kernels/reduction_gpu_kernels.cu.h`.
+        # CUB starts from the lowest finite float, and so returns that if all cells are `-inf`. See
+        # `IdentityValue` in TensorFlow's `core/kernels/reduction_gpu_kernels.cu.h`.
         return self.where(tf.reduce_any(tf.not_equal(x, -np.inf), axis), y, -np.inf)
 
     def _reduces_with_cub(self, x: Array, axis: Any) -> bool:
-        """Whether a GPU may get a long reduction of the innermost axis, which CUB then takes."""
+        """Whether TensorFlow may use CUB, as it does on a GPU to reduce a long innermost axis."""
         if not self.context.sees_accelerator or self.under_xla or self.context.runtime:
             return False
         is_innermost = all(size in (1, None) for size in x.shape[axis + 1 :])
         return is_innermost and (x.shape[axis] or _SHORTEST_FOR_CUB) >= _SHORTEST_FOR_CUB
 
     def min(self, x: Array, axis: int) -> Array:
-        if x.dtype == tf.int64 and self.small_index_dtype() == "int64":  # which has no GPU kernel
+        # `reduce_min` has no GPU kernel for int64.
+        if x.dtype == tf.int64 and self.small_index_dtype() == "int64":
             return -tf.reduce_max(-x, axis)
         return tf.reduce_min(x, axis)
 
     def kth_smallest(self, x: Array, k: Array) -> Array:
         if not self.context.may_be_converted:
             return super().kth_smallest(x, k)
-        # tf2onnx sorts integers as float32, so the high and the low bits are found in turn.
+        # tf2onnx sorts integers as float32, which cannot hold 31 bits. So this finds the high bits
+        # of the result first, and then the low 16 bits.
         high = super().kth_smallest(x // 2**16, k) * 2**16
         return high + super().kth_smallest(tf.minimum(tf.maximum(x - high, 0), 2**16), k)
 
@@ -280,17 +296,18 @@ class TensorFlowArrays(NumPyLike):
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:
         outer, _, inner = self.shape(x)
         flat = tf.reshape(self._flat(cells, size), [-1])
-        add = _added_in_onnx if self.context.for_onnx else tf.math.unsorted_segment_sum
+        add = _segment_sum_for_onnx if self.context.for_onnx else tf.math.unsorted_segment_sum
         total = add(tf.reshape(x, [-1]), flat, outer * size * inner)
         return self.reshape(total, (outer, size, inner))
 
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:
         if self.index == "int64":
             return super().quotients(count, step, offset, divisor)
-        # LiteRT has remainders in int64. A quotient gains an extra 1 where the remainder falls.
+        # LiteRT cannot divide int64, but can take its remainder. From one `i` to the next, the
+        # quotient grows by `step // divisor`, and by 1 more if the remainder wraps around.
         step, offset, divisor = (self.asarray(each, "int32") for each in (step, offset, divisor))
         i, rest = self.arange(count), step % divisor
         products = tf.cast(i, tf.int64) * tf.cast(rest, tf.int64) + tf.cast(offset, tf.int64)
         remainders = tf.cast(products % tf.cast(divisor, tf.int64), tf.int32)
-        falls = tf.cast(remainders < rest, tf.int32) * tf.minimum(i, 1)
-        return i * (step // divisor) + offset // divisor + tf.cumsum(falls)
+        wraps = tf.cast(remainders < rest, tf.int32) * tf.minimum(i, 1)
+        return i * (step // divisor) + offset // divisor + tf.cumsum(wraps)

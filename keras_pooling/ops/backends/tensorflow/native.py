@@ -1,4 +1,4 @@
-"""Our TensorFlow op, whose CPU kernel is C code against TensorFlow's C API for plug-ins.
+"""Our custom TensorFlow op. Its CPU kernel is generated code that uses the C API for plug-ins.
 
 Its inputs are a primitive's operands, its runtime tables, and any dynamic sizes.
 """
@@ -27,14 +27,14 @@ _DEFINITION = (
     ("AddAttr", "plan: int"),
 )
 _INVALID_ARGUMENT = 3
-_INT = 2**32
-"""A C `int` comes back in the low half of a word."""
+_INT_MODULUS = 2**32
+"""A C `int` is returned in the low 32 bits of a 64-bit word, and `% _INT_MODULUS` extracts it."""
 _NODE = "XLA_cannot_compile_this_kernel.Trace_the_function_under_keras_pooling.use_engine_portable"
-"""The node's name. When XLA refuses the op it shows only this, so it spells out the remedy."""
+"""The node's name states the remedy, because XLA shows only that name when it rejects the op."""
 
 
 def create(construction: Int) -> Int:
-    """A kernel's state is just the name in its attribute."""
+    """Generates the kernel's constructor. The kernel's only state is the op's `plan` attribute."""
     status, name, attribute = code.call("TF_NewStatus"), code.stack_words(1), code.stack_words(1)
     Ints(attribute)[0] = int.from_bytes(b"plan", "little")
     code.call("TF_OpKernelConstruction_GetAttrInt64", construction, attribute, name, status)
@@ -48,20 +48,20 @@ def compute(name: Int, context: Int) -> None:
     slot = code.stack_words(1)
 
     def is_fine() -> Int:
-        return code.call("TF_GetCode", status) % _INT == 0
+        return code.call("TF_GetCode", status) % _INT_MODULUS == 0
 
     def fail(message: Int) -> None:
         code.call("TF_SetStatus", status, _INVALID_ARGUMENT, message)
 
-    # The context keeps each tensor's memory, so its handle can go at once.
-    count = code.call("TF_NumInputs", context) % _INT
+    # The kernel context keeps each tensor's memory alive, so the handle can be deleted at once.
+    count = code.call("TF_NumInputs", context) % _INT_MODULUS
     for number in code.loop(0, count):
         code.call("TF_GetInput", context, number, slot, status)
         tensor = Ints(slot)[0]
         data = code.call("TF_TensorData", tensor)
         with code.either(number < count - 1) as (array, sizes):
             with array:
-                rank = code.call("TF_NumDims", tensor) % _INT
+                rank = code.call("TF_NumDims", tensor) % _INT_MODULUS
                 request.add_shape(rank, lambda axis, x=tensor: code.call("TF_Dim", x, axis))  # type: ignore[misc]
                 request.inputs[number] = data
             with sizes:
@@ -83,7 +83,7 @@ def compute(name: Int, context: Int) -> None:
 
 
 def _allocate(context: Int, number: Int, entry: Record, status: Int) -> Int:
-    dtype = code.call("TF_ExpectedOutputDataType", context, number) % _INT
+    dtype = code.call("TF_ExpectedOutputDataType", context, number) % _INT_MODULUS
     shape, size = entry.address_of("shape"), entry.result_bytes[number]
     return code.call("TF_AllocateOutput", context, number, dtype, shape, entry.rank, size, status)
 
@@ -103,7 +103,7 @@ def _register() -> None:
         return ctypes.CFUNCTYPE(ctypes.c_int64)(api[name])(*values)
 
     def check(status: int) -> None:
-        if call("TF_GetCode", status) % _INT:
+        if call("TF_GetCode", status) % _INT_MODULUS:
             message = ctypes.string_at(call("TF_Message", status)).decode()
             raise RuntimeError(f"TensorFlow refuses keras_pooling's op: {message}")
 

@@ -18,18 +18,19 @@ _NEVER_OVERHANGS = 4
 
 
 def supports(work: Work) -> bool:
-    """Whether they take this input, once it is widened, and these windows."""
+    """Whether TensorFlow's pooling ops support these windows, and this input once it is widened."""
     windows = work.windows
     fits = dtypes.summed(work.dtype) == "float32" and work.has_usual_axes and not work.is_empty
     fits = fits and windows.divisor is None and not stock_windows.counts_padding(windows)
     padding = stock_windows.named_padding(windows)
-    if padding == "same":  # ONNX Runtime comes to negative padding where windows leave gaps
+    # If windows leave gaps, ONNX Runtime computes a negative amount of "same" padding.
+    if padding == "same":
         fits = fits and (windows.static or all(r.stride <= r.window_size for r in windows.rules))
     return fits and padding is not None
 
 
 def channels_last(pooling: Callable[[Array, Windows], Array], x: Array, windows: Windows) -> Array:
-    """Runs `pooling` in the one layout that the CPU's kernels have."""
+    """Runs `pooling` with channels last, the only layout that TensorFlow's CPU kernels support."""
     if windows.first == 1:
         return pooling(x, windows)
     rank = windows.rank
@@ -46,7 +47,8 @@ def pool(xp: Arrays, op: Callable[..., Array], x: Array, windows: Windows) -> Ar
     sizes, strides = [r.window_size for r in rules], [r.stride for r in rules]
     if windows.rank < 3 or xp.context.compiler == "XLA" or xp.context.for_onnx:
         return op(x, sizes, strides, padding)
-    # Besides suiting LiteRT, this avoids the CPU's 3-D gradient, which is wrong for ties.
+    # Pooling 3-D input with 2-D ops works in LiteRT. It also avoids TensorFlow's 3-D gradient on
+    # the CPU, which is wrong for ties.
     return exported.by_planes(xp, functools.partial(op, padding=padding), x, windows)
 
 
@@ -57,7 +59,7 @@ def plain(xp: Arrays, work: Work, x: Array) -> Array:
 def may_overhang(windows: Windows) -> bool:
     """Whether a "same" window may be longer than an axis and still leave out its last cell.
 
-    Without oneDNN, the gradient of TensorFlow's average counts that cell in.
+    Without oneDNN, the gradient of `AvgPool` wrongly treats that cell as part of the window.
     """
     axes: Any = windows.axes
     return stock_windows.named_padding(windows) == "same" and any(

@@ -1,4 +1,8 @@
-"""ROI align on TensorFlow. Outside XLA no gathers are fused, so it has two other ways."""
+"""ROI align on TensorFlow.
+
+Only XLA fuses the gathers of the default `weighted_rows`. Outside XLA, this module uses
+`by_gathers` or `by_matrix` instead.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +15,13 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.sampling import SamplingArrays
 
 _TAPS_AT_ONCE = 16
-"""What is gathered at once takes this many times the memory of the result."""
+"""The number of taps in one gather, which takes this many times the memory of the result."""
 
 
 class TensorFlowSampling(TensorFlowArrays, SamplingArrays):
     def matmul(self, a: Array, b: Array) -> Array:
-        if (
-            self.context.sees_accelerator and not self.context.may_be_converted
-        ):  # float32 would be TF32
+        if self.context.sees_accelerator and not self.context.may_be_converted:
+            # A GPU would round a float32 product to TF32.
             return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), a.dtype)
         return tf.matmul(a, b)
 
@@ -56,12 +59,13 @@ class TensorFlowSampling(TensorFlowArrays, SamplingArrays):
                 maximum_iterations=tf.cast(count, tf.int32),
             )[1]
         for number in range(1, count):
-            with tf.control_dependencies([total]):  # or a graph would start all terms at once
+            # Without this dependency, a graph would start computing all terms at once.
+            with tf.control_dependencies([total]):
                 total = total + term(number)
         return total
 
     def can_loop_on_values(self, x: Array) -> bool:
-        # The converters lack `searchsorted`.
+        # Exports are excluded because the converters do not support `searchsorted`.
         return not (self.context.sees_accelerator or self.context.export)
 
     def linear_sum(
@@ -70,7 +74,8 @@ class TensorFlowSampling(TensorFlowArrays, SamplingArrays):
         if tf.executing_eagerly():
             return super().linear_sum(term, count, x, constants)
 
-        # TensorFlow's own gradient of a loop needs a bound under XLA, and lacks forward mode.
+        # TensorFlow's own gradient of a `while_loop` needs a bound on the number of iterations
+        # under XLA, and does not support forward mode.
         @tapes.custom_gradient
         def total(x: Array) -> tuple[Array, Callable[[Array], Array]]:
             def transposed(number: Any, dy: Array, kept: Any) -> Array:
@@ -103,14 +108,14 @@ class TensorFlowSampling(TensorFlowArrays, SamplingArrays):
 
 
 def by_gathers(xp: SamplingArrays, rows: Array, cells: Array, weights: Array) -> Array:
-    """In ops that ONNX and LiteRT have too."""
+    """Computes `weighted_rows` with gathers, using only ops that ONNX and LiteRT also have."""
     (batch, count, taps), (_, size, channels) = xp.shape(cells), xp.shape(rows)
     rows, cells = xp.reshape(rows, (batch * size, channels)), _flat(xp, cells, size)
 
     def term(number: int) -> Array:
         part = slice(number * _TAPS_AT_ONCE, (number + 1) * _TAPS_AT_ONCE)
         taken = tf.gather(rows, cells[:, :, part])
-        if xp.context.sees_accelerator:  # where a product of matrices would be in TF32
+        if xp.context.sees_accelerator:  # a GPU would round `matmul` to TF32
             return tf.reduce_sum(tf.expand_dims(weights[:, :, part], 3) * taken, 2)
         return tf.matmul(tf.expand_dims(weights[:, :, part], 2), taken)
 
@@ -119,7 +124,7 @@ def by_gathers(xp: SamplingArrays, rows: Array, cells: Array, weights: Array) ->
 
 
 def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
-    """As a product with a sparse matrix, which on a CPU is several times as fast."""
+    """Computes `weighted_rows` with a sparse matrix, which on a CPU is several times as fast."""
     (batch, count, taps), (_, size, channels) = xp.shape(cells), xp.shape(rows)
     sources, weights = (
         xp.reshape(a, (batch * count, taps)) for a in (_flat(xp, cells, size), weights)
@@ -134,7 +139,10 @@ def by_matrix(xp: Arrays, rows: Array, cells: Array, weights: Array) -> Array:
 
 
 def on_levels(xp: Arrays, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
-    """`by_matrix` for each level's own boxes. To join the levels would cost more than that."""
+    """Computes `weighted_levels` by running `by_matrix` on each level, for the boxes that read it.
+
+    That is faster than concatenating the levels first.
+    """
     (batch, count, bins, taps), channels = xp.shape(cells), xp.shape(levels[0])[2]
     first, places, results = 0, [], []
     for x in levels:
@@ -156,9 +164,10 @@ def _flat(xp: Arrays, cells: Array, size: Array) -> Array:
 
 
 def _product(rows: Array, *matrix: Array, transposed: bool) -> Array:
-    """`matrix` is the indices, values and shape of a sparse tensor.
+    """Multiplies `rows` by a sparse matrix, given as its indices, values and shape.
 
-    TensorFlow's own gradient would also work out that of the matrix, which costs far more.
+    The custom gradient is for `rows` only. TensorFlow's own would also compute the gradient of the
+    matrix, which costs far more.
     """
 
     @tapes.custom_gradient
@@ -175,10 +184,12 @@ def _product(rows: Array, *matrix: Array, transposed: bool) -> Array:
 def _multiplied(
     transposed: bool, rows: Array, indices: Array, values: Array, shape: Array
 ) -> Array:
-    """No gradient may pass through here, since none can be made for a CSR matrix."""
-    shape = shape + (
-        [0, 1] if transposed else [1, 0]
-    )  # a result with no row would crash the process
+    """Multiplies `rows` by the sparse matrix in CSR format.
+
+    The caller must stop gradients at the inputs, since TensorFlow cannot make one for a CSR matrix.
+    """
+    # A result with no row would crash the process, so one row is added here and dropped below.
+    shape = shape + ([0, 1] if transposed else [1, 0])
     matrix = tf.raw_ops.SparseTensorToCSRSparseMatrix(
         indices=indices, values=values, dense_shape=shape
     )

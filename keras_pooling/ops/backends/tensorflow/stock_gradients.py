@@ -14,16 +14,19 @@ from keras_pooling.ops.core.work import Call, Pool
 from keras_pooling.ops.engines import portable
 
 Gradient: TypeAlias = Callable[[Call, tf.Tensor, tf.Tensor], tf.Tensor]
-"""`gradient(call, x, dy)`. It finds the winners anew, because a saved one keeps only the inputs."""
+"""`gradient(call, x, dy)`. It recomputes the winners, since a saved gradient keeps only inputs."""
 
 
 def arrays() -> TensorFlowArrays:
-    """The namespace inside a custom gradient, where no tape shows that one is being taken."""
+    """Returns the namespace for use inside a custom gradient.
+
+    It sets `wants_gradient`, because no active tape shows there that a gradient is being taken.
+    """
     return TensorFlowArrays(tf, context.of_call(None)._replace(wants_gradient=True))
 
 
 def attached(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Pool:
-    """As `bind(call)`, with that gradient."""
+    """Returns `bind(call)` with `gradient` attached as its custom gradient."""
     traced = [t for t in call.runtime_tables if tf.is_tensor(t)]
 
     @custom_gradient
@@ -34,7 +37,8 @@ def attached(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Po
         def backward(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
             xp, windows, (cells, *tables) = arrays(), call.work.windows, local([x, *own])
             dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
-            if not windows.static:  # the forward pass's sizes may lie in another graph
+            # The forward pass's dynamic sizes may belong to another graph, so read them again.
+            if not windows.static:
                 sizes = (xp.shape(each)[windows.first : windows.stop] for each in (cells, dy))
                 windows = windows.with_sizes([size for pair in zip(*sizes) for size in pair])
             dx = gradient(Call(xp, call.work._replace(windows=windows), tables), cells, dy)
@@ -46,7 +50,10 @@ def attached(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Po
 
 
 def of_maxima(first_order: Gradient, call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-    """Runs a gradient of maxima, and gives that the gradient that reads the winners."""
+    """Runs `first_order`, a gradient of maxima, and makes it differentiable in turn.
+
+    Its own gradient gathers from the winning cell of each window.
+    """
 
     @custom_gradient
     def to_winners(dy: tf.Tensor) -> Any:
@@ -77,7 +84,10 @@ def _winners(call: Call, x: tf.Tensor) -> Sequence[Array]:
 
 
 def _linear(call: Call, primitive: Primitive, x: tf.Tensor, winners: Sequence[Array]) -> tf.Tensor:
-    """Runs a derivative with its transpose as its gradient. TensorFlow's own would scatter."""
+    """Runs a linear primitive, with the transposed primitive as its custom gradient.
+
+    TensorFlow's own gradient would use a scatter.
+    """
     xp, work, tables = call
 
     @custom_gradient

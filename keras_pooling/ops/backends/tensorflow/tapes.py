@@ -1,4 +1,4 @@
-"""Attaches a gradient to a function, and has what the body of such a gradient needs."""
+"""Attaches a custom gradient to a function, and provides the functions that such gradients use."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +9,17 @@ from keras_pooling.ops.backends.tensorflow import unstable
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `tf.custom_gradient`, which in a graph would leave forward mode to the ops inside."""
+    """As `tf.custom_gradient`, but forward mode also uses the custom gradient in a graph.
+
+    With `tf.custom_gradient` in a graph, forward mode differentiates the ops inside `function`.
+    """
 
     def in_a_v1_graph(*args: tf.Tensor) -> Any:
-        """There, TensorFlow also asks about each variable behind a tensor that `function` holds."""
+        """Wraps `function` so that its gradient accepts `variables` and returns None for each.
+
+        In a `tf.compat.v1` graph, TensorFlow also requests a gradient for every variable that a
+        tensor captured by `function` depends on.
+        """
         y, gradient = function(*args)
 
         def with_variables(*dy: tf.Tensor, variables: Sequence[tf.Variable] = ()) -> Any:
@@ -27,13 +34,13 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
             return tf.custom_gradient(function)(*args)
         gradients = []
 
-        def noting(*args: tf.Tensor) -> Any:
+        def saving_gradient(*args: tf.Tensor) -> Any:
             y, gradient = function(*args)
             gradients.append(gradient)
             return y, gradient
 
         with unstable.not_recording():
-            y = tf.custom_gradient(noting)(*args)
+            y = tf.custom_gradient(saving_gradient)(*args)
         unstable.record(args, tf.nest.flatten(y), lambda *dy: tf.nest.flatten(gradients[0](*dy)))
         return y
 
@@ -41,13 +48,16 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def local(arrays: Sequence[Any]) -> list[Any]:
-    """Brings tensors into the graph of a gradient, since its own gradient can reach no further."""
+    """Copies tensors, with `tf.identity`, into the graph in which a gradient is being built.
+
+    The gradient of that gradient cannot read tensors from a graph further out.
+    """
     in_graph = not tf.executing_eagerly()
     return [tf.identity(x) if in_graph and tf.is_tensor(x) else x for x in arrays]
 
 
 def shaped(dy: Any, shape: Any) -> tf.Tensor:
-    """A gradient as a dense tensor that is known to have its result's shape, or a refusal."""
+    """Converts `dy` to a dense tensor of static shape `shape`, and raises if its shape differs."""
     dy = tf.convert_to_tensor(dy)
     dy.shape.assert_is_compatible_with(shape)
     return dy if dy.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(dy, shape)

@@ -41,7 +41,7 @@ def not_recording() -> contextlib.AbstractContextManager[None]:
 
 
 def record(inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], gradient: Any) -> None:
-    """Shows them one op instead."""
+    """Records a function on the active gradient tapes and forward accumulators as one op."""
     from tensorflow.python.eager import record
 
     record.record_operation("KerasPoolingGradient", list(outputs), list(inputs), gradient)
@@ -63,7 +63,8 @@ def c_api() -> dict[str, int]:
     """The addresses of the C functions."""
     from tensorflow.python import _pywrap_tensorflow_internal
 
-    # Windows looks a function up in one library, and other systems in those that it links to too.
+    # Windows finds a function only in the library that defines it. Other systems also search the
+    # libraries that the given one links to.
     path = Path(_pywrap_tensorflow_internal.__file__)
     if sys.platform == "win32":
         path = path.with_name("_pywrap_tensorflow_common.dll")

@@ -1,4 +1,4 @@
-"""torch. The kernels work on a tensor's own memory, under one `autograd.Function`."""
+"""The torch backend. Kernels run on a tensor's own memory, inside one `autograd.Function`."""
 
 import functools
 import itertools
@@ -33,9 +33,14 @@ def adopt(x: Any) -> torch.Tensor:
 
 
 def sampling_arrays(xp: TorchArrays) -> TorchSampling:
-    """A TorchScript trace keeps its sizes open here, because the count of boxes varies."""
-    opens = xp.pins and not xp.context.export
-    facts = xp.context._replace(export=Export(open_sizes=True)) if opens else xp.context
+    """Returns the namespace for ROI align.
+
+    In a TorchScript trace it keeps all sizes dynamic, because the number of boxes varies.
+    """
+    needs_dynamic_sizes = xp.pins and not xp.context.export
+    facts = (
+        xp.context._replace(export=Export(open_sizes=True)) if needs_dynamic_sizes else xp.context
+    )
     return TorchSampling(xp.device, facts)
 
 
@@ -76,10 +81,11 @@ def _on_next_draw(
     x: torch.Tensor,
     seeds: np.ndarray,
 ) -> Sequence[Array]:
-    """Runs a primitive on a draw that no other call has, so that its tables are not worth keeping.
+    """Runs a primitive on a random draw that is used only once, so its tables are not cached.
 
-    With stock ops, the first call of a kind draws on the device, as a step in a CUDA graph has to.
-    That uploads the constants which the graph will need and could not upload itself.
+    With stock ops, later calls may draw on the host, but the first call of each kind draws on the
+    device, as a step captured in a CUDA graph must. That first call uploads the constants that such
+    a graph will need, which it could not upload during capture.
     """
     assert windows.draw
     as_usual = windows._replace(draw=windows.draw._replace(once=False))
@@ -102,6 +108,7 @@ def _on_next_draw(
 
 @caching.cached(lambda _: 0)
 def _calls_of_kind(*kind: Any) -> Iterator[int]:
+    """Returns the counter of the calls with these arguments. It yields 0 for the first call."""
     return itertools.count()
 
 

@@ -1,4 +1,7 @@
-"""Runs the CPU kernels on tensors by address, since NumPy would double the time of a small call."""
+"""Runs the CPU kernels on the data pointers of tensors.
+
+Converting the tensors to NumPy arrays would double the time of a small call.
+"""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +38,7 @@ def _strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     return [math.prod(max(shape[axis], 1) for axis in axes) for axes in inner]
 
 
-def _lies_in(order: Sequence[int], form: Form) -> bool:
+def _is_contiguous_in(order: Sequence[int], form: Form) -> bool:
     shape, strides, _ = form
     return all(a == b or n == 1 for n, a, b in zip(shape, strides, _strides(shape, order)))
 
@@ -47,11 +50,15 @@ def _prepared(
     forms: Sequence[Form],
     table_shapes: Sequence[Sequence[int]],
 ) -> _Prepared:
-    """Plans a call. A tensor whose memory is in the other layout is pooled in that layout."""
+    """Plans a call.
+
+    If a tensor's axes are channels-first but its memory is channels-last, or the reverse, the plan
+    pools it in the order of its memory.
+    """
     order = list(range(len(forms[-1][0])))
-    if len(order) == windows.rank + 2 and not _lies_in(order, forms[-1]):
+    if len(order) == windows.rank + 2 and not _is_contiguous_in(order, forms[-1]):
         other = [0, order[-1], *order[1:-1]] if windows.first == 1 else [0, *order[2:], 1]
-        if _lies_in(other, forms[-1]):
+        if _is_contiguous_in(other, forms[-1]):
             order, windows = other, windows._replace(first=3 - windows.first)
     shapes = [tuple(shape[axis] for axis in order) for shape, _, _ in forms]
     types = tuple(name_of(dtype) for _, _, dtype in forms)
@@ -59,7 +66,9 @@ def _prepared(
     plan = numba.planning.plan(primitive, windows, (*shapes, *table_shapes), types)
     shape = [plan.shape[order.index(axis)] for axis in range(len(order))]
     results = [(shape, _strides(shape, order), getattr(torch, name)) for name in plan.types]
-    return _Prepared(plan, None if all(_lies_in(order, f) for f in forms) else order, results)
+    return _Prepared(
+        plan, None if all(_is_contiguous_in(order, f) for f in forms) else order, results
+    )
 
 
 def run(

@@ -1,9 +1,9 @@
-"""Narrow fractional windows in torch's own ops, with their own gradients.
+"""Pools narrow fractional windows with torch's own ops, and uses those ops' gradients.
 
 One axis at a time, the windows' cells are gathered side by side, and then pooled as regular
-windows. A short window is filled up with its last cell for a maximum, and for an average with a 0
-that is put after the axis. The gradient of that gather adds at most two terms other than 0 to a
-cell of the input, so their order cannot matter.
+windows. A window with fewer cells than the widest is filled up. For a maximum it repeats its last
+cell, and for an average it reads a 0 that is appended to the axis. The gradient of that gather adds
+at most two non-zero terms to each input cell, so the order of addition cannot change the result.
 """
 
 import functools
@@ -23,22 +23,25 @@ from keras_pooling.ops.core.windows import SEED_LIMIT, Table, Windows
 from keras_pooling.ops.engines.portable.slices import UNROLLED
 from keras_pooling.ops.geometry.tables import namespace, tables_of
 
-_MOST_OVER_A_CELL = 2
+_MOST_WINDOWS_PER_CELL = 2
 _MOST_DRAWS, _MOST_ENTRIES = 128, 2**17
-"""The host draws this many steps at once, or as many as have this many entries in their tables."""
+"""The host computes up to `_MOST_DRAWS` draws at once, or fewer to stay within `_MOST_ENTRIES`.
+
+`_MOST_ENTRIES` limits the total size of those draws' tables.
+"""
 _sums = functools.partial(torch.nn.functional.avg_pool2d, divisor_override=1)
 
 
 def serves(windows: Windows) -> bool:
     return all(
-        (axis.transposed().window_size or math.inf) <= _MOST_OVER_A_CELL
+        (axis.transposed().window_size or math.inf) <= _MOST_WINDOWS_PER_CELL
         and (axis.window_size or math.inf) <= UNROLLED
         for axis in windows.axes
     )
 
 
 def _rows(ip: Arrays, windows: Windows, tables: Sequence[Table], averages: bool) -> list[Array]:
-    """The cells to gather on each axis and then, for averages, how many each window has."""
+    """Returns the cells to gather on each axis and then, for averages, each window's cell count."""
     rows = []
     for axis, (start, count, _) in zip(windows.axes, tables):
         taps, last = ip.arange(axis.window_size), count[..., None] - 1
@@ -51,7 +54,7 @@ def _rows(ip: Arrays, windows: Windows, tables: Sequence[Table], averages: bool)
 def rows_of(
     xp: TorchArrays, windows: Windows, averages: bool, runtime_tables: Sequence[Array]
 ) -> list[torch.Tensor]:
-    """`_rows` on the device, where those that the host knows are kept."""
+    """Returns `_rows` as tensors on the device. Rows that the host computes are cached there."""
     tables = tables_of(xp, windows, runtime_tables)
     return [*map(xp.asarray, _rows(namespace(xp, tables[0].start), windows, tables, averages))]
 
@@ -79,7 +82,7 @@ def _drawn(
     averages: bool,
     device: torch.device,
 ) -> tuple[torch.Tensor, list[int]]:
-    """The rows of `count` draws, joined along their last axis, and the length of each."""
+    """Returns the `_rows` of `count` draws, joined along their last axis, and each row's length."""
     words: list[Any] = [seed, np.arange(first, first + count) % SEED_LIMIT]
     if samples is not None:
         words = [seed, words[1][:, None], np.frombuffer(samples, np.int32)]
@@ -100,13 +103,13 @@ def _along(row: torch.Tensor, dim: int, ndim: int) -> torch.Tensor:
 def _pooled(
     pool: Callable[..., torch.Tensor], x: torch.Tensor, dim: int, cells: torch.Tensor, size: int
 ) -> torch.Tensor:
-    """Gathers `cells` along `dim`, and has a 2-D `pool` reduce each `size` of them."""
+    """Gathers `cells` along `dim`, and reduces each group of `size` cells with the 2-D `pool`."""
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     if cells.ndim == 1:
         x = x.index_select(dim, cells)
     else:
         x = x.gather(dim, _along(cells, dim, x.ndim).expand(*before, -1, *after))
-    if x.ndim in (3, 4) and len(after) < 2:  # it is the right shape as it is
+    if x.ndim in (3, 4) and len(after) < 2:  # `pool` accepts this shape without a reshape
         return pool(x, (size, 1) if after else (1, size))
     x = x.reshape(math.prod(before), 1, -1, math.prod(after))
     return pool(x, (size, 1)).view(*before, -1, *after)

@@ -32,8 +32,8 @@ def as_stored(
 ) -> tuple[Windows, list[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]:
     """Returns contiguous operands, their windows, and a function that restores a result's layout.
 
-    Memory that is in the other layout, as with the `channels_last` format, is pooled in that
-    layout.
+    If a tensor's axes are channels-first but its memory is channels-last (torch's `channels_last`
+    format), or the reverse, it is pooled in the order of its memory.
     """
     last = operands[-1]
     if not last.is_contiguous() and last.ndim == windows.rank + 2:
@@ -47,7 +47,11 @@ def as_stored(
 
 
 def _with_memory(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Gives each tensor real memory. A negation may be pending, and zero gradients have none."""
+    """Returns tensors whose memory holds their values.
+
+    torch may negate a tensor lazily, by setting a flag, and allocates no memory for a zero
+    gradient.
+    """
     return [x.resolve_neg() if x.data_ptr() else x.clone() for x in operands]
 
 

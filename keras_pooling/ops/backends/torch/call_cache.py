@@ -1,7 +1,7 @@
-"""Remembers which calls of kernels or of torch's ops a layer's op came down to, and repeats them.
+"""Caches the calls to kernels or torch ops that a layer's op makes, and replays them next time.
 
-In a small eager model, reading the arguments and routing cost more than the pooling, because each
-convolution in between pushes Python's code out of the processor's caches.
+In a small eager model, checking the arguments and routing take longer than the pooling itself,
+because the convolutions between poolings evict Python's code from the CPU caches.
 """
 
 import contextvars
@@ -18,7 +18,7 @@ from keras_pooling.ops.backends.torch import context
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.windows import NextDraw
 
-_MOST_KNOWN = 1024
+_MOST_CACHED = 1024
 
 Made = Sequence[torch.Tensor]
 Call = Callable[[torch.Tensor, NextDraw | None], Made]
@@ -33,37 +33,41 @@ class Step(NamedTuple):
 
 
 _steps: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
-"""The steps that have run so far, during the first call of a kind."""
+"""The steps that have run so far while `_run_and_cache` records an op, and None at other times."""
 _known: dict[tuple[Any, ...], list[Call]] = {}
-"""The calls that an op comes down to; none if it does more than those."""
+"""The calls to replay, by op, arguments and kind of input. Empty if the op does other work too."""
 
 
 def recorded(call: Callable[[torch.Tensor], Made], x: torch.Tensor) -> Made:
-    """Returns `call(x)`. The call must hold no tensor, and serve any that is like `x`."""
-    return _noted(Step(lambda x, _: call(x), x, call(x)))
+    """Returns `call(x)`, and records the call for replay.
+
+    `call` must not capture a tensor, and must work for any tensor of the same shape, type and
+    context as `x`.
+    """
+    return _record_step(Step(lambda x, _: call(x), x, call(x)))
 
 
 def recorded_draw(
     call: Callable[[torch.Tensor, np.ndarray], Made], x: torch.Tensor, seeds: np.ndarray
 ) -> Made:
-    """As `recorded`, for `call(x, seeds)`. A repeat puts its own draw into the seeds."""
+    """As `recorded`, for `call(x, seeds)`. A replay writes its draw into a copy of `seeds`."""
 
     def repeat(x: torch.Tensor, draw: NextDraw | None) -> Made:
         own = seeds.copy()
         own[..., :2] = draw
         return call(x, own)
 
-    return _noted(Step(repeat, x, call(x, seeds)))
+    return _record_step(Step(repeat, x, call(x, seeds)))
 
 
-def _noted(step: Step) -> Made:
+def _record_step(step: Step) -> Made:
     if (steps := _steps.get()) is not None:
         steps.append(step)
     return step.made
 
 
 def bound(op: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
-    """As `functools.partial`, for an op whose steps depend on no tensor's values."""
+    """As `functools.partial`, with this cache. The op's steps must not depend on tensor values."""
     return functools.partial(_pool, op, arguments)
 
 
@@ -81,8 +85,8 @@ def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any, **more: Any
     try:
         calls = _known[kind]
     except KeyError:
-        return _learn(kind, functools.partial(op, **arguments), x)
-    except TypeError:  # a layer's attribute has been set to a list
+        return _run_and_cache(kind, functools.partial(op, **arguments), x)
+    except TypeError:  # the key is unhashable: a layer's attribute has been set to a list
         calls = []
     if not calls:
         return op(x, **arguments)
@@ -92,7 +96,7 @@ def _pool(op: Callable[..., Any], arguments: dict[str, Any], x: Any, **more: Any
     return tuple(made) if len(made) > 1 else x
 
 
-def _learn(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> Any:
+def _run_and_cache(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> Any:
     steps: list[Step] = []
     token = _steps.set(steps)
     try:
@@ -102,7 +106,7 @@ def _learn(kind: tuple[Any, ...], op: Callable[[Any], Any], x: torch.Tensor) -> 
     inputs = [*(step.x for step in steps), result[0] if isinstance(result, tuple) else result]
     outputs = [x, *(step.made[0] for step in steps)]
     chained = all(a is b for a, b in zip(inputs, outputs))
-    if len(_known) >= _MOST_KNOWN:
+    if len(_known) >= _MOST_CACHED:
         _known.clear()
     _known[kind] = [step.call for step in steps] if chained else []
     return result

@@ -1,4 +1,4 @@
-"""Keeps tables and other constants on a GPU, so that a warm step uploads nothing."""
+"""Caches tables and other constants on a GPU, so that later steps upload nothing."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ import torch
 from keras_pooling.ops.core import caching
 
 _captured: dict[int, torch.Tensor] = {}
-"""Those that a CUDA graph may read. Nothing tells when the graph goes, so they stay for good."""
+"""Constants that a CUDA graph may read. They are never freed, as its lifetime is unknown."""
 
 
 def is_capturing() -> bool:
@@ -15,8 +15,8 @@ def is_capturing() -> bool:
 
 
 def ready_to_send(x: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A table in the host's memory, which is pinned if that lets `sent` return at once."""
-    with torch.inference_mode(False):  # or no backward pass could keep it
+    """Converts a table to a CPU tensor, which is pinned for CUDA so that `sent` does not block."""
+    with torch.inference_mode(False):  # autograd cannot save an inference tensor for backward
         table = torch.from_numpy(x)
         return table.pin_memory() if device.type == "cuda" else table
 
@@ -27,7 +27,7 @@ def sent(table: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def on_device(x: np.ndarray, dtype: str | None, device: torch.device) -> torch.Tensor:
-    """The result is shared, and must never be changed or given to the caller of an op."""
+    """Returns a cached copy of `x` on `device`. Never modify it or return it to an op's caller."""
     kept = _uploaded(x.tobytes(), x.shape, x.dtype, dtype, device)
     if is_capturing():
         _captured[id(kept)] = kept
@@ -38,7 +38,7 @@ def on_device(x: np.ndarray, dtype: str | None, device: torch.device) -> torch.T
 def _uploaded(
     content: bytes, shape: tuple[int, ...], given: np.dtype, dtype: str | None, device: torch.device
 ) -> torch.Tensor:
-    """It waits for the upload, so that any stream may read the result."""
-    with torch.inference_mode(False):  # or no backward pass could keep it
+    """Uploads a constant and waits for the copy to finish, so that any stream may read it."""
+    with torch.inference_mode(False):  # autograd cannot save an inference tensor for backward
         x = torch.tensor(np.frombuffer(content, given).reshape(shape), device="cpu")
         return x.to(getattr(torch, dtype) if dtype else x.dtype).to(device)

@@ -16,7 +16,10 @@ from keras_pooling.ops.core.context import Context, Export, Mode
 _under_dynamo = contextvars.ContextVar("under_dynamo", default=False)
 _NO_TENSOR = torch.empty(0, device="cpu")
 _ROI_OPSETS = (None, *range(16, 22))
-"""Before these, `RoiAlign` cannot align. ONNX Runtime lacks the version that follows them."""
+"""The ONNX opsets with a usable `RoiAlign`. None stands for the exporter's default.
+
+Before opset 16 it has no aligned mode, and ONNX Runtime does not implement the version in opset 22.
+"""
 
 
 @contextlib.contextmanager
@@ -34,7 +37,11 @@ def is_transformed(x: torch.Tensor) -> bool:
 
 
 def of_call(x: torch.Tensor | None) -> Context:
-    """If a private API is gone, this assumes the facts whose forms are right everywhere."""
+    """Returns the context of a call on `x`.
+
+    If a private torch API is missing, this assumes that a `torch.func` transform is active. The
+    forms chosen for that case are correct in every other case too.
+    """
     x = _NO_TENSOR if x is None else x
     obstacle = unstable.obstacle()
     transformed = bool(obstacle) or is_transformed(x)
@@ -45,18 +52,24 @@ def of_call(x: torch.Tensor | None) -> Context:
         if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             obstacle = obstacle or "it has no memory of its own"
         return _eager(*facts, holds_values, obstacle)
-    stays = compiler == "torch.compile" and _under_dynamo.get() and unstable.is_plain_tensor(x)
-    stays = stays and not transformed
-    for_onnx = not stays and torch.onnx.is_in_onnx_export()
+    stays_in_process = (
+        compiler == "torch.compile" and _under_dynamo.get() and unstable.is_plain_tensor(x)
+    )
+    stays_in_process = stays_in_process and not transformed
+    for_onnx = not stays_in_process and torch.onnx.is_in_onnx_export()
     scripted = for_onnx and compiler == "torch.jit"
     open_axes = (scripted and callers.torch_onnx_argument("dynamic_axes")) or {}
     export = Export(
-        runtime="ONNX" if for_onnx else None if stays else callers.RUNTIMES.get(callers.caller()),
+        runtime="ONNX"
+        if for_onnx
+        else None
+        if stays_in_process
+        else callers.RUNTIMES.get(callers.caller()),
         open_sizes=any(any(axes) for axes in open_axes.values()),
         has_roi_align=scripted and callers.torch_onnx_argument("opset_version") in _ROI_OPSETS,
     )
     return _eager(*facts, holds_values, obstacle)._replace(
-        mode=Mode.COMPILED if stays else Mode.EXPORTABLE,
+        mode=Mode.COMPILED if stays_in_process else Mode.EXPORTABLE,
         compiler=compiler,
         export=export if export.runtime else None,
     )

@@ -19,7 +19,7 @@ from keras_pooling.ops.engines import portable
 
 @dataclass
 class Call:
-    """A call's arguments besides its arrays. `torch.func` would take a tuple apart."""
+    """A call's arguments besides its arrays. A tuple would be flattened by `torch.func`."""
 
     xp: TorchArrays
     engine: str
@@ -30,7 +30,7 @@ class Call:
         return Call(self.xp, self.engine, primitive, self.windows)
 
     def rerouted(self, x: torch.Tensor) -> "Call":
-        """Asks for the route again, for a derivative `x` whose context the forward pass lacked."""
+        """Chooses the engine again, for a gradient `x` with another context than the input."""
         xp = arrays(x)
         work = routing.Work(xp.dtype(x), self.primitive, self.windows)
         engine = routing.decide(xp.context, work, self.engine).engine
@@ -38,7 +38,8 @@ class Call:
 
     def run(self, *args: Array) -> tuple[torch.Tensor, ...]:
         xp, primitive, windows = self.xp, self.primitive, self.windows
-        if self.engine == "portable":  # every other form of stock ops has torch's own gradient
+        # Only the general form gets here. The other forms use torch's own gradients.
+        if self.engine == "portable":
             return tuple(portable.run(xp, primitive, windows, *primitive.split(args)))
         if xp.tracing():
             return tuple(native.call(xp, self.engine, primitive, windows, args))
@@ -65,7 +66,7 @@ def apply(call: Call, x: torch.Tensor, *others: Array) -> Sequence[torch.Tensor]
 
 
 class _Pooling(torch.autograd.Function):
-    """Any primitive. Its derivatives are primitives too, so they go to every order."""
+    """Runs any primitive. Its derivatives are primitives too, so derivatives of all orders work."""
 
     @staticmethod
     def forward(call: Call, *args: Array) -> tuple[torch.Tensor, ...]:
@@ -131,7 +132,10 @@ class _Recorded(torch.autograd.Function):
 
 
 def norms(call: Call, x: torch.Tensor) -> torch.Tensor:
-    """The 2-norms and their gradient on `numba`'s kernels. Other derivatives are the formula's."""
+    """Computes the 2-norms, and their gradient, on the `numba` kernels.
+
+    Other derivatives come from differentiating the norm's formula in stock ops.
+    """
     return _Norms.apply(call, x) if _is_recorded(x) else call.run(x)[0]
 
 

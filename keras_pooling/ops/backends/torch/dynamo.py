@@ -1,6 +1,6 @@
 """Ops under `torch.compile`. Dynamo records the call, and the compiler traces its body.
 
-Importing this imports Dynamo, which takes seconds, so that waits until Dynamo is running.
+Importing this module imports Dynamo, which takes seconds. So import it only once Dynamo is running.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def call_while_tracing(function: Any, x: torch.Tensor) -> Any:
-    """Calls a function once, during the trace, whose result then is a constant of the graph."""
+    """Calls `function` once, at trace time. Its result becomes a constant in the graph."""
     with context.under_dynamo():
         return function(x)
 

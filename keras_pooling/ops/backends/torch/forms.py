@@ -21,8 +21,11 @@ from keras_pooling.ops.geometry.torch_windows import TorchOp
 from keras_pooling.ops.routing import forms
 
 
-def _in_its_type(call: Call, adds: bool, pool: Callable[..., torch.Tensor]) -> Pool:
-    """Casts round `pool`. `adds` says whether it would round a sum of 16-bit floats on a GPU."""
+def _with_casts(call: Call, adds: bool, pool: Callable[..., torch.Tensor]) -> Pool:
+    """Wraps `pool` so that it runs in a wide enough type, and casts its result back.
+
+    `adds` is True if `pool` would accumulate 16-bit floats in 16 bits on a GPU.
+    """
     xp, result = call.xp, dtypes.averaged(call.work.dtype)
     # CUDA's pooling kernels sum 16-bit floats in float32, except where they add atomically.
     rounds = xp.context.device not in ("cuda", "ROCm") or adds
@@ -38,10 +41,11 @@ def _reduction(call: Call) -> Pool:
     def pool(x: torch.Tensor) -> torch.Tensor:
         if call.work.is_average:
             return x.mean(tuple(range(first, stop)), keepdim=True)
-        y = x.flatten(first, stop - 1).max(first).values  # `amax` would share a tie's gradient out
+        # `amax` would split the gradient between tied cells.
+        y = x.flatten(first, stop - 1).max(first).values
         return y[(slice(None),) * first + (None,) * (stop - first)]
 
-    return _in_its_type(call, False, pool)
+    return _with_casts(call, False, pool)
 
 
 def _has_op(context: Context, work: Work) -> bool:
@@ -59,20 +63,21 @@ def _has_plain_op(context: Context, work: Work) -> bool:
     op = torch_windows.find(context, work)
     if not (op and _has_op(context, work)) or op.name.startswith("adaptive"):
         return False
-    is_fancy = any(map(op.options.get, ("ceil_mode", "dilation", "divisor_override")))
-    return work.windows.rank < 3 and not (is_fancy or any(op.surplus))
+    has_extra_options = any(map(op.options.get, ("ceil_mode", "dilation", "divisor_override")))
+    return work.windows.rank < 3 and not (has_extra_options or any(op.surplus))
 
 
 def _by_op(call: Call, always_copies: bool = False) -> Pool:
     context, windows = call.xp.context, call.work.windows
     op = cast(TorchOp, torch_windows.find(context, call.work))
     may_differentiate = context.wants_gradient or context.transformed
-    if context.device == "cpu":  # its 3-D maximum is faster by more than the copy costs
+    # On the CPU, `max_pool3d` gains more from contiguous input than the copy costs.
+    if context.device == "cpu":
         copies = op.name == "max_pool3d" and context.mode is Mode.EAGER
     else:
         copies = always_copies or (op.needs_channels_first and may_differentiate)
     pool = functools.partial(_pool, call.xp, op, windows, copies)
-    return _in_its_type(call, op.adds_atomically and context.wants_gradient, pool)
+    return _with_casts(call, op.adds_atomically and context.wants_gradient, pool)
 
 
 def _pool(xp: Arrays, op: TorchOp, windows: Windows, copies: bool, x: torch.Tensor) -> torch.Tensor:
@@ -85,7 +90,8 @@ def _pool(xp: Arrays, op: TorchOp, windows: Windows, copies: bool, x: torch.Tens
         x = x.contiguous()
     x = x.permute(0, stop, *range(1, stop)) if first == 1 else x
     if copies and xp.context.device != "cpu":
-        # The views give an axis of one cell a stride that torch cannot take for channels last.
+        # The two views reset the strides of axes of length 1, so that torch cannot mistake the
+        # tensor for a channels-last one.
         x = x.contiguous().view(-1).view(x.shape)
     y = getattr(functional, op.name)(x, **op.options)
     for dim, (count, length) in enumerate(zip(op.surplus, windows.output_sizes), 2):
@@ -96,14 +102,14 @@ def _pool(xp: Arrays, op: TorchOp, windows: Windows, copies: bool, x: torch.Tens
 
 def _is_between_edges(context: Context, work: Work) -> bool:
     is_pooling = (work.is_maximum or work.is_average) and not work.is_empty
-    # An average's gradient adds many terms to the zeros after the axis, in any order.
+    # An average's gradient adds many terms, in no fixed order, to the zeros appended to each axis.
     if work.is_average and context.deterministic and context.wants_gradient:
         return False
     return is_pooling and context.mode is Mode.EAGER and between_edges.serves(work.windows)
 
 
 def _between_edges(call: Call) -> Pool:
-    """With `Draw.once`, the result takes each call's seeds after its operand."""
+    """With `Draw.once`, the returned function takes `(x, seeds)` and not just `x`."""
     xp: Any = call.xp
     windows, averages = call.work.windows, call.work.is_average
     pool = between_edges.averages if averages else between_edges.maxima
@@ -111,9 +117,9 @@ def _between_edges(call: Call) -> Pool:
     adds = averages or (xp.context.wants_gradient and overlap)
     if windows.draw and windows.draw.once:
         draw = functools.partial(between_edges.rows_of_one_draw, xp, windows, averages)
-        return _in_its_type(call, adds, lambda x, seeds: pool(windows, x, draw(seeds)))
+        return _with_casts(call, adds, lambda x, seeds: pool(windows, x, draw(seeds)))
     rows = between_edges.rows_of(xp, windows, averages, call.runtime_tables)
-    return _in_its_type(call, adds, lambda x: pool(windows, x, rows))
+    return _with_casts(call, adds, lambda x: pool(windows, x, rows))
 
 
 ONNX = forms.for_runtimes(onnx_nodes.POOLING, lambda c: c.runtime and c.compiler == "torch.jit")
@@ -122,8 +128,8 @@ FORMS = [
     *ONNX,
     Form("reduction", lambda c, w: torch_windows.is_reduction(c, w) and not w.is_empty, _reduction),
     Form("pooling op", _has_op, _by_op, TESTED_DEVICES),
-    # Apple's gradient aborts or is wrong on channels-last memory, up to torch 2.13 at least:
-    # https://github.com/pytorch/pytorch/issues/175190
+    # On Apple's GPUs, the gradient aborts or is wrong on channels-last memory, up to torch 2.13 at
+    # least: https://github.com/pytorch/pytorch/issues/175190
     Form("plain pooling op", _has_plain_op, functools.partial(_by_op, always_copies=True)),
     BETWEEN_EDGES,
     forms.GENERAL,

@@ -1,8 +1,9 @@
-"""Follows the state of a Keras `SeedGenerator` on the host, so that the host can draw its regions.
+"""Mirrors the state of a Keras `SeedGenerator` on the host, so that the host can draw the regions.
 
-In stock ops, a draw on a GPU takes about 200 launches, and reading the state would wait for the
-device. So the state is read once, and then counted along. The device's copy is still advanced and
-stays the true one: it is read again whenever anything else has written to it.
+In stock ops, a draw on a GPU takes about 200 kernel launches, and reading the state would wait for
+the device. So the state is read once, and the host then advances its own copy at each draw. The
+state on the device is still advanced and remains authoritative: it is read again whenever other
+code has written to it.
 """
 
 import weakref
@@ -24,16 +25,16 @@ class _Known(NamedTuple):
 
 _known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
 _captured: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The generators that a CUDA graph advances. Its replays leave no mark that the host could see."""
+"""Generators that a CUDA graph advances. They are not mirrored, as the host cannot see replays."""
 
 
 def _stamp(state: torch.Tensor) -> tuple[int, int]:
-    """Changes when the tensor is written to, or given other memory."""
+    """Returns a value that changes when the tensor is written to or its memory is replaced."""
     return unstable.writes_to(state), state.data_ptr()
 
 
 def advanced(generator: Any) -> NextDraw | torch.Tensor:
-    """As `generator.next()`, which would upload its increment at each call."""
+    """As `generator.next()`, but without uploading the increment at each call."""
     state = generator.state.value
     xp = arrays(state)
     if constants.is_capturing():
@@ -61,7 +62,7 @@ def _increment(state: torch.Tensor) -> torch.Tensor:
 
 
 def _read(xp: TorchArrays, state: torch.Tensor, known: _Known | None) -> NextDraw | None:
-    """The state's values, or None if the host cannot follow them, as in a trace."""
+    """Returns the state's values, or None if the host cannot mirror them, as in a trace."""
     facts = xp.context
     if xp.tracing() or facts.transformed or facts.obstacle or not facts.holds_values:
         return None

@@ -14,10 +14,10 @@ from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import NumPyLike
 
 TESTED_DEVICES = ("cpu", "cuda", "ROCm", "meta")
-"""On any other, such as Apple's GPUs, torch's ops are called only in their plainest ways."""
+"""On any other device, such as Apple's GPUs, torch's ops are called only with basic options."""
 _SIGN = -(2**63)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-"""torch has few ops for the wide unsigned types, so those borrow the ops of the signed ones."""
+"""torch has few ops for uint16, uint32 and uint64, so these are viewed as signed types."""
 
 
 @functools.cache
@@ -47,7 +47,7 @@ class TorchArrays(NumPyLike):
         return self.jit_tracing and not self.context.dynamic_sizes
 
     def shape(self, x: Array) -> tuple[Size, ...]:
-        if self.pins:  # sizes are tensors here
+        if self.pins:  # in a TorchScript trace, sizes are tensors
             return (*x.shape[:1], *map(int, x.shape[1:]))
         return tuple(x.shape)
 
@@ -67,11 +67,12 @@ class TorchArrays(NumPyLike):
         return to_numpy(x.cpu())
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
-        # A trace cannot raise. Callers keep what they could not check within bounds.
+        # A trace cannot raise, so a traced condition is not checked. Callers must keep unchecked
+        # values within bounds themselves.
         return size if isinstance(holds, torch.Tensor) else super().require(holds, size, error)
 
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
-        if isinstance(size, torch.Tensor):  # Keras traces an open size as 1
+        if isinstance(size, torch.Tensor):  # Keras traces a dynamic size as 1
             return size.clamp(min=1)
         return super().require_size(size, error)
 
@@ -124,7 +125,8 @@ class TorchArrays(NumPyLike):
         return x.detach()
 
     def opaque(self, x: Array) -> Array:
-        # Inductor makes one formula of all arithmetic on a range, up to a `where`.
+        # Inductor folds all arithmetic on an `arange` into one index formula, but stops at a
+        # `where`.
         return torch.where(x < 0, x, x) if self.context.compiler == "torch.compile" else x
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
@@ -153,7 +155,7 @@ class TorchArrays(NumPyLike):
         return x.clamp(max=y)
 
     def maximum(self, x: Array, y: Any) -> Array:
-        # Inductor fails to divide a formula that holds the `Max` of a position and 0.
+        # Inductor fails on a division if its index formula contains `Max(position, 0)`.
         return (self.opaque(x) if type(y) is int else x).clamp(min=y)
 
     def at_least(self, x: Array, floor: float) -> Array:
@@ -181,12 +183,14 @@ class TorchArrays(NumPyLike):
         return x.sort(-1).values
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
-        # LiteRT gathers by int32 alone, and torch takes that for cells that the samples share.
+        # LiteRT gathers only with int32 indices. torch accepts those in `index_select`, which is
+        # used when all samples share the same cells.
         narrow = cells.ndim == 1 and not self.context.transformed
         cells = self.asarray(cells, "int32" if narrow else "int64")
         if self.pins:
             x = pinned(x)
-        elif self.context.dynamic_sizes:  # the size of the trace itself may be too small for them
+        # The example input of the trace may be too small for these indices.
+        elif self.context.dynamic_sizes:
             cells = cells.clamp(min=0).clamp(max=x.shape[axis] - 1)
         if x.dtype in _SIGNED:
             return self.take(x.view(_SIGNED[x.dtype]), cells, axis).view(x.dtype)
@@ -200,7 +204,7 @@ class TorchArrays(NumPyLike):
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
         if self.context.dynamic_sizes:
             return self.take(x, self.arange(count) * every + first, axis)
-        # Indexing makes an `alias` of a whole axis, which batched gradients cannot take.
+        # Python indexing of a whole axis calls `alias`, which does not support `is_grads_batched`.
         return torch.ops.aten.slice(x, axis, first, first + (count - 1) * every + 1, every)
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
@@ -217,13 +221,15 @@ class TorchArrays(NumPyLike):
         return torch.constant_pad_nd(x, (0, 0) * (x.ndim - 1 - axis) + (before, after), value)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
-        if self.context.dynamic_sizes:  # at the size of the trace itself, the margin may not fit
+        # The margin may not fit in the example input of the trace, so this gathers.
+        if self.context.dynamic_sizes:
             for axis, margin in enumerate(margins, first):
                 last = x.shape[axis] - 1
                 cells = last - (last - (self.arange(last + 1 + 2 * margin) - margin).abs()).abs()
                 x = self.take(x, cells, axis)
             return x
-        # The gradient of torch's `pad` scatters. On a CPU that is repeatable, and twice as fast.
+        # The gradient of torch's `pad` is a scatter. On a CPU that is deterministic and twice as
+        # fast as the concatenation below, so only other devices concatenate.
         if self.context.device != "cpu" and (
             self.records(x) or self.context.device not in TESTED_DEVICES
         ):
@@ -234,7 +240,8 @@ class TorchArrays(NumPyLike):
         channels = x.ndim - 1 if first == 1 else 1
         amounts = [cells for margin in reversed(margins) for cells in (margin, margin)]
         x = x.movedim(channels, 1)
-        mode = "reflect" if self.shape(x)[1] else "constant"  # torch refuses to reflect no channel
+        # torch's "reflect" mode raises an error if there are no channels.
+        mode = "reflect" if self.shape(x)[1] else "constant"
         return torch.nn.functional.pad(x, amounts, mode).movedim(1, channels)
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
@@ -259,6 +266,7 @@ def arrays(x: torch.Tensor | None) -> TorchArrays:
 
 def pinned(x: torch.Tensor) -> torch.Tensor:
     """Makes a `torch.jit.trace` of `x` fail at other sizes, instead of misreading them."""
-    for axis in range(1, x.ndim):  # one reshape would let 4 x 12 pass for 8 x 6
+    # Each axis gets its own reshape. A single one would accept 4 x 12 in place of 8 x 6.
+    for axis in range(1, x.ndim):
         x = x.reshape(*x.shape[:axis], int(x.shape[axis]), *x.shape[axis + 1 :])
     return x

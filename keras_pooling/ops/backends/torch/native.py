@@ -1,6 +1,7 @@
-"""Our torch op, which keeps the CPU kernels in a program that `torch.compile` builds.
+"""Our custom torch op, through which a program built by `torch.compile` calls the CPU kernels.
 
-A graph can hold no `Windows`, so it holds a digest of them, and their dynamic sizes.
+A graph cannot store a `Windows` object. The op takes a hash that identifies the windows, and their
+dynamic sizes, instead.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 
-_named: dict[str, Windows] = {}
+_windows_by_hash: dict[str, Windows] = {}
 _OP = "keras_pooling::pool"
 torch.library.define(
     _OP,
@@ -31,7 +32,7 @@ def call(
     windows, operands, restored = buffers.as_stored(windows, operands)
     key = windows.without_dynamic_sizes()
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-    _named[name] = key
+    _windows_by_hash[name] = key
     sizes = [] if windows.static else windows.all_sizes
     args = [*operands, *runtime_tables]
     made = torch.ops.keras_pooling.pool(args, engine, primitive.name, name, sizes)
@@ -39,7 +40,7 @@ def call(
 
 
 def _windows(name: str, sizes: Sequence[int]) -> Windows:
-    return _named[name].with_sizes(sizes) if sizes else _named[name]
+    return _windows_by_hash[name].with_sizes(sizes) if sizes else _windows_by_hash[name]
 
 
 @torch.library.impl(_OP, "CPU")

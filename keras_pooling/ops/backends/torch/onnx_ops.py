@@ -1,7 +1,7 @@
-"""A function that TorchScript's exporter writes as the ONNX node that it names.
+"""An `autograd.Function` that TorchScript's exporter writes as one ONNX node of the type `name`.
 
-Keras traces an open size as 1, at which a window need not fit. The node holds no size, so the
-trace only needs zeros in the place of its result.
+Keras traces a dynamic size as 1, where the window may not fit, so `forward` cannot really pool. It
+returns zeros instead, which is enough because the ONNX node does not store any size.
 """
 
 from typing import Any

@@ -13,8 +13,8 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.sampling import SamplingArrays
 
-_PIECE = 512
-"""So many results stay in the cache until they are copied to their places."""
+_RESULTS_PER_PIECE = 512
+"""The number of results computed at once. They fit in the CPU cache until copied to the output."""
 
 
 class TorchSampling(TorchArrays, SamplingArrays):
@@ -45,7 +45,10 @@ class TorchSampling(TorchArrays, SamplingArrays):
 
 
 class Product(torch.autograd.Function):
-    """Adds `weights[i] * rows[sources[i]]` to row `targets[i]` of `count`. `targets` is sorted."""
+    """Adds `weights[i] * rows[sources[i]]` to row `targets[i]` of a result with `count` rows.
+
+    `targets` must be sorted.
+    """
 
     @staticmethod
     def forward(
@@ -79,7 +82,8 @@ def _transposed(
     count: int,
 ) -> torch.Tensor:
     facts = context.of_call(dy)
-    if facts.transformed or not facts.holds_values:  # `embedding_bag` takes no batch of gradients
+    # `embedding_bag` does not support a batch of gradients, as from `vmap` or `is_grads_batched`.
+    if facts.transformed or not facts.holds_values:
         terms = dy.index_select(0, targets) * weights[:, None]
         return dy.new_zeros((count, dy.shape[1])).index_add(0, sources, terms)
     sources, order = sources.sort(stable=True)
@@ -87,7 +91,7 @@ def _transposed(
 
 
 class OnLevels(torch.autograd.Function):
-    """`weighted_rows` of several levels on the host. To join them would cost more than that."""
+    """Computes `weighted_levels` on the CPU level by level, which is faster than joining them."""
 
     @staticmethod
     def forward(ctx: Any, cells: torch.Tensor, weights: torch.Tensor, *levels: Any) -> torch.Tensor:
@@ -104,7 +108,9 @@ class OnLevels(torch.autograd.Function):
                 weights[targets],
             )
             parts += [sources, targets, factors]
-            for piece in zip(*(each.split(_PIECE) for each in (targets, sources, factors))):
+            for piece in zip(
+                *(each.split(_RESULTS_PER_PIECE) for each in (targets, sources, factors))
+            ):
                 bags = functional.embedding_bag(
                     piece[1], rows, mode="sum", per_sample_weights=piece[2]
                 )
@@ -134,7 +140,11 @@ class OnLevels(torch.autograd.Function):
 def _weighted_rows(
     rows: torch.Tensor, cells: torch.Tensor, weights: torch.Tensor, on_host: bool
 ) -> torch.Tensor:
-    """Results with no weight are left out on the host. Counting them would wait for a GPU."""
+    """Computes `weighted_rows` with `embedding_bag`.
+
+    On the CPU, it skips the results whose weights are all 0. On a GPU it computes and then zeroes
+    them, because counting them would wait for the device.
+    """
     (batch, count, taps), (_, size, channels) = cells.shape, rows.shape
     sources = cells + torch.arange(batch, device=cells.device)[:, None, None] * size
     weighted = weights[:, :, :1] > 0

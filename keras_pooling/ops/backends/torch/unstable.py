@@ -37,7 +37,7 @@ def is_batched_gradient(x: torch.Tensor) -> bool:
 
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
-    """Whether `x` is an ordinary tensor, or what a compiler traces one with, and no subclass."""
+    """Whether `x` is an ordinary tensor or a compiler's placeholder for one, and not a subclass."""
     return type(x).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
 
 
