@@ -123,9 +123,10 @@ def follows(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> 
 def stretch_pool(
     inputs: Array, output_size: int, selects: bool, data_format: str, mask: Array, **options: Any
 ) -> Any:
-    """Adaptive pooling of each sample's steps from its first kept one to its last. Not public.
+    """Pools each sample adaptively, from its first unmasked step to its last. Not public.
 
-    It gives the maxima, with the options of `adaptive_max_pool`, or else the means.
+    With `selects` it takes maxima, and accepts the options of `adaptive_max_pool`. Otherwise it
+    takes means.
     """
     masked = masks.spatial(inputs, data_format, "AdaptivePooling", None, mask)
     source, kept = masked.source, cast(Array, masked.kept)

@@ -22,7 +22,7 @@ def blur_pool(
     axes: Sizes | None = None,
     mask: Any = None,
 ) -> ArrayT:
-    """Downsamples behind a binomial low-pass filter. In 2-D this is timm's `BlurPool2d`.
+    """Applies a binomial low-pass filter and downsamples. In 2-D this is timm's `BlurPool2d`.
 
     Each axis is first padded by `(strides + pool_size - 2) // 2` cells at both ends.
 

@@ -135,8 +135,9 @@ def fractional_max_pool(
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         pooling_ratio: The factor, at least 1, for all axes or for each. An axis of `n` cells gets
             `floor(float32(n) / float32(ratio))` regions.
-        output_size: The number of regions instead.
-        boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its length.
+        output_size: The number of regions, instead of a ratio.
+        boundaries: The regions' edges, instead of a ratio: for each axis, ints that rise strictly
+            from 0 to its length.
         pool_size: Gives every window this width, as torch's fractional pooling does. Windows may
             then overlap or leave gaps. It excludes `overlapping` and `boundaries`.
         pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
@@ -148,9 +149,9 @@ def fractional_max_pool(
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         per_sample: Each sample of the batch gets regions of its own.
-        rounding: `"nearest"` rounds `n / ratio` as the paper does, and a half upwards.
+        rounding: `"nearest"` rounds `n / ratio` as the paper does. A half rounds up.
         propagate_nans: With `False`, NaN is skipped instead of winning.
-        axes: As in `max_pool`. `per_sample` then needs axis 0 to be left alone.
+        axes: As in `max_pool`. With `per_sample`, it must not include axis 0.
         mask: As in `max_pool`.
 
     Returns:

@@ -29,8 +29,8 @@ def global_max_pool(
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         mask: Bools, or zeros and ones, with the input's batch and spatial axes. If it lacks the
-            last spatial axes, it is a mask of whole frames. It may also have all of the input's
-            axes, and broadcast to it.
+            last spatial axes, it is broadcast along them, and so masks whole frames of a video. It
+            may also have all of the input's axes, and broadcast to it.
         keepdims: Keeps the spatial axes, with one cell each.
         propagate_nans: With `False`, NaN is skipped instead of winning.
 
@@ -62,7 +62,7 @@ def global_min_pool(
 
 def extremum(masked: masks.Masked, keepdims: Any = False, **options: Any) -> Array:
     source, keepdims = masked.source, arguments.flag("keepdims", keepdims)
-    y = masked.maximum(_whole(source), **options)
+    y = masked.maximum(_global_axes(source), **options)
     return y if keepdims else source.xp.reshape(y, (source.shape[0], source.channels))
 
 
@@ -83,7 +83,7 @@ def global_average_pool(
     source, xp, keepdims = masked.source, masked.source.xp, arguments.flag("keepdims", keepdims)
 
     if xp.dtype(source.x) not in dtypes.FLOATS and xp.context.mode is not Mode.EXPORTABLE:
-        y = masked.average(_whole(source), propagate_nans=propagate_nans)
+        y = masked.average(_global_axes(source), propagate_nans=propagate_nans)
         return y if keepdims else xp.reshape(y, (source.shape[0], source.channels))
 
     # Stock ops read floats as fast as a kernel would, and a compiler fuses their gradient.
@@ -105,14 +105,14 @@ def generalized_mean_pool(
     mask: Any = None,
     keepdims: bool = False,
 ) -> ArrayT:
-    """`mean(max(x, epsilon) ** p) ** (1 / p)` of each channel (GeM), with no overflow on the way.
+    """`mean(max(x, epsilon) ** p) ** (1 / p)` of each channel (GeM), with no intermediate overflow.
 
     Args:
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         p: The exponent, above 0: one value, or one for each channel. A tensor gets its gradient,
             and its values are not checked.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-        epsilon: The least value that a cell counts for, above 0.
+        epsilon: Smaller inputs are raised to this value. It must be above 0.
         mask: As in `global_max_pool`.
         keepdims: Keeps the spatial axes, with one cell each.
 
@@ -131,15 +131,18 @@ def generalized_mean_pool(
     wide, epsilon = dtypes.widened(dtype), arguments.positive("epsilon", epsilon)
     x, p = xp.cast(source.x, wide), _exponent(source, p, wide)
     x = xp.at_least(x if kept is None else xp.where(kept, x, epsilon), epsilon)
-    # Powers are taken in units of the largest cell, so none overflows and not all vanish.
+    # Cells are divided by the largest one before the power is taken. So no power overflows, and the
+    # largest is 1 and cannot underflow.
     unit = xp.constant(x)
     for dim in reversed(dims):
         unit = xp.max(unit, dim)
-    unit = xp.minimum(unit, float(np.finfo(wide).max))  # an infinity must stay an infinity
+    # The divisor must be finite, so that an infinite cell gives infinity and not NaN.
+    unit = xp.minimum(unit, float(np.finfo(wide).max))
     factor = _shaped(source, p[None], True) if len(p.shape) else p
     if xp.context.export and (xp.context.framework, xp.context.runtime) != ("torch", "LiteRT"):
-        # The file may be quantised, which spoils a logarithm and makes `epsilon` 0. LiteRT from
-        # torch is left out, because it takes no power over five axes.
+        # An export may be quantised, which makes a logarithm inaccurate and rounds `epsilon` to 0.
+        # So it takes the power directly. LiteRT exports from torch do not, because they do not
+        # support a power of a tensor with five axes.
         powers = (x / _shaped(source, xp.where(unit > 0, unit, 1), True)) ** factor
     else:
         offset = _shaped(source, xp.log(unit) * -p, True)
@@ -169,7 +172,7 @@ def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
     return p
 
 
-def _whole(source: entry.Input) -> tuple[Axis, ...]:
+def _global_axes(source: entry.Input) -> tuple[Axis, ...]:
     """One window on each axis."""
     return tuple(adaptive.axis(source.xp, n, 1) for n in source.sizes)
 

@@ -17,12 +17,12 @@ from keras_pooling.ops.engines.portable.norms import norms
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.inputs import entry, masks
 
-_AS_A_MAXIMUM = 2**60
-"""Past this exponent, no window has enough cells for its norm to differ from a maximum."""
+_LARGEST_EXPONENT = 2**60
+"""Above this exponent, the norm of any possible window rounds to its largest magnitude."""
 
 
 def _exponent(p: Any) -> float:
-    """A tensor is read as a number, unless that would lose a gradient."""
+    """Reads `p` as a number. It raises for a tensor whose gradient is being recorded."""
     if hasattr(p, "dtype") and getattr(p, "trainable", True):
         backend, tensor = backends.adopt(p)
         if backend.arrays(tensor).records(tensor):
@@ -45,7 +45,7 @@ def lp_pool(
     axes: Sizes | None = None,
     mask: Any = None,
 ) -> ArrayT:
-    """The norm `sum(abs(x) ** p) ** (1 / p)` of each window, with no overflow on the way.
+    """The norm `sum(abs(x) ** p) ** (1 / p)` of each window, with no intermediate overflow.
 
     Args:
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
@@ -84,11 +84,12 @@ def lp_pool(
     with np.errstate(all="ignore"):
         if p == 2 and xp.dtype(x) == "float32":
             y = run(Primitive.NORM, x, windows)
-        elif p != 1 and p <= _AS_A_MAXIMUM:
+        elif p != 1 and p <= _LARGEST_EXPONENT:
             y = norms(xp, x, windows, p, functools.partial(run, Primitive.MAX))
         else:
-            # The slope of `abs` is 1 at 0 on JAX, and NaN at NaN on TensorFlow outside windows too.
-            # But a quantiser would clip the input of these selects to the range of their result.
+            # `where` replaces `abs`, whose gradient is 1 at 0 on JAX, and on TensorFlow is NaN at a
+            # NaN cell even if no window holds it. A graph that may be converted keeps `abs`,
+            # because a quantiser would clip the input of `where` to the range of its result.
             x = (
                 abs(x)
                 if xp.context.may_be_converted

@@ -46,8 +46,8 @@ def spatial_pyramid_pool(
         mode: `"max"` or `"average"`.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         mask: As in `max_pool`.
-        follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first kept
-            step to its last, so that the amount of padding changes nothing.
+        follow_mask: In 1-D, spreads each sample's windows from its first unmasked step to its
+            last, so that the result does not depend on the amount of padding.
         propagate_nans: With `False`, NaN is skipped.
 
     Returns:
@@ -84,9 +84,10 @@ def spatial_pyramid_pool(
 
 
 def _shared_width(levels: Levels, width: Any) -> int | None:
-    """The width to pool the rows to first, if the maxima of every level can be taken from that.
+    """Returns a width to which the last spatial axis can be max-pooled once for all levels.
 
-    The input is then read only once. Pooling more than the rows first would change who wins a tie.
+    The input is then read only once. The result is None if the levels' maxima cannot all be taken
+    from one such width. Pooling other axes first too would change which cell wins a tie.
     """
     finest = max(level[-1] for level in levels)
     nested = len(levels) > 1 and all(finest % level[-1] == 0 for level in levels)

@@ -23,7 +23,7 @@ def _pool(
     mask: Any,
     *windows: Any,
 ) -> Any:
-    """`windows` are the arguments of `sliding.rules`."""
+    """Pools an array or a Dask array with `reduce`. `windows` are arguments of `sliding.rules`."""
     if dask_arrays.is_dask(inputs):
         return dask_arrays.pool(reduce, inputs, data_format, axes, mask, windows)
     masked = masks.spatial(inputs, data_format, layer, axes, mask)
@@ -94,23 +94,24 @@ def max_pool(
     """The maximum of each window. The first maximum wins and alone gets the gradient.
 
     Args:
-        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis. A masked array
-            of NumPy's gives a masked array, and a Dask array a Dask array.
+        inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis. A NumPy masked
+            array gives a masked array, and a Dask array gives a Dask array.
         pool_size: Cells in a window.
         strides: Distance between windows. `None` means `pool_size`.
         padding: `"valid"`, `"same"`, `"causal"` (1-D), or amounts: one int, one int per axis, or a
             `(before, after)` pair per axis. In 1-D a bare pair is `(before, after)`. Padding only
-            places windows; it is never a value.
+            positions the windows; it is never pooled as a value.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         dilation_rate: Distance between the cells of a window.
         ceil_mode: Keeps a last, partial window, provided that it starts before the input ends.
         propagate_nans: With `False`, NaN is skipped instead of winning.
         return_indices: Also returns each winner's flat row-major position in the spatial axes.
         axes: One to three axes to pool, in rising order, of an array of any rank. Negative ones
-            count from the end. The array needs no batch or channel axis, and takes no layout.
+            count from the end. The array needs no batch or channel axis, and `data_format` does not
+            apply.
         mask: Bools, or zeros and ones, that keep the cells where they are true. It has the batch
             and spatial axes, or all of the input's axes and broadcasts to it; with `axes`, only
-            the second. A window with no kept cell gives 0.
+            the second shape is allowed. A window with no kept cell gives 0.
 
     Returns:
         The maxima in the input's type, or `(maxima, indices)`.
@@ -223,7 +224,7 @@ def average_pool(
     mask: Any = None,
     dtype: Any = None,
 ) -> ArrayT:
-    """The mean of each window's real cells. Windows are placed as in `max_pool`.
+    """The mean of each window, without its padding. Windows are placed as in `max_pool`.
 
     Args:
         inputs: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
@@ -235,7 +236,7 @@ def average_pool(
         ceil_mode: As in `max_pool`.
         count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
         divisor_override: Divides every sum by this instead; 1 gives sum pooling.
-        propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
+        propagate_nans: With `False`, NaN is skipped, as in `numpy.nanmean`.
         axes: As in `max_pool`.
         mask: As in `max_pool`. A masked cell is not counted in the divisor.
         dtype: The type of the result. An integer type rounds to the nearest, and a tie to the even
@@ -280,13 +281,13 @@ def mode_pool(
     axes: Sizes | None = None,
     mask: Any = None,
 ) -> ArrayT:
-    """The commonest value of each window, and the smallest of those that tie. It shrinks labels.
+    """The most frequent value of each window, or the smallest in a tie. It downsamples label maps.
 
     Args:
         inputs: An array of integers or bools, as in `max_pool`.
         pool_size: Cells in a window along each axis. A window holds at most 125 cells.
         strides: Distance between windows. `None` means `pool_size`.
-        padding: As in `max_pool`. Padding counts for nothing.
+        padding: As in `max_pool`. Padding is not counted.
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         ceil_mode: As in `max_pool`.
         axes: As in `max_pool`.

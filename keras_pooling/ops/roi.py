@@ -13,7 +13,7 @@ from keras_pooling.ops.engines.portable import onnx_nodes, sampling
 from keras_pooling.ops.geometry import roi
 from keras_pooling.ops.inputs import entry
 
-_LONGEST_ROUNDED = 2**16
+_LONGEST_FOR_FLOAT32_BOXES = 2**16
 """On a longer axis, rounding a coordinate to float32 could move it by over 1/500 of a cell."""
 _LOW_BITS = 2**12
 
@@ -42,8 +42,8 @@ def roi_align(
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         spatial_scale: Turns the boxes' units into cells, such as `1 / 16` for a stride of 16. It
             is one number, or one for each axis.
-        sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 mean as many as the
-            bin is cells wide, rounded up, which takes longer.
+        sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 use the bin's width in
+            cells, rounded up, which is slower.
         aligned: Cell `i` spans `i` to `i + 1`. With `False` its centre is at `i`, and a box is at
             least one cell wide, as in the first Mask R-CNN.
 
@@ -162,7 +162,10 @@ def _restored(source: entry.Input, y: Array) -> Array:
 
 
 def _read_boxes(source: entry.Input, boxes: Any) -> list[Array]:
-    """The boxes in the type of the sums, and then what that rounds off, if it can matter."""
+    """Returns the boxes as one or two arrays that add up to them, in the dtype of the sums.
+
+    There is a second array only if rounding to float32 could matter. It holds the low bits.
+    """
     if source.xp.context.quantised:
         raise ValueError(
             "ROI align cannot be quantised, because 8 bits cannot place a box. Convert the layers "
@@ -178,8 +181,10 @@ def _read_boxes(source: entry.Input, boxes: Any) -> list[Array]:
         )
     dtype, given, parts = dtypes.summed(source.xp.dtype(source.x)), own.dtype(boxes), [boxes]
     if source.xp.context.for_onnx and source.xp.context.framework != "JAX":
-        dtype = "float64"  # which ONNX Runtime's quantiser leaves alone
-    if dtype == "float32" and any(type(n) is not int or n > _LONGEST_ROUNDED for n in source.sizes):
+        dtype = "float64"  # ONNX Runtime's quantiser does not quantise float64
+    if dtype == "float32" and any(
+        type(n) is not int or n > _LONGEST_FOR_FLOAT32_BOXES for n in source.sizes
+    ):
         if given == "float64":
             parts = [rounded := own.cast(own.cast(boxes, dtype), given), boxes - rounded]
         elif given in dtypes.INTEGERS and dtypes.itemsize(given) >= 4:
@@ -199,7 +204,8 @@ def _on_one_map(xp: SamplingArrays, bins: roi.Bins, x: Array, *parts: Array) -> 
     sizes = xp.shape(x)[1:-1]
     if form := sampling.by_rows(xp, bins, parts[0], math.prod(sizes)):
         return form(xp, bins, sampling.Source([_rows(xp, x)], roi.extents(xp, bins, parts, sizes)))
-    # LiteRT's XNNPACK fails on matrices for no boxes, so it gets a spare box.
+    # LiteRT's XNNPACK fails on the empty matrices of zero boxes. So if the number of boxes is
+    # unknown, a dummy box is added, and its result is dropped.
     has_spare = xp.context.runtime == "LiteRT" and parts[0].shape[1] is None
     parts = tuple(xp.pad(part, 1, 0, 1, 0) if has_spare else part for part in parts)
     y = sampling.by_matrices(xp, bins, x, roi.extents(xp, bins, parts, sizes))
@@ -209,7 +215,10 @@ def _on_one_map(xp: SamplingArrays, bins: roi.Bins, x: Array, *parts: Array) -> 
 def _on_a_pyramid(
     xp: SamplingArrays, options: tuple[roi.Bins, roi.Pyramid], *arrays: Array
 ) -> Array:
-    """Treats the levels as one list of rows, in which each box has its own sizes and offset."""
+    """Runs ROI align on all levels as one concatenated list of rows, where a form allows that.
+
+    Each box then has the sizes and the row offset of its own level.
+    """
     bins, pyramid = options
     maps, parts = arrays[: len(pyramid.strides)], arrays[len(pyramid.strides) :]
     reached = pyramid.reached(xp, sum(parts[1:], parts[0]), len(bins.output_size))

@@ -16,7 +16,7 @@ from keras_pooling.ops.inputs import entry, masks
 SELECTING = ("max", "min", "first", "last")
 WEIGHTED = ("mean", "sum", "std")
 MODES = (*WEIGHTED, *SELECTING, "sum_over_sqrt_length", "position_weighted_mean")
-_ROUNDING = 2**-34
+_VARIANCE_TOLERANCE = 2**-34
 """A variance below this share of the squared mean is rounding error."""
 
 
@@ -46,11 +46,12 @@ def sequence_pool(
         data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
         mask: `(batch, steps)` of bools, or zeros and ones. It may have gaps.
         weights: `(batch, steps)` of numbers from 0 up, for `"mean"`, `"sum"` and `"std"` alone.
-            They get gradients, and are not checked. If they sum to 0, so do the mean and deviation.
+            They get gradients, and are not checked. If they sum to 0, the mean and the standard
+            deviation are 0.
 
     Returns:
         `(batch, modes * channels)`. Integers give the type that `average_pool` gives them, unless
-        every mode selects a value.
+        every mode is one of `"max"`, `"min"`, `"first"` and `"last"`.
 
     Example:
         >>> from keras_pooling import ops
@@ -74,7 +75,7 @@ def sequence_pool(
 
 
 def _read_weights(source: entry.Input, weights: Any) -> Array | None:
-    """Shapes the weights as the input with one channel."""
+    """Checks the weights, and gives them a channel axis of length 1."""
     if weights is None:
         return None
     weights = source.companion("weights", weights, dtypes.widened(source.mean_dtype))
@@ -88,7 +89,11 @@ def _read_weights(source: entry.Input, weights: Any) -> Array | None:
 
 
 def _difference(xp: Arrays, a: Array, b: Array, dtype: str) -> Array:
-    """`a - b` in a float type that cannot hold the integers. Their halves cannot overflow."""
+    """Returns `a - b` as the float `dtype`, for integers that `dtype` cannot hold exactly.
+
+    The subtraction is done in integers, on `a // 2` and `b // 2` so that it cannot overflow. The
+    remainders are subtracted separately.
+    """
     a, b = xp.ordered(a), xp.ordered(b)
     signed = xp.dtype(a).removeprefix("u")
     halves, rests = (
@@ -111,7 +116,7 @@ class _Steps:
     def _total(self, x: Array) -> Array:
         return self.xp.sum(x, self.dim)
 
-    def _over(self, x: Array, divisor: Array) -> Array:
+    def _divide_or_zero(self, x: Array, divisor: Array) -> Array:
         """`x / divisor`, or 0 where the divisor is 0."""
         xp, empty = self.xp, self.xp.equal(divisor, 0)
         return x * xp.where(empty, 0.0, 1 / xp.where(empty, 1.0, divisor))
@@ -122,19 +127,22 @@ class _Steps:
 
     @functools.cached_property
     def _weights(self) -> Array | None:
-        """None if every step weighs 1. The largest is 1, so that nothing overflows with them."""
+        """The steps' weights, or None if all are 1.
+
+        They are scaled so that the largest is 1, which keeps products with them from overflowing.
+        """
         if self.given_weights is not None:
             return self.given_weights / self._unit(self.given_weights)
         return None if self.kept is None else self.xp.cast(self.kept, self.dtype)
 
     def _unit(self, x: Array) -> Array:
-        """The largest magnitude among the steps, or 1 if that is of no use. It has no gradient."""
+        """The largest magnitude among the steps, or 1 if it is 0 or not finite. No gradient."""
         xp = self.xp
         largest = xp.expand_dims(xp.max(abs(xp.constant(x)), self.dim), self.dim)
         return xp.where(xp.both(largest > 0, exported.is_finite(xp, largest)), largest, 1.0)
 
     def _weighted_mean(self, x: Array) -> Array:
-        """`x` is 0 in the masked steps."""
+        """The weighted mean over the steps. `x` must already be 0 in the masked steps."""
         return self._mean_of(self._total(x if self.given_weights is None else x * self._weights))
 
     @functools.cached_property
@@ -150,7 +158,9 @@ class _Steps:
         return along(self.xp, self.xp.arange(self.source.sizes[0]) + 1, self.dim, 3, self.index)
 
     def _mean_of(self, total: Array) -> Array:
-        return (self.xp.divide if self._weights is None else self._over)(total, self._length)
+        return (self.xp.divide if self._weights is None else self._divide_or_zero)(
+            total, self._length
+        )
 
     @functools.cached_property
     def sum(self) -> Array:
@@ -165,7 +175,11 @@ class _Steps:
 
     @property
     def std(self) -> Array:
-        """Steps are measured in units of the farthest, so that no square overflows or vanishes."""
+        """The standard deviation.
+
+        The shifted steps are divided by their largest magnitude, so that no square overflows or
+        underflows.
+        """
         xp, shifted = self.xp, self._zero_filled(self._shifted())
         weights = self.given_weights
         unit = self._unit(shifted if weights is None else xp.where(weights > 0, shifted, 0))
@@ -174,16 +188,18 @@ class _Steps:
         deviations = shifted - xp.expand_dims(mean, self.dim)
         weighted = deviations if self._weights is None else deviations * self._weights
         variance = self._mean_of(self._total(weighted * deviations))
-        flat = variance <= _ROUNDING * mean * mean  # there the root's slope would be infinite
+        # At a variance of 0, the gradient of `sqrt` would be infinite.
+        flat = variance <= _VARIANCE_TOLERANCE * mean * mean
         std = xp.where(flat, 0.0, xp.module.sqrt(xp.where(flat, 1.0, variance)))
         return std * unit[(slice(None),) * self.dim + (0,)]
 
     def _shifted(self) -> Array:
-        """The steps less a value near their mean, so that a large mean rounds nothing off."""
+        """Subtracts a value near the mean from the steps, so a large mean costs no precision."""
         xp, x = self.xp, self.source.x
         if xp.dtype(x) in dtypes.INTEGERS and dtypes.itemsize(xp.dtype(x)) >= 4:
             return _difference(xp, x, xp.expand_dims(self.first, self.dim), self.dtype)
-        # LiteRT's quantiser would clip the input to the range of its first step.
+        # An export subtracts the mean and not the first step, because LiteRT's quantiser would clip
+        # the input to the range of that step.
         takes_first = self.given_weights is None and not xp.context.runtime
         origin = xp.cast(self.first, self.dtype) if takes_first else self.mean
         return xp.cast(x, self.dtype) - xp.expand_dims(xp.constant(origin), self.dim)
@@ -217,21 +233,21 @@ class _Steps:
             return self._step(0)
         left = self.xp.max(masks.cells_left(self.source, self.kept), self.dim)
         steps = self.xp.asarray(self.source.sizes[0], self.index)
-        return self._own_step(steps - self.xp.maximum(left, 1), left > 0)
+        return self._step_per_sample(steps - self.xp.maximum(left, 1), left > 0)
 
     @property
     def last(self) -> Array:
         if self.kept is None:
             return self._step(-1)
         position = self.xp.max(self.xp.cast(self.kept, self.index) * self._positions, self.dim)
-        return self._own_step(self.xp.maximum(position, 1) - 1, position > 0)
+        return self._step_per_sample(self.xp.maximum(position, 1) - 1, position > 0)
 
     def _step(self, index: int) -> Array:
-        # Slicing alone would return a view of the input.
+        # Padding by nothing makes a copy. Slicing alone would return a view of the input.
         y = self.source.x[(slice(None),) * self.dim + (index,)]
         return self.xp.pad(y, 1, 0, 0, 0)
 
-    def _own_step(self, indices: Array, exists: Array) -> Array:
+    def _step_per_sample(self, indices: Array, exists: Array) -> Array:
         """One step of each sample. Both arguments are `(batch, 1)`."""
         y = self.xp.take(self.source.x, indices, self.dim)
         return masks.filled(y[(slice(None),) * self.dim + (0,)], exists)

@@ -35,7 +35,8 @@ def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
     foreign = own.module is not xp.module
     known = own.host(indices, wait=foreign)
     if known is not None and known.size and type(cells) is int:
-        # Read as unsigned, a negative index is the largest, so one pass finds either fault.
+        # Viewed as unsigned, a negative index is larger than any other. So one `max` finds both a
+        # negative index and one that is too large.
         largest = known.view(f"u{known.itemsize}").max()
         index = int(largest.view(known.dtype))
         if not 0 <= index < cells:

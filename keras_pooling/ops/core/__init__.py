@@ -1,1 +1,1 @@
-"""The ground that everything else stands on: protocols, windows, primitives, types, arguments."""
+"""What the rest of the package builds on: protocols, windows, primitives, dtypes, arguments."""

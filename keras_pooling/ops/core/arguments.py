@@ -1,4 +1,4 @@
-"""Reads arguments as people write them, and refuses the rest. Ops and layers share these rules."""
+"""Validates and normalises arguments. The ops and the layers share these rules."""
 
 import contextlib
 import math
@@ -20,11 +20,12 @@ Pads: TypeAlias = tuple[tuple[int, int], ...]
 
 SIZE_LIMIT = 2**24
 AXIS_LIMIT = 2**31
-_LEAST = 1e-37
+_SMALLEST_POSITIVE = 1e-37
 """Near the least normal float32. Some devices read a smaller number as 0."""
 
 
 def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError) -> Exception:
+    """Builds the error for an argument that breaks `rule`. The caller raises it."""
     shown = repr(value)
     shown = shown if len(shown) <= 200 else shown[:200] + "..."
     return kind(f"`{name}` {rule}. Received: {name}={shown}")
@@ -37,7 +38,10 @@ def needs_fixed_sizes(shape: Any, where: str = "") -> Exception:
 
 @contextlib.contextmanager
 def renamed(**names: str) -> Iterator[None]:
-    """Makes the ops' refusals call arguments what the caller called them."""
+    """Renames arguments in the errors raised inside it, so that they match the caller's names.
+
+    For example, `renamed(inputs="mask")` turns an error about `inputs` into one about `mask`.
+    """
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -49,7 +53,8 @@ def renamed(**names: str) -> Iterator[None]:
 
 def plain(value: Any) -> Any:
     """The Python numbers in a NumPy value or an eager tensor; anything else as it is."""
-    if type(value).__name__ in ("SymInt", "SymFloat", "SymBool"):  # torch then compiles for each
+    # Converting a symbolic value makes torch compile again for each value that it takes.
+    if type(value).__name__ in ("SymInt", "SymFloat", "SymBool"):
         return {"SymInt": int, "SymFloat": float, "SymBool": bool}[type(value).__name__](value)
     if hasattr(value, "dtype"):
         try:
@@ -143,7 +148,7 @@ def option(name: str, value: Any, options: Sequence[str]) -> str:
 
 
 def dtype(value: Any) -> str:
-    """The name of a type that is given as text, or as NumPy's or any framework's object."""
+    """Returns the name of a dtype, given as a string or as a NumPy or framework dtype object."""
     name = str(getattr(value, "name", value)).strip().lower().removeprefix("torch.")
     if name not in dtypes.SUPPORTED:
         with contextlib.suppress(TypeError, ValueError, SyntaxError):
@@ -154,7 +159,7 @@ def dtype(value: Any) -> str:
 
 
 def data_format(value: Any) -> str:
-    """None means Keras's setting, if the program has imported Keras."""
+    """Reads `data_format`. None means Keras's setting if Keras is imported, else channels-last."""
     if value is None:
         keras = sys.modules.get("keras")
         return keras.config.image_data_format() if keras else "channels_last"
@@ -188,7 +193,7 @@ def ratios(value: Any, rank: int) -> tuple[float, ...]:
 
 def positive(name: str, value: Any) -> float:
     number = real(value)
-    if number is None or not _LEAST <= number <= 1 / _LEAST:
+    if number is None or not _SMALLEST_POSITIVE <= number <= 1 / _SMALLEST_POSITIVE:
         raise refusal(name, "must be a number from 1e-37 to 1e37", value)
     return number
 

@@ -1,4 +1,7 @@
-"""The array functions that geometry and `portable` are written in. Each framework has a set."""
+"""The array functions that `geometry` and the `portable` engine call.
+
+Each framework has its own implementation of them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
@@ -18,8 +21,9 @@ class Shaped(Protocol):
     def shape(self) -> Any: ...
 
 
-# An op returns the kind of array that it was given. A nested list is no such kind, so it gets the
-# default. Before Python 3.13 only type checkers know of defaults.
+# An op returns the same array type that it was given. A nested list is not an array, so for a list
+# the type is the default, `np.ndarray`. Before Python 3.13, only type checkers support a `TypeVar`
+# default.
 if TYPE_CHECKING:
     import typing_extensions
 
@@ -29,23 +33,23 @@ else:
 
 
 class Arrays(Protocol):
-    """An array namespace, which the code calls `xp`. Types go by their NumPy names."""
+    """An array namespace, which the code calls `xp`. Dtypes are given by their NumPy names."""
 
     module: Any
     """The framework's own module."""
     context: Context
-    """The facts about the call. They alone decide between the forms that an op can take."""
+    """Describes the call. No other state affects which `Form` an op uses."""
     index: str
     """The widest integer type."""
     hash_dtype: str
-    """A type whose products are right in their low 31 bits."""
+    """The integer type for hashing. Its products are correct in their low 31 bits."""
 
     def shape(self, x: Array) -> tuple[Size, ...]: ...
 
     def dtype(self, x: Array) -> str: ...
 
     def tracing(self) -> bool:
-        """Whether this code is being traced, and so runs once for what will be many calls."""
+        """Whether this code is being traced. It then runs once, and the trace serves many calls."""
 
     def random_seed(self) -> Array:
         """A seed and a draw number from the generator that this framework's own random ops use."""
@@ -63,7 +67,7 @@ class Arrays(Protocol):
         """The values of `x` if they are known. Those on a device are fetched only with `wait`."""
 
     def require(self, holds: Any, size: Size, error: Callable[[], Exception]) -> Size:
-        """Returns `size`, having checked a condition as early as the framework can."""
+        """Checks the condition `holds` as early as the framework can, and returns `size`."""
 
     def require_size(self, size: Size, error: Callable[[], Exception]) -> Size:
         """Returns `size`, having checked that it is at least 1."""
@@ -75,7 +79,10 @@ class Arrays(Protocol):
         """`max(size, 0)`, as a size."""
 
     def fixed(self, size: Size) -> Size:
-        """Makes a size an int, or refuses it, if this trace cannot keep fractional windows open."""
+        """Returns a size for fractional windows, as an int if this trace cannot keep it dynamic.
+
+        Under `torch.export`, a symbolic size raises an error instead.
+        """
 
     def dynamic_size(self, value: Any) -> Size | None:
         """Returns `value` if it is a dynamic size, and None if not."""
@@ -84,7 +91,7 @@ class Arrays(Protocol):
         """Converts a NumPy array, a number or one of this namespace's arrays to this namespace."""
 
     def imported(self, x: Array, dtype: str | None = None) -> Array:
-        """As `asarray`, for the caller's data, which is not worth keeping on a device."""
+        """As `asarray`, but for the caller's data: the copy on the device is not cached."""
         return self.asarray(x, dtype)
 
     def cast(self, x: Array, dtype: str) -> Array: ...
@@ -121,7 +128,7 @@ class Arrays(Protocol):
     def where(self, condition: Array, x: Any, y: Any) -> Array: ...
 
     def equal(self, x: Any, y: Any) -> Any:
-        """`x == y`, which in a `tf.compat.v1` graph would ask whether the two are one object."""
+        """Elementwise `x == y`. In a `tf.compat.v1` graph, `==` itself compares identity."""
         return x == y
 
     def both(self, x: Array, y: Array) -> Array:
@@ -137,7 +144,7 @@ class Arrays(Protocol):
     def isnan(self, x: Array) -> Array: ...
 
     def at_least(self, x: Array, floor: float) -> Array:
-        """`maximum`, which keeps NaN and gives `x` the whole gradient of a tie."""
+        """`maximum(x, floor)` that keeps NaN, and gives `x` the whole gradient at a tie."""
         return self.where(x < floor, floor, x)
 
     def multiply_add(self, x: Array, factor: Array, term: Array) -> Array:
@@ -149,7 +156,10 @@ class Arrays(Protocol):
     def log(self, x: Array) -> Array: ...
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
-        """The mean of floats over adjacent axes. It sums in 32 bits or more, and never drifts."""
+        """The mean of floats over adjacent axes.
+
+        It sums in 32 bits or more, and in a way that keeps rounding errors from building up.
+        """
 
     def sum(self, x: Array, axis: int) -> Array: ...
 
@@ -164,14 +174,17 @@ class Arrays(Protocol):
         """Sorts along the last axis."""
 
     def kth_smallest(self, x: Array, k: Array) -> Array:
-        """Along the last axis of 31-bit integers. `k` has shape `(1,)`, and counts from 0."""
+        """Selects the `k`-th smallest along the last axis of `x`, which holds 31-bit integers.
+
+        `k` has shape `(1,)`, and counts from 0.
+        """
         return self.take(self.sort(x), k, len(x.shape) - 1)
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         """The slices of `x` at `cells`, which is `(count,)` or, per sample, `(batch, count)`."""
 
     def take_groups(self, x: Array, cells: Array, axis: int, groups: Sequence[Size]) -> Array:
-        """As `take`, with `axis` then split into two of the sizes `groups`."""
+        """As `take`, and then splits `axis` into two axes, whose sizes are `groups`."""
         shape = self.shape(x)
         return self.reshape(self.take(x, cells, axis), (*shape[:axis], *groups, *shape[axis + 1 :]))
 
@@ -180,7 +193,7 @@ class Arrays(Protocol):
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array: ...
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
-        """`x` with its spatial axes, from `first` on, mirrored about their end cells."""
+        """Pads the spatial axes, from `first` on, by `margins`, as NumPy's "reflect" mode does."""
 
     def rank_in(self, ordered: Array, values: Array) -> Array:
         """As NumPy's `searchsorted` with `side="right"`, for each row of `ordered`."""
@@ -192,7 +205,7 @@ class Arrays(Protocol):
         """The transpose of `gather`, for a middle axis of `size`."""
 
     def onnx_node(self, name: str, inputs: Any, shape: Sequence[Size], **attributes: Any) -> Array:
-        """The result of one ONNX node, in the first input's type."""
+        """Adds one ONNX node to the export. Its result has the dtype of the first input."""
         raise TypeError(f"No exporter from {self.context.framework} lets us name a node.")
 
     def quotients(self, count: Size, step: Size, offset: Size, divisor: Size) -> Array:

@@ -1,7 +1,7 @@
-"""One cache, bounded by its bytes, for the tables and plans whose size grows with an axis."""
+"""One cache, limited in bytes, for the tables and plans that grow with the length of an axis."""
 
 import functools
-import logging  # noqa: F401  (a fork is to take `preparing` first, and logging's lock after it)
+import logging  # noqa: F401  (see `register_at_fork` below)
 import os
 import threading
 from collections.abc import Callable
@@ -17,8 +17,10 @@ _OVERHEAD = 2**13
 _kept: Any = cachetools.FIFOCache(MOST_BYTES, getsizeof=lambda entry: _OVERHEAD + entry[1])
 
 preparing = threading.RLock()
-"""Held while anything is imported, compiled or cached. A fork waits for it, because the child
-would inherit the locks inside, but not the thread that releases them."""
+"""Held while anything is imported, compiled or cached. A fork waits for this lock. Otherwise the
+child would inherit the locks that such work holds, but not the thread that releases them."""
+# A fork must acquire `preparing` before the lock of `logging`. `before` hooks run in reverse order
+# of registration, so `logging` is imported above to register its hook first.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=preparing.acquire,

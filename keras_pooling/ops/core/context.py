@@ -1,4 +1,4 @@
-"""The facts about a call that decide which code serves it. A backend gathers them."""
+"""The facts about a call that decide its engine and its form. The backend collects them."""
 
 import enum
 from collections.abc import Callable
@@ -14,18 +14,21 @@ class Mode(enum.Enum):
 
     On TensorFlow that is any graph outside Keras's own loops, such as a user's `tf.function`."""
 
-    __hash__ = object.__hash__  # an enum's own hash is slow, and every call looks its context up
+    # `Enum.__hash__` is slow, and every call hashes its `Context` for a lookup.
+    __hash__ = object.__hash__
 
 
 class Export(NamedTuple):
     runtime: Literal["ONNX", "LiteRT", "Keras", None] = None
-    """What will run it: "Keras" for a twin, and None for a SavedModel, which may be converted."""
+    """The runtime that will run the export. It is "Keras" for a twin, which is a layer or model
+    rebuilt from Keras's own layers and ops. It is None for a SavedModel, which may be converted to
+    another format later."""
     quantised: bool = False
     """Whether LiteRT's converter is known to turn the graph into integers."""
     open_sizes: bool = False
-    """Whether a TorchScript trace has to serve other sizes than the batch's."""
+    """Whether a TorchScript trace must also work at other sizes than the traced input's."""
     has_roi_align: bool = False
-    """Whether the exporter lets us name ONNX's `RoiAlign`, in a version that ONNX Runtime has."""
+    """Whether we can emit an ONNX `RoiAlign` node, in an opset version that ONNX Runtime runs."""
 
 
 class Context(NamedTuple):
@@ -49,19 +52,22 @@ class Context(NamedTuple):
     deterministic: bool = False
     """Whether torch has been told to refuse GPU ops whose results may differ from run to run."""
     transformed: bool = False
-    """Whether a `torch.func` transform or torch's forward mode is differentiating or mapping."""
+    """Whether the call runs under a `torch.func` transform or torch's forward-mode autodiff."""
     holds_values: bool = True
     """False for a tensor with no values to read, such as a meta tensor."""
     convolution_channels: int = 0
-    """The width of the convolution that JAX's compiler could fuse the pooling with, or 0."""
+    """The channels of the convolution that XLA could fuse with the pooling on JAX, or 0 if there is
+    none. It is the larger of the convolution's input and output channels."""
     follows_relu: bool = False
-    """Whether a ReLU behind that convolution gives the operand, and nothing else reads it."""
+    """Whether the operand comes from a ReLU after that convolution, and nothing else reads it."""
     provisional: bool = False
-    """Whether the facts may yet change. JAX learns them when it runs or lowers a primitive."""
+    """Whether these fields may still change. On JAX they are final once a primitive runs or is
+    lowered, and not before."""
     obstacle: str | None = None
     """Why no kernel of ours can reach the tensor's memory, if none can."""
     probe_program: Callable[[], str | None] | None = None
-    """Finds out why this program cannot call the CPU kernels. It compiles, so it is called late."""
+    """Returns why this program cannot call the CPU kernels, or None if it can. The probe has to
+    compile, so it is called as late as possible."""
 
     @property
     def runtime(self) -> str | None:
@@ -94,7 +100,7 @@ class Context(NamedTuple):
 
     @property
     def description(self) -> str:
-        """The input, in the words of a message."""
+        """Describes the input for errors and logs, such as "a traced JAX array on cuda"."""
         traced = "" if self.mode is Mode.EAGER else "traced "
         kind = "tensor" if self.framework in ("TensorFlow", "torch") else "array"
         place = "" if self.device == "cpu" else f" on {self.device}"

@@ -9,7 +9,7 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 PRECISION = {"float32": 24, "float64": 53}
-"""Each type holds the whole numbers of so many bits exactly."""
+"""The bits of each type's significand. It holds integers of up to that many bits exactly."""
 SUPPORTED = frozenset((*FLOATS, *INTEGERS, "bool"))
 
 
@@ -40,7 +40,7 @@ def summed(name: str) -> str:
 
 
 def sum_bits(name: str, terms: int) -> int:
-    """The bits that the magnitude of a sum of so many integers or bools may need."""
+    """The most bits that the magnitude of a sum of `terms` integers or bools can need."""
     return ((1 if name == "bool" else 2 ** (8 * itemsize(name)) - 1) * terms).bit_length()
 
 

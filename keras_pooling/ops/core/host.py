@@ -118,11 +118,12 @@ class NumPyLike(Arrays):
         return self.module.log(x)
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
-        # NumPy adds pairwise only along the last axis.
+        # NumPy adds pairwise only along the last axis. float64 limits the error along the others.
         return self.cast(x.mean(tuple(axes), dtype="float64"), self.dtype(x))
 
     def sum(self, x: Array, axis: int) -> Array:
-        if self.dtype(x) == "float32":  # NumPy adds pairwise only along the last axis
+        # As in `mean`, float64 limits the rounding error along axes other than the last.
+        if self.dtype(x) == "float32":
             return self.cast(x.sum(axis, dtype="float64"), "float32")
         return x.sum(axis)
 
@@ -133,7 +134,8 @@ class NumPyLike(Arrays):
         return self.module.min(x, axis)
 
     def cumsum(self, x: Array) -> Array:
-        return self.module.cumsum(x, axis=-1)  # jax2onnx leaves a `cumsum` that needs the keyword
+        # `axis` is a keyword because jax2onnx leaves behind a patched `cumsum` that requires it.
+        return self.module.cumsum(x, axis=-1)
 
     def sort(self, x: Array) -> Array:
         return self.module.sort(x, -1)

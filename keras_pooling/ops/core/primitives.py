@@ -22,17 +22,18 @@ class Primitive(enum.Enum):
     SCATTER_ADD = "scatter_add"
     """`(y, winners) -> (each value added to the cell that won)`."""
     SUM = "window_sum"
-    """`(x) -> (each window's sum over its divisor)`."""
+    """`(x) -> (each window's sum, divided by its divisor)`."""
     SUM_TRANSPOSE = "sum_transpose"
-    """`(y) -> (each value, over its divisor, added to every cell of its window)`."""
+    """`(y) -> (each value, divided by its divisor, added to every cell of its window)`."""
     NORM = "window_norm"
     NORM_GRADIENT = "norm_gradient"
     NORM_TANGENT = "norm_tangent"
     """`NORM` is `(x) -> (2-norms)`, `NORM_GRADIENT` is `(y, norms, x) -> (cells)`, and
-    `NORM_TANGENT` is its transpose. They speed up float32: `numba` has kernels for the first two,
-    and all else is left to the formula in `engines/portable/norms.py`."""
+    `NORM_TANGENT` is its transpose. They exist to speed up float32. The `numba` engine has kernels
+    for the first two. Every other case uses the formula in `engines/portable/norms.py`."""
 
-    __hash__ = object.__hash__  # an enum's own hash is slow, and every call asks for it
+    # `Enum.__hash__` is slow, and every call hashes its primitive.
+    __hash__ = object.__hash__
 
     @functools.cached_property
     def is_norm(self) -> bool:
@@ -40,7 +41,7 @@ class Primitive(enum.Enum):
 
     @functools.cached_property
     def backward(self) -> bool:
-        """Whether it goes from windows to cells."""
+        """Whether it reads a value for each window and writes a value for each input cell."""
         return self in (Primitive.SCATTER_ADD, Primitive.SUM_TRANSPOSE, Primitive.NORM_GRADIENT)
 
     @functools.cached_property
@@ -57,7 +58,10 @@ class Primitive(enum.Enum):
 
     @functools.cached_property
     def differentiated(self) -> "Primitive":
-        """The primitive to run when a derivative will be taken: a maximum keeps its winners."""
+        """The primitive to run when a derivative will be taken.
+
+        `MAX` becomes `ARGMAX`, because its derivative needs the winners.
+        """
         return Primitive.ARGMAX if self is Primitive.MAX else self
 
     @functools.cached_property
@@ -98,7 +102,7 @@ def check(
     operands: Sequence[tuple[int, ...]],
     runtime_tables: Sequence[tuple[int, ...]],
 ) -> tuple[int, ...]:
-    """Refuses shapes that the kernels, which check no bounds, would overrun.
+    """Raises if an operand or a table has the wrong shape, because the kernels check no bounds.
 
     Returns each runtime table's number of rows.
     """

@@ -1,4 +1,4 @@
-"""Tries out what the kernels depend on, so that a failure costs speed and never a user's call."""
+"""Tests the kernels' dependencies. If one fails, the user's call falls back to stock ops."""
 
 import functools
 import warnings

@@ -1,6 +1,6 @@
-"""What the ops ask of a framework's backend, and what a backend asks of an engine.
+"""The interfaces `Backend`, which the ops call, and `Engine`, which a backend calls.
 
-Modules implement both. The third protocol, `Arrays`, is in `arrays.py`.
+Both are implemented by modules, not by classes. The third protocol, `Arrays`, is in `arrays.py`.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,13 @@ Buffer = TypeVar("Buffer")
 
 
 class Route(NamedTuple):
-    """The answer of `routing.route`."""
+    """The engine that `routing.route` chose, and why."""
 
     engine: str
     reason: str
     final: bool = True
-    """False if JAX has to ask again. `engine` is then the one that was requested."""
+    """False if the engine will be chosen later, at JAX's lowering. `engine` then holds the name
+    that the user requested."""
     form: str | None = None
     """For the `portable` engine, the name of the form, once that has been chosen."""
 
@@ -55,7 +56,7 @@ class Engine(Protocol[Buffer]):
     """Runs primitives on plain memory: NumPy arrays on the host, or buffers on a GPU."""
 
     def obstacle(self, dtype: str) -> str | None:
-        """Why it cannot serve this type on this machine, or None if it can."""
+        """Returns why this engine cannot run `dtype` on the current machine, or None if it can."""
 
     def run(
         self,

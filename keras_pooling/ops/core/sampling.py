@@ -1,4 +1,4 @@
-"""The further array functions that ROI align needs. Their defaults serve any namespace."""
+"""The extra array functions that ROI align needs. The defaults work in any namespace."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,16 +15,17 @@ class SamplingArrays(Arrays):
     def weighted_rows(self, rows: Array, cells: Array, weights: Array) -> Array:
         """`y[b, i]` is the sum over `t` of `weights[b, i, t] * rows[b, cells[b, i, t]]`.
 
-        The weights of one `y[b, i]` are all above 0, or all 0. It is then 0 even beside a NaN.
+        The weights of one `y[b, i]` are all above 0, or all 0. If they are all 0, `y[b, i]` is 0
+        even where `rows` holds NaN.
         """
-        # A compiler fuses a sum of gathers into one pass, which it does not for one large gather.
+        # A compiler fuses a sum of small gathers into one pass. It does not fuse one large gather.
         total = self.take(rows, cells[:, :, 0], 1) * weights[:, :, :1]
         for t in range(1, cells.shape[2]):
             total = total + self.take(rows, cells[:, :, t], 1) * weights[:, :, t : t + 1]
         return self.where(weights[:, :, :1] > 0, total, 0)
 
     def weighted_levels(self, levels: Sequence[Array], cells: Array, weights: Array) -> Array:
-        """`weighted_rows` of the joined levels, which a framework may do without joining them.
+        """`weighted_rows` of the concatenated levels. An override may avoid the concatenation.
 
         `cells` and `weights` are `(batch, boxes, bins, taps)`, and each box reads one level.
         """
@@ -41,7 +42,7 @@ class SamplingArrays(Arrays):
         return total
 
     def can_loop_on_values(self, x: Array) -> bool:
-        """Whether the values of `x` can set the length of a loop, with no wait for a device."""
+        """Whether values in `x` can set a loop's trip count without waiting for a device."""
         return self.host(x) is not None
 
     def linear_sum(
@@ -49,7 +50,8 @@ class SamplingArrays(Arrays):
     ) -> Array:
         """`sum_of` for a `term(number, x, constants)` that is linear in `x`.
 
-        `can_loop_on_values` has to allow `count`. `constants` holds the other arrays that it reads.
+        `can_loop_on_values(count)` must be true. `constants` holds the other arrays that `term`
+        reads.
         """
         return self.sum_of(lambda number: term(number, x, constants), int(count))
 
@@ -58,15 +60,19 @@ class SamplingArrays(Arrays):
         return self.scatter(rows, self.broadcast(targets[:, :, None], self.shape(rows)), size)
 
     def plus_if(self, x: Array, flags: Array, term: Callable[[], Array]) -> Array:
-        """`x + term()`, for a term that is 0 unless a flag is set, and may then be skipped.
+        """Returns `x + term()`, where `term()` is 0 unless one of `flags` is true.
 
-        Only the CPU skips it, since a branch waits for a GPU.
+        On the CPU, `term` is skipped if no flag is true. On a GPU it always runs, because branching
+        on the flags would wait for the device.
         """
         known = self.host(flags)
         return x + term() if known is None or known.any() else x
 
     def fused(self, function: Callable[..., Array], options: Any, *arrays: Array) -> Array:
-        """`function(self, options, *arrays)`, as one program if single ops are costly."""
+        """Calls `function(self, options, *arrays)`.
+
+        A framework whose single ops are costly overrides this to run the function as one program.
+        """
         return function(self, options, *arrays)
 
 

@@ -17,8 +17,9 @@ class Table(NamedTuple):
     """The windows of one axis. Each field is `(windows,)` or, per sample, `(samples, windows)`.
 
     Window `i` holds the `count[i]` cells `start[i] + t * dilation`: at least one, and all inside
-    the input. Among windows whose starts are equal modulo `dilation`, neither the first cell nor
-    the last ever moves back. An average divides by `divisor[i]`. The engines check none of this.
+    the input. Among windows whose starts are equal modulo `dilation`, the positions of the first
+    cell and of the last cell never decrease as `i` grows. An average divides by `divisor[i]`. The
+    engines check none of this.
     """
 
     start: Array
@@ -27,7 +28,7 @@ class Table(NamedTuple):
 
 
 class Rule(Protocol):
-    """A hashable recipe for a table."""
+    """A hashable object that computes an axis's table from its sizes."""
 
     def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table: ...
 
@@ -59,18 +60,20 @@ class Axis(NamedTuple):
     period: int = 1
     """Windows this far apart have starts that are equal modulo `dilation`."""
     shared: int | None = None
-    """Set if the windows are cut at edges, and so leave no gap: the cells that neighbours share."""
+    """The number of cells that neighbouring windows share. It is set only if the windows lie
+    between consecutive edges, and so leave no gap."""
     overlap: Overlap | None = None
-    """Set for a runtime table that no other field describes."""
+    """Bounds how many windows hold one cell. It is set for a runtime table if no other field gives
+    that bound."""
     one_width: bool = False
     """Whether all windows have `window_size` cells and reach from end to end of the axis, with
     steps between their starts that differ by at most one cell."""
     repeats: bool = False
-    """Whether many windows may be one and the same cell, as with `follow_mask`. Neighbours then
-    share at most one cell, and no other axis is pooled."""
+    """Whether many windows may consist of the same single cell, as with `follow_mask`. If so,
+    neighbouring windows share at most one cell, and no other axis is pooled."""
 
     def transposed(self) -> "Axis":
-        """The axis of a runtime table's transpose, whose cells are this one's windows."""
+        """The axis for a runtime table's transpose, in which cells and windows swap roles."""
         window_size = None if self.shared is None else self.shared + 1
         if self.one_width and self.window_size:
             window_size = math.ceil(self.window_size / (self.steps[0] if self.static else 1))
@@ -104,11 +107,11 @@ class Draw(NamedTuple):
     overlapping: bool
     per_sample: bool
     once: bool = False
-    """Whether the seeds are a `NextDraw`."""
+    """Whether the seeds come from a `NextDraw`, so that these windows are used only once."""
 
 
 class NextDraw(NamedTuple):
-    """A generator's state, known on the host. No later call will have the same."""
+    """A seed generator's state, known on the host. No later call will have the same state."""
 
     seed: int
     draw: int
@@ -129,7 +132,8 @@ class Windows(NamedTuple):
     smallest: bool = False
     """Whether `MAX` and `ARGMAX` compare the other way round, and so find minima."""
     result: str | None = None
-    """For a `SUM` of integers, a type to work in and return. "int64" needs a `divisor` of 1."""
+    """The dtype in which a `SUM` of integers is computed and returned. If it is "int64", `divisor`
+    has to be 1."""
 
     def sum_dtype(self, dtype: str) -> str:
         """The type that `SUM` returns for an input of this type."""
@@ -142,7 +146,7 @@ class Windows(NamedTuple):
 
     @property
     def runtime_table_rank(self) -> int:
-        """The rank of a runtime table that all samples share. One for each sample has one more."""
+        """The rank of a runtime table that all samples share. A per-sample table has one more."""
         return 1 if self.draw else 2
 
     @property
@@ -204,7 +208,7 @@ class Windows(NamedTuple):
         )
 
     def without_dynamic_sizes(self) -> "Windows":
-        """A copy with None for each dynamic size, which can outlive the trace."""
+        """A copy with None for each dynamic size, so that the copy can outlive the trace."""
         return self.with_sizes([size if type(size) is int else None for size in self.all_sizes])
 
     def shape(self, like: Sequence[Size], pooled: Sequence[Size]) -> tuple[Size, ...]:

@@ -15,9 +15,9 @@ class Work(NamedTuple):
     primitive: Primitive
     windows: Windows
     shape: tuple[Size, ...] = ()
-    """That of the first operand. Only the forms read this field and the next."""
+    """The shape of the first operand. Only the forms read `shape` and `is_global`."""
     is_global: bool = False
-    """Whether the windows are the single one of a global pooling."""
+    """Whether there is a single window over all pooled cells, as in global pooling."""
 
     @property
     def is_maximum(self) -> bool:
@@ -26,7 +26,7 @@ class Work(NamedTuple):
 
     @property
     def is_average(self) -> bool:
-        """Whether it sums in floats. Sums in int64 have only the general form."""
+        """Whether this is a `SUM` in floats. A `SUM` in int64 runs only in the "general" form."""
         return self.primitive is Primitive.SUM and self.windows.result != "int64"
 
     @property
@@ -58,9 +58,10 @@ class Form(NamedTuple):
     condition: Callable[[Context, Work], bool]
     bind: Callable[[Call], Pool]
     devices: tuple[str, ...] | None = None
-    """Where the framework's ops that it calls are trusted. None means everywhere."""
+    """The devices on which we trust the framework ops that this form calls. None means all."""
     skips_nans: bool = False
-    """Whether it obeys `Windows.skip_nans` by itself, and so needs no copy without the NaN."""
+    """Whether the form handles `Windows.skip_nans` itself. If so, it needs no copy of the input
+    with NaN replaced."""
 
     def serves(self, context: Context, work: Work) -> bool:
         is_trusted = self.devices is None or context.place in self.devices

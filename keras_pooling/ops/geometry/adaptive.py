@@ -31,13 +31,14 @@ def axis(xp: Arrays, size: Size, output_size: int | None) -> Axis:
 
 
 MOST_IN_INT32 = 2**15
-"""The most windows whose table can be worked out in int32, as over a stretch or by JAX."""
+"""The most windows whose table can be computed in int32, as `over_stretches` and JAX do."""
 
 
 def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
-    """Makes a runtime table for each row of `kept`, from its first true step to its last.
+    """Makes a runtime table of adaptive windows for each row of the mask `kept`.
 
-    A row with none gets the last step alone.
+    The windows cover the row's stretch: the steps from its first true one to its last. If a row has
+    no true step, its stretch is only the last step.
     """
     if xp.context.for_onnx and xp.context.framework == "JAX":
         raise refusal("follow_mask", "cannot go to ONNX from JAX. Export from TensorFlow", True)
@@ -53,7 +54,7 @@ def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
 
 
 def runtime_axis(xp: Arrays, size: Size, output_size: int) -> Axis:
-    """The axis for those runtime tables, whose stretches may have any size up to its own."""
+    """The axis for the tables of `over_stretches`. A stretch may have any length up to `size`."""
     size = axis(xp, size, output_size).input_size
     window_size = min(size, size // output_size + 2) if type(size) is int else None
     return Axis(None, size, output_size, window_size, repeats=True)

@@ -1,4 +1,4 @@
-"""Blur windows. A binomial row of `k` terms is `k - 1` means of two neighbours, in turn."""
+"""Blur windows. A binomial filter of `k` terms equals `k - 1` successive two-cell averages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,8 @@ class MirroredPairs:
 
     def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:
         start = xp.minimum(xp.maximum(xp.arange(output_size) * self.stride - 1, 0), input_size - 2)
-        count = xp.minimum(start + 2, 2)  # LiteRT's converter would lose the size of `start * 0`
+        # Every count is 2. LiteRT's converter would lose the size of a plain `start * 0 + 2`.
+        count = xp.minimum(start + 2, 2)
         return Table(start, count, count)
 
 
@@ -43,20 +44,28 @@ class Blur(NamedTuple):
         return max((n + 2 * self.margin - self.window_size) // self.stride + 1, 1)
 
     def replicas(self, xp: Arrays, n: Size) -> tuple[Size, Size]:
-        """The copies of the first and the last cell. A lone cell may need one more for a window."""
+        """Returns how many copies of the first and of the last cell to pad with.
+
+        An axis of one cell may need an extra copy to fill a window.
+        """
         lacking = self.window_size - 2 * self.margin - 1
         return self.margin, self.margin + (xp.positive(lacking + 1 - n) if lacking > 0 else 0)
 
     @property
     def copied(self) -> int:
-        """The cells that have to be copied to each end first. Reflection needs few."""
+        """The cells of padding to add at each end before averaging.
+
+        With reflection this is 0 unless the margin is over half a window, because `steps` handles a
+        smaller margin without padding the input.
+        """
         return self.margin if self.replicates or self.margin > self.window_size // 2 else 0
 
     def steps(self) -> list[Step]:
-        """The two-cell averages to take in turn. If nothing is copied, they handle the margin.
+        """Returns the two-cell averages to take in turn. If `copied` is 0, they handle the margin.
 
-        The mean of the first cell and its reflection is that of the first two cells. So after one
-        step the margin would repeat its neighbour, and a mean that skips padding is the same.
+        With reflection, cell -1 equals cell 1, so the mean of cells -1 and 0 equals the mean of
+        cells 0 and 1. After one step, the margin cell would therefore equal its neighbour. The mean
+        of those two is the neighbour itself, which is also what a mean that skips padding gives.
         """
         pair = Sliding(2, 1), Sliding(2, 1, pads=(0, 0) if self.copied else (1, 1))
         *steps, last = [pair[i % 2] for i in range(self.window_size - 1)] or [Sliding(1, 1)]

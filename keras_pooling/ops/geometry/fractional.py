@@ -17,7 +17,10 @@ from keras_pooling.ops.geometry.tables import between, namespace, runtime_table
 
 
 class Target(NamedTuple):
-    """What fixes the number of windows. One of the first three is set, with an entry per axis."""
+    """The arguments that set the number of windows.
+
+    Exactly one of `pooling_ratio`, `output_size` and `boundaries` is set, with an entry per axis.
+    """
 
     pooling_ratio: tuple[float, ...] | None
     output_size: tuple[int, ...] | None
@@ -82,7 +85,7 @@ def _boundaries(value: Any, rank: int) -> tuple[Array, ...]:
 
 
 def output_size(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
-    """The number of windows on axis `a`, or a refusal if its `n` cells cannot have them."""
+    """Returns the number of windows on axis `a`. It raises if they do not fit its `n` cells."""
     cells = (
         f"the {n} cells of pooled axis {a}" if type(n) is int else f"the size of pooled axis {a}"
     )
@@ -103,7 +106,8 @@ def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size
             lambda: refusal("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
         )
         if goal.rounding == "nearest":
-            # Round up if the quotient holds an odd number of halves. Doubling a float is exact.
+            # Round up if `floor(2 * n / ratio)` is odd, which means that the fractional part of
+            # `n / ratio` is at least a half. Doubling a float is exact.
             m = m + _quotient(ip, n, ratio, parts=2) % 2
         return m
     if goal.output_size is not None:
@@ -126,27 +130,29 @@ def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size
         return xp.require(xp.at_most(n, int(edges[-1])) & xp.at_most(int(edges[-1]), n), m, error)
     if xp.dtype(edges) not in dtypes.INTEGERS or (type(m) is int and type(n) is int and m > n):
         raise error()
-    return xp.require(_rise(xp, xp.cast(edges, xp.index), n), m, error)
+    return xp.require(_rise_strictly(xp, xp.cast(edges, xp.index), n), m, error)
 
 
 def _quotient(xp: Arrays, n: Size, ratio: float, parts: int = 1) -> Size:
-    """`floor(parts * float32(n) / float32(ratio))`, which is TensorFlow's rule for one part."""
+    """`floor(parts * float32(n) / float32(ratio))`. With `parts=1` this is TensorFlow's rule."""
     ratio = float(np.float32(ratio))
     if type(n) is not int and not xp.context.dynamic_sizes:
         return _symbolic_quotient(xp, n, ratio, parts)
     if xp.context.runtime == "LiteRT":
         return _integer_quotient(xp, n, ratio, parts)
-    # A float64 quotient rounds to the float32 one, even where a compiler multiplies by the
-    # reciprocal. Without the floor between the casts, tf2onnx would skip the rounding one.
+    # Divide in float64 and round to float32. That gives the float32 quotient even if a compiler
+    # multiplies by the reciprocal instead. The floor must stay between the two casts, or tf2onnx
+    # would drop the cast to float32, which does the rounding.
     quotient = xp.cast(xp.asarray(n, "float32"), "float64") / xp.asarray(ratio / parts, "float64")
     m = xp.minimum(xp.cast(xp.module.floor(xp.cast(quotient, "float32")), xp.index), n * parts)
     return int(m) if xp is HOST else m
 
 
 def _integer_quotient(xp: Arrays, n: Size, ratio: float, parts: int) -> Size:
-    """The float32 rule up to `2**24` cells, for LiteRT, which lacks float64 and divides only int32.
+    """`_quotient` for LiteRT, which lacks float64 and divides only int32.
 
-    A multiple of an odd number is divided by multiplying it with that number's inverse.
+    It is correct up to `2**24` cells. `scaled - rest` is a multiple of the odd number `top`, so it
+    is divided by multiplying it with the inverse of `top` modulo `2**31`.
     """
     top, bottom = (ratio / parts).as_integer_ratio()
     if bottom == 1 or top == 1:
@@ -160,10 +166,11 @@ def _integer_quotient(xp: Arrays, n: Size, ratio: float, parts: int) -> Size:
 
 
 def _symbolic_quotient(xp: Arrays, n: Size, ratio: float, parts: int) -> Size:
-    """The float32 rule in integers, for a size that is a formula and not a tensor.
+    """`_quotient` in integer arithmetic, for a size that is a symbolic expression, not a tensor.
 
-    It is the exact quotient's floor, unless the quotient lies so near the next integer that it
-    rounds up. Half a float32's last place is between `2**-25` and `2**-24` of it.
+    The result is the floor of the exact quotient, unless the quotient is so near the next integer
+    that float32 rounds it up. That happens within half a unit in the last place, which is between
+    `2**-25` and `2**-24` of the value.
     """
     top, bottom = (ratio / parts).as_integer_ratio()
     floor = n * bottom // top
@@ -232,13 +239,16 @@ class EvenStarts:
 
 
 def even_edges(xp: Arrays, n: Size, m: Size) -> Array:
-    """They are NumPy arrays if both sizes are known, so that their products have 64 bits."""
+    """Returns the `m + 1` evenly spaced edges of `m` windows over `n` cells.
+
+    If both sizes are known, NumPy computes them, so that the products have 64 bits.
+    """
     ip = HOST if type(n) is int and type(m) is int else xp
     return ip.quotients(m + 1, n, m // 2, m)
 
 
 def even(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) -> Regions:
-    """Evenly spaced windows, whose edges are about the mean of the drawn ones."""
+    """Evenly spaced windows. Each edge lies near the mean position of the randomly drawn edge."""
     axes = _axes_for(xp, goal, sizes, overlapping)
     rules: Any = (
         map(EvenStarts, goal.pool_size) if goal.pool_size else [Even(overlapping)] * len(axes)
@@ -281,7 +291,7 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
     """The windows between the caller's edges."""
     assert goal.boundaries is not None
     axes, runtime_tables = [], []
-    if not xp.context.dynamic_sizes:  # edges fit one size alone
+    if not xp.context.dynamic_sizes:  # given edges fit only one input size
         sizes = tuple(map(arguments.plain, map(xp.fixed, sizes)))
     for a, (edges, n) in enumerate(zip(goal.boundaries, sizes)):
         ip, checked = namespace(xp, edges), output_size(xp, goal, a, n)
@@ -291,18 +301,19 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
             # The edges are made to depend on the check, or a graph would drop the check.
             if ip is HOST:
                 edges = xp.take(xp.asarray(edges), xp.arange(checked + 1), 0)
-            else:  # XLA takes no size that depends on values
+            else:  # XLA does not allow a size that depends on values
                 edges = xp.cast(edges, xp.index) + (checked - m)
         if ip is not HOST:
-            # Traced edges may have escaped every check. Legal ones then stand in for them.
+            # Some frameworks cannot raise on traced values, so invalid edges may get this far. They
+            # are replaced by valid ones.
             edges, i = xp.cast(edges, xp.index), xp.arange(m + 1)
-            edges = xp.where(_rise(xp, edges, n), edges, xp.where(i < m, i, n))
+            edges = xp.where(_rise_strictly(xp, edges, n), edges, xp.where(i < m, i, n))
         start, count, _ = between(xp, edges, n, overlapping)
         runtime_tables.append(runtime_table(namespace(xp, start), start, count))
     return Regions(tuple(axes), tuple(runtime_tables))
 
 
-def _rise(xp: Arrays, edges: Array, n: Size) -> Array:
+def _rise_strictly(xp: Arrays, edges: Array, n: Size) -> Array:
     """Whether traced edges rise strictly from 0 to `n`."""
     rising = xp.min(xp.cast(edges[1:] > edges[:-1], "int32"), 0) > 0
     return rising & xp.equal(edges[0], 0) & xp.equal(edges[-1], n)

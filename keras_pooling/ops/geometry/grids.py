@@ -1,4 +1,4 @@
-"""Rewrites known windows as regular ones, which are all that an export's pooling op takes."""
+"""Rewrites known windows as regular ones, the only kind that an export's pooling op accepts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +34,8 @@ def regularised(
 def _regular(axis: Axis, table: Table) -> Axis | None:
     size = int(table.count[0])
     stride = int(table.start[1]) if axis.output_size > 1 else size
-    overhang = size - int(table.count[-1])  # the last of overlapping regions lacks a cell
+    # With overlapping fractional regions, the last region is one cell short.
+    overhang = size - int(table.count[-1])
     if stride < 1 or overhang < 0:
         return None
     found = sliding.static_axis((Sliding(size, stride, pads=(0, overhang)),), 0, axis.input_size)
@@ -42,7 +43,7 @@ def _regular(axis: Axis, table: Table) -> Axis | None:
 
 
 class Grid(NamedTuple):
-    """Regular, unpadded windows that equal an axis's own once the input is gathered at `cells`."""
+    """Regular, unpadded windows that give an axis's real windows after a gather at `cells`."""
 
     cells: np.ndarray
     window_size: int
@@ -50,7 +51,7 @@ class Grid(NamedTuple):
 
 
 def for_maxima(axis: Axis, table: Table) -> Grid:
-    """The grid for a maximum, in which a repeated cell stands in for padding and does no harm."""
+    """Builds the grid for a maximum. It pads by repeating a cell, which cannot change a maximum."""
     taps = np.arange(table.count.max(), dtype=np.int32)
     cells = table.start[:, None] + np.minimum(taps, table.count[:, None] - 1) * axis.dilation
     rule, window_size = axis.rule, cells.shape[1]

@@ -1,8 +1,9 @@
-"""Where the bins of ROI align sample one axis, and what each cell then weighs.
+"""Computes where the bins of ROI align sample one axis, and the resulting weight of each cell.
 
 Positions are in cells, and count from a cell near each box's start, so that they are as exact at
 the end of a long axis as at its beginning. Whether a sample lies in range, and how many samples a
-bin takes, is decided without dividing by a constant, which XLA would round otherwise.
+bin takes, is decided without dividing by a constant, because XLA rounds such a division
+differently.
 """
 
 import itertools
@@ -18,10 +19,11 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 _OUT_OF_RANGE = -8.0
 _SLACK = 1e-6
-"""A box of exactly a level's size takes that level, however its size is rounded."""
+"""Relative tolerance, so that rounding cannot move a box at a level's threshold down a level."""
 _JUST_BELOW_ONE = 1 - 2.0**-22
 _LARGEST = 2.0**100
-"""Coordinates are cut to this, so that no size overflows. Their samples are far out of range."""
+"""Coordinates are clipped to this, so that no box size overflows. Samples at such coordinates are
+far out of range anyway."""
 
 
 class Bins(NamedTuple):
@@ -81,7 +83,7 @@ def pyramid(strides: Any, canonical_size: Any, canonical_stride: Any) -> Pyramid
 
 
 def on_level(xp: Arrays, boxes: Array, reached: Sequence[Array], level: int) -> Array:
-    """The boxes of one level. The others become empty, and lie out of range."""
+    """Keeps the boxes of `level`, and replaces the others by empty boxes that are out of range."""
     own = reached[level - 1] if level else None
     if level < len(reached):
         own = ~reached[level] if own is None else xp.both(own, ~reached[level])
@@ -111,7 +113,7 @@ def _ceil(xp: Arrays, x: Array) -> Array:
 
 
 def in_cells(xp: Arrays, boxes: Array, scales: np.ndarray) -> Array:
-    """The boxes times a scale for each coordinate. One that is not finite is moved out of range."""
+    """Multiplies each coordinate by its scale. A box that is not finite is moved out of range."""
     marks = xp.expand_dims(xp.sum(boxes - boxes, 2), 2)
     scaled = _clip(xp, boxes * xp.asarray(scales, xp.dtype(boxes)), -_LARGEST, _LARGEST)
     return xp.where(xp.isnan(marks), _OUT_OF_RANGE, scaled)
@@ -120,14 +122,16 @@ def in_cells(xp: Arrays, boxes: Array, scales: np.ndarray) -> Array:
 def extents(
     xp: Arrays, bins: Bins, parts: Sequence[Array], sizes: Sequence[Size], own_scale: Any = None
 ) -> list[Extent]:
-    """The boxes along each axis. One that is not finite is moved out of range.
+    """Returns the boxes' extent along each axis. A box that is not finite is moved out of range.
 
-    They are the sum of `parts`: the boxes as rounded, and perhaps what was rounded off. With
-    `own_scale`, each box has a scale of its own, which is at most that of the bins.
+    The boxes are the sum of `parts`: the rounded coordinates and, optionally, their rounding
+    errors. With `own_scale`, each box has a scale of its own, which is at most
+    `bins.spatial_scale`.
     """
     rank, dtype, index = len(bins.output_size), xp.dtype(parts[0]), xp.small_index_dtype()
     scales = np.broadcast_to(bins.spatial_scale, rank).tolist()
-    # With a test for NaN as its condition, even tf2onnx makes a true select.
+    # `marks` is NaN for a box that is not finite, and 0 otherwise. When the condition of a `where`
+    # is `isnan`, even tf2onnx exports a true select, which does not let NaN through.
     marks = xp.expand_dims(xp.sum(parts[0] - parts[0], 2), 2)
     limit = min(_LARGEST / max(scales), _LARGEST)
     parts = [_clip(xp, xp.where(xp.isnan(marks), 0.0, part), -limit, limit) for part in parts]
@@ -150,7 +154,7 @@ def extents(
 def taps(xp: Arrays, box: Extent, m: int, g: int) -> tuple[Array, Array]:
     """The two cells beside each of a bin's `g` samples, and their weights.
 
-    Both are `(batch, boxes, m, 2 * g)`, and are as `without_zeros` gives them.
+    Both are `(batch, boxes, m, 2 * g)`, and have been through `without_zeros`.
     """
     dtype, steps = xp.dtype(box.start), 2 * m * g
     low, end = box.position_of(xp, 0), box.position_of(xp, box.cells)
@@ -164,9 +168,11 @@ def taps(xp: Arrays, box: Extent, m: int, g: int) -> tuple[Array, Array]:
 
 
 def without_zeros(xp: Arrays, box: Extent, positions: Array, weights: Array) -> tuple[Array, Array]:
-    """The cells at whole positions, and weights that are all above 0 in a bin, or all 0.
+    """Converts whole positions to cells, and removes zero weights from bins that have others.
 
-    A weight of 0 would let NaN through, so such a tap takes part of another tap's weight.
+    Afterwards a bin's weights are all above 0, or all 0. A tap of weight 0 would spread a NaN in
+    its cell, since 0 times NaN is NaN. So it is moved to the bin's last cell with a positive
+    weight, and shares that cell's weight.
     """
     low, weighs = box.position_of(xp, 0), weights > 0
     last = xp.expand_dims(xp.max(xp.where(weighs, positions, low), 3), 3)
@@ -190,10 +196,13 @@ def reach(xp: Arrays, box: Extent, m: int) -> tuple[Array, Array]:
 
 
 def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Array) -> Array:
-    """What adjacent cells weigh in the bins numbered `place`. `g` may be None.
+    """Returns the weights of a run of adjacent cells in the bins numbered `place`.
 
-    The last axis of `cells` holds two more after those. The samples between two cells weigh as
-    many samples at their mean position would, so the cost does not depend on their number.
+    `m` is the number of bins, and `g` the samples in a bin, or None to follow each box's size. The
+    last axis of `cells` holds the run, followed by two more cells.
+
+    Interpolation is linear between two cells, so the samples there can all be counted at their mean
+    position. The cost therefore does not depend on the number of samples.
     """
     start, size = box.start, box.size
     if g is None:
@@ -206,11 +215,12 @@ def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Arr
     total, low, end = xp.maximum(g * m, 1.0), box.position_of(xp, 0), box.position_of(xp, box.cells)
 
     def samples_before(edge: Array) -> Array:
-        # The division comes last. XLA may compute this twice, and fuse only one copy's rounding.
+        # The division comes last, because XLA may compute this expression twice and fuse only one
+        # copy, so that the two would round differently.
         count = ((edge - start) * total - 0.5 * size) / xp.maximum(size, 1 / _LARGEST)
         return _clip(xp, count, -_LARGEST, _LARGEST)  # tf2onnx's select turns infinity into NaN
 
-    # Gap `i` runs from cell `i - 1` to cell `i`. The axis's last one includes its end.
+    # Gap `i` runs from cell `i - 1` to cell `i`. The last gap of the axis includes its end.
     gaps = box.position_of(xp, cells)
     up_to_end = xp.where(start + size <= end, total, xp.module.floor(samples_before(end)) + 1)
     counts = xp.where(gaps > end, up_to_end, _ceil(xp, samples_before(gaps - 1)))
@@ -224,6 +234,6 @@ def weights_of(xp: Arrays, box: Extent, m: int, g: Any, place: Array, cells: Arr
 
 
 def matrix(xp: Arrays, box: Extent, n: Size, m: int, g: Any) -> Array:
-    """What each of the `n` cells weighs in each bin, as `(batch, boxes, m, n)`."""
+    """The weight of each of the `n` cells in each bin, as `(batch, boxes, m, n)`."""
     place = xp.asarray(np.arange(m)[:, None], xp.dtype(box.start))
     return weights_of(xp, box, m, g, place, xp.cast(xp.arange(n + 2), xp.dtype(box.origin)))

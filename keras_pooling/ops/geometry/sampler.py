@@ -2,21 +2,21 @@
 
 Saved models depend on every number drawn here, so none of it may ever change.
 
-The generator is counter-based and works on 31-bit words with `+`, `*`, `//` and `%` alone. That is
-what every graph format has, and it needs neither 64-bit types on JAX nor unsigned ones on torch.
+The generator is counter-based and works on 31-bit words with `+`, `*`, `//` and `%` alone. Every
+graph format has those ops, and they need neither 64-bit types on JAX nor unsigned ones on torch.
 """
 
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 
-# The first 31 bits of the fractions of the square roots of 2, 3, 5 and 7.
+# The first 31 bits of the fractional parts of the square roots of 2, 3, 5 and 7.
 ROUNDS = (0x3504F333, 0x5DB3D742, 0x1E3779B9, 0x52A7FA9D)
 FIRST_SAMPLE = 3
-"""Samples are numbered from 3, because 0 to 2 are the axes' keys."""
+"""Samples are numbered from 3, because the counters 0 to 2 generate the keys of the axes."""
 
 
 def _word(xp: Arrays, x: Array) -> Array:
-    """Converts a number or a column to words. On the host a number stays an int, for speed."""
+    """Converts a number or a column to `xp.hash_dtype`. On the host a number stays a fast int."""
     if len(getattr(x, "shape", ())) == 2:
         return xp.asarray(x, xp.hash_dtype)
     return int(x) if xp is HOST else xp.reshape(xp.asarray(x, xp.hash_dtype), (1,))
@@ -32,7 +32,8 @@ def mix(x: Array, modulus: Array) -> Array:
 def _scramble(xp: Arrays, x: Array, key: Array) -> Array:
     """A permutation of the 31-bit words, chosen by `key`."""
     modulus = 2**31 if xp is HOST else xp.asarray(2**31, xp.hash_dtype)
-    x = xp.opaque(x)  # a formula would grow several times over in each round
+    # If a compiler folded the rounds into one formula, it would grow several times in each round.
+    x = xp.opaque(x)
     for constant in ROUNDS:
         x = mix(x + key + constant, modulus)
     return x
@@ -49,9 +50,12 @@ def _stream(xp: Arrays, seed: Array, draw: Array, sample: Array | None = None) -
 def _random_words(
     xp: Arrays, key: Array, output_sizes: tuple[Size, ...], pseudo_random: bool
 ) -> list[Array]:
-    """For each axis, one word for its phase or one for each window's rank.
+    """Returns random words for each axis.
 
-    The axes are scrambled together, since on a GPU each op is a launch.
+    With `pseudo_random`, an axis gets one word, which sets the offset of its edges. Otherwise it
+    gets one word for each window, and their order decides which windows are wide.
+
+    All axes are scrambled in the same ops, because on a GPU each op costs a kernel launch.
     """
     rank = len(output_sizes)
     keys = _scramble(xp, xp.asarray(HOST.arange(rank), xp.hash_dtype), key)

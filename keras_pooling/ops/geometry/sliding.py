@@ -29,14 +29,18 @@ class Sliding(NamedTuple):
 
     @property
     def padding_at_any_size(self) -> tuple[int, int]:
-        """The padding under which "valid" windows are these, for all but "same"."""
+        """Explicit padding that gives these windows at every input size, without `ceil_mode`.
+
+        It does not apply to "same", whose padding depends on the size.
+        """
         before, after = self.pads or (0, 0)
         if self.ceil_mode:  # round up, but start no window past the input
             after = min(after + self.stride - 1, self.dilated_size - 1)
         return before, after
 
     def output_size(self, n: Size) -> Size:
-        # No numerator here is negative in a valid case: ONNX rounds integer division to zero.
+        # ONNX rounds integer division towards zero, not down. So these formulas keep the numerator
+        # non-negative for every valid input.
         if self.pads is None:
             return (n + (self.stride - 1)) // self.stride
         return (
@@ -107,7 +111,7 @@ def _rules(
 
 
 def axes(xp: Arrays, made: tuple[Sliding, ...], sizes: tuple[Size, ...]) -> tuple[Axis, ...]:
-    """Lays the rules over an input, and refuses those that do not fit it."""
+    """Builds an `Axis` for each rule and input size. It raises if a rule does not fit."""
     return tuple(
         static_axis(made, a, n) if type(n) is int else _axis(xp, made, a, n)
         for a, n in enumerate(sizes)

@@ -10,7 +10,8 @@ from keras_pooling.ops.geometry.blur import MirroredPairs
 from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.unpooling import Unpooling
 
-# Those ops visit every cell of a window, padding included, so larger windows are left to ours.
+# The frameworks' pooling ops visit every cell of a window, padding included. So they are not used
+# for windows above these limits.
 _WIDEST_AT_AN_UNKNOWN_SIZE = 256
 MOST_CELLS = 4096
 
@@ -25,7 +26,7 @@ class StockAxis(NamedTuple):
 
 
 def ordinary(windows: Windows, dilated: bool = False) -> list[Sliding] | None:
-    """The rules, if all are small enough for an op that visits every cell."""
+    """Returns the rules if all are regular and small enough for a stock pooling op, else None."""
     found = []
     for axis in windows.axes:
         rule = axis.rule
@@ -68,7 +69,7 @@ def without_padding(windows: Windows) -> Windows:
 
 
 def is_global(windows: Windows) -> bool:
-    """Whether they are the one window of a global pooling."""
+    """Whether there is a single window over all pooled cells, as in global pooling."""
     sizes = [axis.output_size if isinstance(axis.rule, Adaptive) else None for axis in windows.axes]
     return all(type(size) is int and size == 1 for size in sizes)
 

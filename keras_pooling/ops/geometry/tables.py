@@ -29,7 +29,7 @@ def tables_of(xp: Arrays, windows: Windows, runtime_tables: Sequence[Array]) -> 
 def drawn_ahead(
     xp: Arrays, windows: Windows, runtime_tables: Sequence[Array]
 ) -> tuple[Windows, Sequence[Array]]:
-    """Puts tables for stock ops in the place of a seed, so that no backward pass draws again."""
+    """Replaces a seed by the tables drawn from it, so that stock ops' gradients need not redraw."""
     if not windows.draw:
         return windows, runtime_tables
     tables = tables_of(xp, windows, runtime_tables)
@@ -58,7 +58,10 @@ def between(xp: Arrays, edges: Array, size: Size, shared: int) -> Table:
 
 
 def room_and_steps(xp: Arrays, size: Size, output_size: Size, width: Any) -> tuple[Size, Size]:
-    """Windows of one width start at the edges that cut `room` cells into `steps` regions."""
+    """Returns `(room, steps)` for windows of one width.
+
+    The windows start at the edges that cut `room` cells into `steps` regions.
+    """
     return size - width, xp.positive(output_size - 2) + 1
 
 
@@ -67,7 +70,8 @@ def starting_at(xp: Arrays, edges: Array, output_size: Size, width: Any) -> Tabl
     ip = namespace(xp, edges)
     edges = ip.asarray(edges, ip.small_index_dtype())
     start = ip.slice(edges, len(edges.shape) - 1, xp.positive(2 - output_size), output_size)
-    count = ip.minimum(start + width, width)  # LiteRT's converter loses the size of `start * 0`
+    # Every count is `width`. LiteRT's converter would lose the size of a plain `start * 0 + width`.
+    count = ip.minimum(start + width, width)
     return Table(start, count, count)
 
 
@@ -113,7 +117,7 @@ def along(xp: Arrays, row: Array, dim: int, ndim: int, dtype: str | None = None)
 
 
 def namespace(xp: Arrays, row: Array) -> Arrays:
-    """The namespace for arithmetic on a table. A known table stays out of the graph."""
+    """Returns NumPy's namespace for a NumPy table, to keep it out of the graph, and else `xp`."""
     return HOST if isinstance(row, np.ndarray) else xp
 
 
@@ -130,12 +134,13 @@ def host_table(axis: Axis) -> Table:
 
 
 def transposed_on_host(axis: Axis, table: Table) -> tuple[Axis, Table]:
-    """For each cell, the windows that hold it: a table again, though a count may be 0.
+    """Returns a table of the windows that hold each cell. In this table a count may be 0.
 
     The table has to be on the host, and shared by the samples.
     """
 
-    # Ordered by residue and then position, the first cells are sorted, and so are the last.
+    # The key orders cells by position modulo the dilation, and then by position. Sorting the
+    # windows by the key of their first cell also sorts their last cells, as `searchsorted` needs.
     def key(cell: np.ndarray) -> np.ndarray:
         if axis.dilation == 1:
             return cell

@@ -1,4 +1,7 @@
-"""Finds torch's own pooling op for some windows. Routing asks too, so this needs no torch."""
+"""Finds torch's own pooling op for some windows.
+
+`routing` calls this module too, so it does not import torch.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -29,7 +32,10 @@ class TorchOp(NamedTuple):
 
 
 def find(context: Context, work: Work) -> TorchOp | None:
-    """The op for a maximum of floats or an average. It neither skips NaN nor finds minima."""
+    """Returns torch's op for a maximum of floats or an average, or None if there is none.
+
+    The op neither skips NaN nor finds minima.
+    """
     if not (work.is_maximum or work.is_average):
         return None
     kind, windows = "max" if work.is_maximum else "avg", work.windows
@@ -39,7 +45,10 @@ def find(context: Context, work: Work) -> TorchOp | None:
 
 
 def is_reduction(context: Context, work: Work) -> bool:
-    """Whether to reduce whole axes. An export keeps an average as the runtime's pooling op."""
+    """Whether to compute a global pooling as a reduction over whole axes.
+
+    In an export an average is not, so that it stays the runtime's pooling op.
+    """
     is_plain_mean = work.windows.divisor is None and context.mode is not Mode.EXPORTABLE
     return work.is_global and (work.is_maximum or (work.is_average and is_plain_mean))
 
@@ -55,7 +64,7 @@ def serves(context: Context, work: Work) -> bool:
 def _regular(context: Context, kind: str, windows: Windows) -> TorchOp | None:
     converted = context.mode is Mode.EXPORTABLE  # the converters lack some of the options
     axes = stock_windows.explicit(windows, dilated=kind == "max" and not converted)
-    if axes is None or (placed := _placed(axes)) is None:
+    if axes is None or (placed := _torch_padding(axes)) is None:
         return None
     rules = windows.rules
     pads, ceil_mode, surplus = placed
@@ -66,32 +75,38 @@ def _regular(context: Context, kind: str, windows: Windows) -> TorchOp | None:
         "ceil_mode": ceil_mode,
     }
     if any(rule.dilation > 1 for rule in rules):
-        if not _has_no_other_window(windows, pads, ceil_mode):  # it might hold no cell
+        # An extra dilated window might hold only padding.
+        if not _adds_no_windows(windows, pads, ceil_mode):
             return None
         options["dilation"] = [rule.dilation for rule in rules]
     if kind == "avg":
         overhangs = any(axis.window_size > n for axis, n in zip(axes, windows.input_sizes))
         divisors = _divisors(windows, pads, converted)
-        if divisors is None or (overhangs and windows.rank == 3):  # torch refuses the second
+        # torch's `avg_pool3d` refuses a window that is larger than the input.
+        if divisors is None or (overhangs and windows.rank == 3):
             return None
-        # Compiled, the last window's gradient has the wrong divisor, up to torch 2.14 at least:
+        # In compiled code, the gradient of the last window has the wrong divisor, up to torch 2.14
+        # at least:
         # https://github.com/pytorch/pytorch/issues/198119
         if ceil_mode and divisors.get("count_include_pad") and context.mode is not Mode.EAGER:
             return None
         options |= divisors
     overlaps = any(rule.dilated_size > rule.stride for rule in rules)
-    # CUDA's channels-last gradient forgets the padding, in releases from before July 2026:
+    # CUDA's channels-last gradient ignores the padding, in releases from before July 2026:
     # https://github.com/pytorch/pytorch/issues/188344
-    forgets_padding = kind == "avg" and any(pads) and windows.rank < 3
+    ignores_padding = kind == "avg" and any(pads) and windows.rank < 3
     name = f"{kind}_pool{windows.rank}d"
-    return TorchOp(name, options, surplus, overlaps and windows.rank == 3, forgets_padding)
+    return TorchOp(name, options, surplus, overlaps and windows.rank == 3, ignores_padding)
 
 
-def _placed(axes: list[stock_windows.StockAxis]) -> tuple[list[int], bool, tuple[int, ...]] | None:
-    """torch's padding and `ceil_mode`, and the surplus windows that they give in front.
+def _torch_padding(
+    axes: list[stock_windows.StockAxis],
+) -> tuple[list[int], bool, tuple[int, ...]] | None:
+    """Returns torch's `padding` and `ceil_mode`, and the extra windows they add at the start.
 
-    torch pads both ends alike, by at most half a window. Whole strides of further padding give more
-    windows at both ends, and `ceil_mode` gives one more behind.
+    torch pads both ends equally, by at most half a window. To get more padding at the end, whole
+    strides are added to the padding, which adds windows at both ends. `ceil_mode` adds one more
+    window at the end. The result is None if the padding would exceed torch's limit.
     """
     for ceil_mode in (False, True):
         surplus = tuple(
@@ -103,7 +118,7 @@ def _placed(axes: list[stock_windows.StockAxis]) -> tuple[list[int], bool, tuple
     return None
 
 
-def _has_no_other_window(windows: Windows, pads: list[int], ceil_mode: bool) -> bool:
+def _adds_no_windows(windows: Windows, pads: list[int], ceil_mode: bool) -> bool:
     axes: Any = windows.axes
     return all(
         axis.rule._replace(pads=(pad, pad), ceil_mode=ceil_mode).output_size(axis.input_size)

@@ -1,4 +1,7 @@
-"""Transposed tables, which list the windows over each cell. They let gradients gather."""
+"""Transposed tables, which list the windows that hold each cell.
+
+With them, a gradient can gather from the windows instead of scattering to the cells.
+"""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +29,8 @@ class TransposedSliding:
         first = (xp.maximum(cells - (rule.dilated_size - 1), 0) + (rule.stride - 1)) // rule.stride
         stop = xp.minimum(cells // rule.stride + 1, input_size)
         if rule.dilation > 1:
-            # Of the windows that reach over a cell, one in `period` has a tap on it, or none has.
+            # Of the dilated windows that span a cell, either every `period`-th holds it, or none
+            # does.
             phases = np.full(rule.dilation, -1)
             phases[np.arange(period) * rule.stride % rule.dilation] = np.arange(period)
             phase = xp.take(xp.asarray(phases, xp.index), cells % rule.dilation, 0)
@@ -37,9 +41,9 @@ class TransposedSliding:
 
 
 def transposed_table(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table, Array | None]:
-    """Transposes any table. A cell that no window holds is given one, so that no count is 0.
+    """Transposes any table. A cell in no window gets a dummy window, so that no count is 0.
 
-    It also returns which cells are really held, or None if all are.
+    The third result flags the cells that really lie in a window. It is None if all do.
     """
     ip = namespace(xp, table.start)
     if ip is HOST and table.start.ndim == 1:

@@ -1,1 +1,1 @@
-"""What the ops share in reading their inputs: axes, masks, seeds and Dask arrays."""
+"""Input handling that the ops share: axes, masks, seeds and Dask arrays."""

@@ -1,4 +1,4 @@
-"""The `axes` keyword: any axes of an array, arranged as the spatial axes of a batch."""
+"""Implements the `axes` keyword: rearranges an array so that those are its spatial axes."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 
 def read_axes(axes: Any, ndim: int) -> tuple[int, ...]:
-    """Returns the axes, counted from the front."""
+    """Validates `axes`, and returns them as non-negative numbers."""
     entries = arguments.items(axes)
     given = [arguments.whole(a, -ndim, ndim - 1) for a in ((axes,) if entries is None else entries)]
     read = [axis % ndim for axis in given if axis is not None]

@@ -1,7 +1,8 @@
-"""Regular pooling of Dask arrays, block by block. Dask is imported once one of them is seen.
+"""Regular pooling of Dask arrays, block by block. Dask is imported only for a Dask input.
 
-The blocks are cut where windows start, and each borrows from the next the cells that its last
-window still needs. So every window lies in one block, and only the outer blocks have padding.
+The array is rechunked so that blocks start where windows start. Each block is then extended by the
+cells of the next block that its last window needs. So every window lies in one block, and only the
+outer blocks have padding.
 """
 
 import functools
@@ -20,8 +21,9 @@ from keras_pooling.ops.inputs import entry, masks
 from keras_pooling.ops.inputs.arrangement import read_axes
 
 Rules = tuple[Sliding, ...]
-_LONG_ENOUGH = 2**30
-"""Every window fits an axis of this length. A Dask array's may be longer than any table."""
+_MAX_CHECKED_LENGTH = 2**30
+"""The length to which an axis is clipped when the windows are validated. Every window fits this
+length, and a Dask array's real axis may be too long for a table."""
 
 
 def is_dask(x: Any) -> bool:
@@ -36,7 +38,10 @@ def pool(
     mask: Any,
     windows: Sequence[Any],
 ) -> Any:
-    """`reduce(masked, axes)` pools one block. `windows` are the arguments of `sliding.rules`."""
+    """Pools a Dask array lazily.
+
+    `reduce(masked, axes)` pools one block. `windows` are the arguments of `sliding.rules`.
+    """
     import dask.array
 
     if np.isnan(x.size):
@@ -47,7 +52,8 @@ def pool(
         range(source.first, source.first + source.rank) if axes is None else read_axes(axes, x.ndim)
     )
     rules = sliding.rules(source.rank, *windows)
-    sliding.axes(HOST, rules, tuple(min(x.shape[dim], _LONG_ENOUGH) for dim in dims))  # may refuse
+    # This call only validates: it raises if the windows do not fit.
+    sliding.axes(HOST, rules, tuple(min(x.shape[dim], _MAX_CHECKED_LENGTH) for dim in dims))
     if 0 in [x.shape[dim] for dim in dims]:
         raise refusal("inputs", "must have at least one cell on each spatial axis", x)
     run = functools.partial(_pool_block, reduce, routing.requested(), tuple(dims))
@@ -63,7 +69,7 @@ def pool(
     rules = tuple(_with_known_padding(rule, x.shape[dim]) for rule, dim in zip(rules, dims))
     for rule, dim in zip(rules, dims):
         chunks[dim], pooled[dim] = _cut(rule, x.chunks[dim])
-        depth[dim] = (0, _borrowed(rule) if len(chunks[dim]) > 1 else 0)
+        depth[dim] = (0, _overlap_depth(rule) if len(chunks[dim]) > 1 else 0)
     operands = [_in_blocks(each, x.shape, chunks, depth) for each in operands]
     counts = [len(chunks[dim]) for dim in dims]
     block = functools.partial(_pool_block_at, run, list(zip(rules, dims, counts)))
@@ -72,7 +78,7 @@ def pool(
 
 
 def _in_blocks(operand: Any, shape: Sequence[int], chunks: Sequence[Any], depth: Any) -> Any:
-    """Cuts the input or its mask. An axis along which the mask broadcasts stays one cell."""
+    """Rechunks and overlaps the input or its mask. A mask's broadcast axes keep length 1."""
     import dask.array
 
     is_whole = [own == size for own, size in zip(operand.shape, shape)]
@@ -91,13 +97,16 @@ def _with_known_padding(rule: Sliding, n: int) -> Sliding:
     return rule._replace(pads=rule.padding(HOST, n, rule.output_size(n)), ceil_mode=False)
 
 
-def _borrowed(rule: Sliding) -> int:
+def _overlap_depth(rule: Sliding) -> int:
     return max(rule.dilated_size - rule.stride, 0)
 
 
 def _cut(rule: Any, chunks: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The chunks of an axis and of its result. Each cut moves back to where a window starts."""
-    n, before, least = sum(chunks), rule.pads[0], max(_borrowed(rule), 1)
+    """Returns the new chunk sizes of one axis, for the input and for the result.
+
+    Each chunk boundary moves back to the nearest start of a window.
+    """
+    n, before, least = sum(chunks), rule.pads[0], max(_overlap_depth(rule), 1)
     count, cuts, windows = rule.output_size(n), [0], [0]
     for end in itertools.accumulate(chunks[:-1]):
         window = (end + before) // rule.stride

@@ -1,4 +1,4 @@
-"""What every op does first and last: it checks the input, and hands its windows to a primitive."""
+"""The steps that all ops share: checking the input, running a primitive, restoring the axes."""
 
 import functools
 import math
@@ -24,17 +24,18 @@ from keras_pooling.ops.inputs.arrangement import Arrangement, read_axes
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ALWAYS_FITS, _NEVER_FITS = 2**30, 2**47
-"""A result of fewer bytes is not checked, and one of more exceeds a whole address space."""
+"""Result sizes in bytes. Below the first, no check is made. The second is a whole address space, so
+no result that large can fit."""
 
 
-def _unconverted(function: F) -> F:
+def _without_autograph(function: F) -> F:
     """Keeps TensorFlow's AutoGraph from rewriting the function, without importing TensorFlow."""
     vars(function)["autograph_info__"] = None
     return function
 
 
 def in_dynamo() -> bool:
-    """Whether `torch.compile` is reading this code instead of running it."""
+    """Whether Dynamo, the tracer of `torch.compile`, is tracing this code."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
@@ -44,7 +45,7 @@ def op(function: F) -> F:
     name = f"{function.__module__}.{function.__name__}"
     OPS[name] = function
 
-    @_unconverted
+    @_without_autograph
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if in_dynamo():
@@ -121,7 +122,7 @@ class Input(NamedTuple):
         return self.arrangement.restored(self.xp, results)
 
     def companion(self, name: str, value: Any, dtype: str | None = None) -> Array:
-        """Reads a further array argument, as an array of the input's framework and device."""
+        """Converts another array argument, such as a mask, to the input's framework and device."""
         with arguments.renamed(inputs=name):
             _, own, value = read(value, "a layer")
         if own.module is not self.xp.module:
@@ -145,7 +146,7 @@ class Input(NamedTuple):
         return self.backend.run(self.xp, route, primitive, windows, operands, runtime_tables)
 
     def check_fits(self, name: str, value: Any, output_sizes: Sequence[Size]) -> None:
-        """Refuses the argument that sets the output's sizes, if no memory could hold the result."""
+        """Raises if the result could not fit in memory. `name` is the argument that sizes it."""
         shape = (*self.shape[: self.first], *output_sizes, *self.shape[self.first + self.rank :])
         nbytes = dtypes.itemsize(self.xp.dtype(self.x))
         nbytes *= math.prod([size for size in shape if type(size) is int])
@@ -154,7 +155,11 @@ class Input(NamedTuple):
             raise refusal(name, rule, value)
 
     def sliding_axes(self, rules: tuple[sliding.Sliding, ...], padding: Any) -> tuple[Axis, ...]:
-        """Lays regular windows over the input. Only explicit padding makes the result larger."""
+        """Builds the axes of regular windows over the input.
+
+        Only explicit padding can make the result larger than the input, so only then is its size
+        checked.
+        """
         axes = sliding.axes(self.xp, rules, self.sizes)
         if not isinstance(padding, str):
             self.check_fits("padding", padding, [axis.output_size for axis in axes])
@@ -200,12 +205,17 @@ class Input(NamedTuple):
 
 
 def _may_fit(context: Context, nbytes: int) -> bool:
-    """Only for an eager call on the CPU is this machine's memory the limit."""
+    """Whether a result of `nbytes` may fit in memory.
+
+    The host's memory is the limit only for an eager call on the CPU, so only then is an allocation
+    tried.
+    """
     if nbytes >= _NEVER_FITS:
         return False
     if context.mode is Mode.EAGER and context.device == "cpu":
         try:
-            np.empty(nbytes, np.uint8)  # it asks the system, and touches no page
+            # This reserves the memory without writing to any page of it.
+            np.empty(nbytes, np.uint8)
         except MemoryError:
             return False
     return True
@@ -216,11 +226,11 @@ def _checked(inputs: Any, layer: str) -> tuple[Backend, Arrays, Array, tuple[Siz
     shape = xp.shape(x)
     for size in shape:
         if type(size) is int and size >= AXIS_LIMIT:
-            raise _misshapen("have axes shorter than 2**31", x)
+            raise _shape_error("have axes shorter than 2**31", x)
     return backend, xp, x, shape
 
 
-def _misshapen(rule: str, x: Array) -> ValueError:
+def _shape_error(rule: str, x: Array) -> ValueError:
     return ValueError(f"`inputs` must {rule}. Received: inputs.shape={tuple(x.shape)}")
 
 
@@ -234,7 +244,8 @@ def spatial(
 ) -> Input:
     """Checks an input to pool over `axes`, or else over its spatial axes.
 
-    `layer` is the name to suggest, less "2D". `rank` is for an op that takes only one.
+    `layer` names the layer that an error suggests for a symbolic input, without a suffix such as
+    "2D". `rank` is set by an op that accepts only that number of spatial axes.
     """
     first = 1 if arguments.data_format(data_format) == "channels_last" else 2
     if type(inputs).__name__ == "KerasTensor":
@@ -250,10 +261,10 @@ def spatial(
     else:
         spatial_axes = f"{rank} spatial axis" if rank else "1 to 3 spatial axes"
         rule = f"have a batch axis, {spatial_axes} and a channel axis"
-        raise _misshapen(f"{rule} (windowed ops take any array with `axes`)", x)
+        raise _shape_error(f"{rule} (windowed ops take any array with `axes`)", x)
     for size in sizes:
         if type(size) is int and size == 0:
-            raise _misshapen("have at least one cell on each spatial axis", x)
+            raise _shape_error("have at least one cell on each spatial axis", x)
     if axes is None or pooled in (tuple(range(1, len(shape) - 1)), tuple(range(2, len(shape)))):
         return Input(backend, xp, x, shape, first, sizes)
     arrangement = Arrangement(shape, pooled)
@@ -266,7 +277,7 @@ def channels(inputs: Any, data_format: Any, layer: str) -> Input:
     last = arguments.data_format(data_format) == "channels_last"
     backend, xp, x, shape = _checked(inputs, f"`{layer}`")
     if not 2 <= len(shape) <= 5:
-        raise _misshapen("have a batch axis, 0 to 3 spatial axes and a channel axis", x)
+        raise _shape_error("have a batch axis, 0 to 3 spatial axes and a channel axis", x)
     first = len(shape) - 1 if last else 1
     return Input(backend, xp, x, shape, first, (shape[first],))
 
@@ -286,12 +297,12 @@ def dynamic_sizes(
     return tuple(read)
 
 
-@_unconverted
+@_without_autograph
 def explain(inputs: Any) -> str:
     """Says which engine would pool `inputs` here and now, and why.
 
-    It is given no windows, and says so where they could matter. The logger `keras_pooling` reports
-    at DEBUG what each call really gets.
+    It does not know the windows, so the answer has a caveat where they could change the choice.
+    The logger `keras_pooling` reports, at level DEBUG, the engine that each call really uses.
 
     Args:
         inputs: An array or tensor, eager or traced.

@@ -1,7 +1,7 @@
 """Averages of integers and bools: each sum is exact, and each mean is rounded once.
 
-A sum is taken in the first of float32 and int64 that holds it exactly. Integers of 64 bits, whose
-sums no type holds, are summed in float64.
+A sum is taken in float32 if that holds it exactly, and otherwise in int64. The exception is 64-bit
+integers: no type holds their sums exactly, so they are summed in float64.
 """
 
 from collections.abc import Sequence
@@ -61,7 +61,11 @@ class Means:
 
     @property
     def are_exact(self) -> bool:
-        """Without a `dtype`, tensors are left to float32 unless a CPU engine may serve them."""
+        """Whether to compute the means exactly with this class, instead of in plain float32.
+
+        That is always so for NumPy and CuPy arrays, and if the caller gave a `dtype`. Otherwise it
+        is so only for tensors that a CPU engine may pool.
+        """
         context = self.xp.context
         if self.is_named or context.framework in ("NumPy", "CuPy"):
             return True
@@ -69,9 +73,9 @@ class Means:
         return on_cpu and not context.compiler and _is_available(self.xp, self.sum_type)
 
     def of(self, kept: Array | None, counts_padding: bool) -> tuple[Array, Array | None]:
-        """The means of the kept cells, and which windows have any."""
+        """Returns the means of the unmasked cells, and which windows have an unmasked cell."""
         xp, x, windows = self.xp, self.source.x, self.windows
-        if kept is None and self._needs_only_an_engine():
+        if kept is None and self._one_pass_is_exact():
             windows = windows._replace(result="float64" if self.dtype == "float64" else None)
             return self.source.reduced(Primitive.SUM, windows, self.tables), None
         _check_available(xp, self.sum_type, self.dtype)
@@ -84,7 +88,7 @@ class Means:
             divisor = xp.maximum(divisor - self._sums(~kept) if counts_padding else count, 1)
         return self._quotients(total, divisor), None if count is None else count > 0
 
-    def _needs_only_an_engine(self) -> bool:
+    def _one_pass_is_exact(self) -> bool:
         """Whether one call of a CPU engine already sums exactly, and divides once."""
         if self.is_named or (self.sum_type == "int64" and self.bits > dtypes.PRECISION["float64"]):
             return False
@@ -109,7 +113,7 @@ class Means:
 
 
 def _nearest(xp: Arrays, total: Array, divisor: Array) -> Array:
-    """The integer nearest to `total / divisor`, and the even one of a tie."""
+    """Rounds `total / divisor` to the nearest integer. A tie goes to the even one."""
     shifted, step = 2 * total + divisor, 2 * divisor
     rounded_up = shifted // step
     is_tie = xp.equal(rounded_up * step, shifted)
@@ -117,14 +121,21 @@ def _nearest(xp: Arrays, total: Array, divisor: Array) -> Array:
 
 
 def _nearest_float(xp: Arrays, total: Array, divisor: Array) -> Array:
-    """`_nearest` in floats. A compiler multiplies by the reciprocal, which would miss the ties."""
+    """`_nearest` for floats.
+
+    A compiler may replace the division by a product with the reciprocal, after which a tie is no
+    longer an exact half. So ties are detected by multiplying back.
+    """
     mean = total / divisor
     halves = xp.module.round(2 * mean)
     return xp.module.round(xp.where(xp.equal(halves * divisor, 2 * total), halves / 2, mean))
 
 
 def _as_integers(xp: Arrays, y: Array, dtype: str) -> Array:
-    """Casts float64 to a type of 64 bits, whose largest value float64 has rounded up."""
+    """Casts float64 to a 64-bit integer type.
+
+    In float64 the type's largest value rounds up and out of range, so it is handled separately.
+    """
     least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     known = xp.host(y)
     if (

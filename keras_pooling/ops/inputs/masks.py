@@ -1,6 +1,7 @@
-"""Makes masked cells, and on request NaN, count for nothing. None of this is public.
+"""Leaves masked cells, and on request NaN, out of the pooling. None of this is public.
 
-`kept` holds bools. It has the input's axes, with one channel or with all of them.
+`kept` is the mask as bools, true for the cells that are pooled. It has the input's axes, with one
+channel or with all of them.
 """
 
 import functools
@@ -22,11 +23,11 @@ from keras_pooling.ops.geometry.tables import along
 from keras_pooling.ops.inputs import entry, integers
 
 Pool: TypeAlias = Callable[..., Any]
-"""An op with its windows bound."""
+"""A pooling function whose windows are already chosen."""
 
 
 class Masked(NamedTuple):
-    """A checked input, and which of its cells count."""
+    """A checked input, and its mask if it has one."""
 
     source: entry.Input
     kept: Array | None
@@ -52,13 +53,15 @@ class Masked(NamedTuple):
             return source._replace(x=x).maximum(axes, tables, draw, **options)
 
         extrema = (
-            _extrema_of_numbers if self._skips(options.pop("propagate_nans", True)) else _extrema
+            _extrema_of_numbers
+            if self._skips_nans(options.pop("propagate_nans", True))
+            else _extrema
         )
         (y, *indices), reached = extrema(source, kept, pool, options)
         return self.restored((y, *indices) if indices else y, reached)
 
-    def _skips(self, propagate_nans: Any) -> bool:
-        """Whether there may be NaN to skip. A graph that becomes integers holds none."""
+    def _skips_nans(self, propagate_nans: Any) -> bool:
+        """Whether NaN has to be skipped. Integers and quantised graphs hold no NaN."""
         xp, skips = self.source.xp, not arguments.flag("propagate_nans", propagate_nans)
         return skips and xp.dtype(self.source.x) in dtypes.FLOATS and not xp.context.quantised
 
@@ -78,7 +81,7 @@ class Masked(NamedTuple):
         if dtype is not None:
             integers.check_result_type(source, dtype, is_sum=divisor is not None)
         if source.xp.dtype(source.x) not in dtypes.FLOATS:
-            self._skips(propagate_nans)  # refuses a bad value
+            self._skips_nans(propagate_nans)  # only to validate the argument
             windows = Windows(source.first, axes, divisor=divisor, draw=draw)
             means = integers.Means(source, windows, tables, dtype)
             if means.are_exact:
@@ -97,22 +100,27 @@ class Masked(NamedTuple):
         counts_padding: bool = False,
         dtype: str | None = None,
     ) -> Array:
-        """Runs any weighted mean on the cells that count. A sum `divides` by nothing."""
+        """Runs `pool`, which may be any weighted mean, on the unmasked cells only.
+
+        `divides` is False if `pool` is a sum, whose result is not rescaled for the masked cells.
+        """
         xp, x, kept = self.source.xp, self.source.x, cast(Array, self.kept)
-        own, skips = self.source.mean_dtype, self._skips(propagate_nans)
+        own, skips = self.source.mean_dtype, self._skips_nans(propagate_nans)
         dtype, wide = dtype or own, "float64" if "float64" in (dtype, own) else "float32"
         if kept is None and not skips:
             y = pool(x) if dtype == own else xp.cast(pool(xp.cast(x, wide)), dtype)
             return self.source.restored(y)
 
         def share_of(flags: Array) -> Array:
-            is_exact = wide == "float32" and xp.context.mode is Mode.EAGER  # and saves a copy
+            # Bools pool to float32, so an eager call can skip the cast and save a copy.
+            is_exact = wide == "float32" and xp.context.mode is Mode.EAGER
             return pool(flags if is_exact else xp.cast(flags, wide))
 
         counted = xp.equal(x, x) if skips else kept
         counted = xp.both(counted, kept) if skips and kept is not None else counted
         x = xp.cast(x, wide)
-        if skips and xp.context.may_be_converted:  # `zeroed` may become a product, which keeps NaN
+        # In an export, `zeroed` may multiply by the mask, and NaN times 0 is still NaN.
+        if skips and xp.context.may_be_converted:
             x = xp.where(xp.isnan(x), 0.0, x)
         y, share = pool(exported.zeroed(xp, x, counted)), share_of(counted)
         is_number = reached = share > 0
@@ -126,7 +134,11 @@ class Masked(NamedTuple):
         return self.restored(xp.cast(y, dtype), reached)
 
     def restored(self, results: Any, reached: Array) -> Any:
-        """Gives a result, or the first of a pair, the kind and the axes of the caller's array."""
+        """Gives the results the axes of the caller's array.
+
+        If that was a `MaskedArray`, the values become one too, masked where `reached` is false.
+        `reached` flags the windows that have an unmasked cell.
+        """
         if not self.is_masked_array:
             return self.source.restored(results)
         y, *indices = results if isinstance(results, tuple) else (results,)
@@ -146,9 +158,11 @@ def spatial(inputs: Any, data_format: Any, layer: str, axes: Any, mask: Any) -> 
 
 
 def read(source: entry.Input, mask: Any, with_axes: bool | None = None) -> Array | None:
-    """Reads a `mask` argument as `kept`. A mask of frames covers each whole frame.
+    """Converts a `mask` argument to `kept`.
 
-    Given whether the call has `axes`, it also takes a mask that broadcasts to the input.
+    A mask that lacks the last spatial axes, such as one flag for each video frame, is broadcast
+    along them. `with_axes` says whether the call has `axes`. Unless it is None, a mask that has all
+    of the input's axes and broadcasts to it is accepted too.
     """
     if mask is None:
         return None
@@ -164,7 +178,10 @@ def read(source: entry.Input, mask: Any, with_axes: bool | None = None) -> Array
 
 
 def _as_bools(mask: Any) -> Array:
-    """Converts a mask where it is, since a device may lack its type, as Apple's lack float64."""
+    """Casts a mask to bool before it moves to the input's device.
+
+    That device may lack the mask's dtype. For example, Apple's GPUs have no float64.
+    """
     with arguments.renamed(inputs="mask"):
         _, xp, mask = entry.read(mask, "a layer")
     if xp.dtype(mask) == "bool":
@@ -194,7 +211,7 @@ def missing_axes(
 
 @entry.op
 def cells(inputs: Array, mask: Array, data_format: str) -> Array:
-    """`read`, for a layer."""
+    """Calls `read` as an op, for the layers."""
     return read(entry.spatial(inputs, data_format, "Pooling"), mask, with_axes=False)
 
 
@@ -207,9 +224,11 @@ def within_length(
     data_format: str,
     always_has_one: bool = False,
 ) -> Array:
-    """Of the flagged `windows`, those that a sample would have if it ended at its last kept cell.
+    """Clears the flags of the windows that exist only because a sample is padded at its end.
 
-    On each axis, window `i` needs a length of `first_needs + i * strides`.
+    `windows` holds a bool for each window. A flag stays true if the sample would still have that
+    window when cut off after its last unmasked cell. On each axis, window `i` needs a length of
+    `first_needs + i * strides`. With `always_has_one`, any length is enough for window 0.
     """
     source = entry.spatial(kept, data_format, "Pooling")
     xp, ndim, dtype = source.xp, len(source.shape), source.xp.small_index_dtype()
@@ -254,8 +273,12 @@ def _as_rows(source: entry.Input, x: Array) -> Array:
     )
 
 
-def _loser(source: entry.Input, kept: Array, smallest: bool) -> Any:
-    """A value that beats no kept cell. An export takes it from the data, to suit a quantiser."""
+def _fill_value(source: entry.Input, kept: Array, smallest: bool) -> Any:
+    """Returns a fill value for masked cells that beats no unmasked cell.
+
+    For floats that is an infinity. An export computes a finite value from the data instead, because
+    a quantiser cannot handle an infinity.
+    """
     xp, dtype = source.xp, source.xp.dtype(source.x)
     if dtype not in dtypes.FLOATS:
         return xp.asarray(dtypes.loser(dtype, smallest), dtype)
@@ -279,14 +302,16 @@ def _first_kept(source: entry.Input, kept: Array, pool: Pool) -> tuple[Array, Ar
 def _extrema(
     source: entry.Input, kept: Array, pool: Pool, options: Any
 ) -> tuple[list[Array], Array]:
-    """The results of pooling with a losing value in the masked cells, and which windows have any.
+    """Takes maxima or minima with `_fill_value` in the masked cells.
 
-    If a window's kept cells do not beat that value, a masked cell may have won. The index and the
-    gradient then go to the first kept cell instead. So does the gradient of a NaN, which a
-    framework's own op may give to any cell.
+    Returns the results, and which windows have an unmasked cell.
+
+    If no unmasked cell of a window beats the fill value, a masked cell may have won. The index and
+    the gradient then go to the first unmasked cell instead. The gradient of a NaN result goes there
+    too, because a framework's own op may give it to any cell.
     """
     xp, x, smallest = source.xp, source.x, options.get("smallest", False)
-    loser, floating = _loser(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
+    loser, floating = _fill_value(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
     found = pool(xp.where(kept, x, loser), **{"smallest": smallest, **options})
     y, *indices = found if isinstance(found, tuple) else (found,)
     if floating and xp.context.runtime and not indices:
@@ -297,7 +322,7 @@ def _extrema(
         tied = xp.both(xp.equal(y, xp.asarray(loser, xp.dtype(y))), reached)
         indices = [xp.where(tied, xp.cast(first, xp.dtype(indices[0])), indices[0])]
     if floating:
-        taken = xp.reshape(_at(source, _as_rows(source, first)), xp.shape(y))
+        taken = xp.reshape(_values_at(source, _as_rows(source, first)), xp.shape(y))
         if not xp.context.runtime:
             taken = taken + xp.constant(xp.where(xp.isnan(y), y, 0.0))
         y = xp.where(y < loser if smallest else y > loser, y, taken)
@@ -320,7 +345,7 @@ def _extrema_of_numbers(
     return [exported.or_nan(xp, y, is_plain), *indices], reached
 
 
-def _at(source: entry.Input, positions: Array) -> Array:
+def _values_at(source: entry.Input, positions: Array) -> Array:
     """The input's values at flat positions, which the channels may share."""
     xp, rows, dim = source.xp, _as_rows(source, source.x), source.first
     if positions.shape[3 - dim] == 1:

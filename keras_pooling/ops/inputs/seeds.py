@@ -30,7 +30,7 @@ def number(seed: Any) -> int:
 
 def advanced(seed: Any) -> Any:
     """The next state of a Keras `SeedGenerator`; any other seed as it is."""
-    # `torch.compile` cannot ask an int for attributes.
+    # Ints are tested first, because `torch.compile` cannot trace `hasattr` on an int.
     if isinstance(seed, int) or not (hasattr(seed, "next") and hasattr(seed, "state")):
         return seed
     torch = sys.modules.get("torch")
@@ -42,7 +42,11 @@ def advanced(seed: Any) -> Any:
 
 
 def pair(xp: Arrays, seed: Any) -> Array:
-    """Reads a seed as two int32: in NumPy if that needs no wait for a device, or else in `xp`."""
+    """Reads a seed as two int32.
+
+    They are a NumPy array if they can be read without waiting for a device, and otherwise an array
+    of `xp`.
+    """
     if seed is None:
         if xp.tracing():
             rule = (
@@ -56,7 +60,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
         return np.array(seed, np.int32)
     if type(seed) is int and 0 <= seed < SEED_LIMIT:
         return np.array((seed, 0), np.int32)
-    parts: Any = seed if isinstance(seed, tuple | list) else _known(xp, seed, seed)
+    parts: Any = seed if isinstance(seed, tuple | list) else _as_python_if_known(xp, seed, seed)
     if hasattr(parts, "dtype") and tuple(parts.shape) == (2,):
         return xp.cast(parts, "int32")
     if not isinstance(parts, tuple | list):
@@ -66,8 +70,9 @@ def pair(xp: Arrays, seed: Any) -> Array:
     read = []
     for part in parts:
         if not hasattr(part, "dtype") and (size := xp.dynamic_size(part)) is not None:
-            part = xp.asarray(size)  # a Python int that a compiler has made an argument
-        part = _known(xp, part, seed)
+            # `part` was a Python int, which a compiler has made a symbolic argument.
+            part = xp.asarray(size)
+        part = _as_python_if_known(xp, part, seed)
         if not hasattr(part, "dtype"):
             part = arguments.whole(part, 0, SEED_LIMIT - 1)
         if part is None or tuple(getattr(part, "shape", ())) != ():
@@ -78,7 +83,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
     return xp.stack([xp.asarray(part, "int32") for part in read], 0)
 
 
-def _known(xp: Arrays, value: Any, seed: Any) -> Any:
+def _as_python_if_known(xp: Arrays, value: Any, seed: Any) -> Any:
     if not hasattr(value, "dtype"):
         return value
     if isinstance(value, np.floating | np.ndarray) and value.ndim == 0:

@@ -1,12 +1,14 @@
-"""Decides which engine serves a call, and which form of stock ops. The backends obey.
+"""Chooses the engine for a call and, if it runs in stock ops, the form.
+
+Stock ops are a framework's own ops, as opposed to our kernels. The "portable" engine uses them.
 
 `route` tries its rules in this order, and the first that applies decides:
 
 1. On JAX the engine is chosen at lowering, when the device is known.
-2. Only stock ops can serve, whichever engine was requested.
-3. An engine was requested by name. It serves, or the call raises a `RuntimeError`.
-4. Under "auto", the kernels are unsupported here, or known to be slower.
-5. The device's own engine serves if it works on this machine, and its fallback if not.
+2. If no kernel could run the call at all, stock ops run it, whichever engine was requested.
+3. If an engine was requested by name, it runs the call, or a `RuntimeError` says why it cannot.
+4. Under "auto", stock ops run the call if the kernels are unsupported or known to be slower.
+5. Otherwise "numba" runs it on the CPU and "cuda" on a GPU, or their fallback if they do not work.
 
 Last, a norm that the chosen engine has no kernel for goes to stock ops. Norms are what `lp_pool`
 runs for `p=2`. `core/context.py` explains each fact that the rules read.
@@ -38,18 +40,20 @@ NAMES = ("auto", "numpy", "numba", "cuda", "portable")
 _VARIABLE = "KERAS_POOLING_ENGINE"
 _BY_NAME = "it was asked for by name"
 _WIDEST_FUSED_MAXIMUM, _WIDEST_FUSED_AVERAGE = 3, 2
-"""`torch.compile` beats a kernel on windows of up to this many cells an axis."""
-_WIDEST_UNFUSED = 16
+"""Up to this many cells per axis, `torch.compile` with stock ops is faster than a kernel."""
+_MOST_UNFUSED_CHANNELS = 16
 """XLA fuses no convolution whose input and output both have at most this many channels."""
-_WIDEST_BEHIND_CONVOLUTION = 8
+_WIDEST_AFTER_CONVOLUTION = 8
+"""The widest window that is left to XLA to fuse with the convolution before it."""
 _WIDE, _WIDE_ON_FEW_CHANNELS, _FEW_CHANNELS = 48, 20, 8
-"""A window of this many strides is faster an axis at a time. The figures are measured."""
-_WIDE_FLOATS = ("float32", "float64")
-_MOST_NORMS_A_CELL = 32
-"""If more windows than this lie over a cell, norms are taken an axis at a time."""
+"""A window that spans at least `_WIDE` strides is faster to pool one axis at a time. Below
+`_FEW_CHANNELS` channels, the threshold is `_WIDE_ON_FEW_CHANNELS`. The figures are measured."""
+_FULL_PRECISION_FLOATS = ("float32", "float64")
+_MOST_NORMS_PER_CELL = 32
+"""If a cell lies in more windows than this, norms are taken one axis at a time."""
 
 _ANY_POOLING = Primitive.ARGMAX, Windows(1, ())
-"""`explain` is given no windows, so it asks about work for which no rule makes an exception."""
+"""The work that `explain` routes, as it has no windows. No rule treats this work specially."""
 
 logger = logging.getLogger("keras_pooling")
 _named: contextvars.ContextVar[str | None] = contextvars.ContextVar("engine", default=None)
@@ -59,12 +63,12 @@ Fallback: TypeAlias = Callable[[str, Context, str], Route | None]
 
 
 OF_A_DERIVATIVE = Route("portable", "it is part of a derivative")
-"""The route of stock ops that a backend's own rules call."""
+"""The route that is logged when a backend's derivative rules call stock ops."""
 
 
 def route(context: Context, work: Work, requested: str, fallback: Fallback) -> Route:
-    """Chooses the engine. It knows the machine only through `fallback`, and has no other state."""
-    if _waits_for_jax(context, work, requested):
+    """Chooses the engine. It reads no global state: only `fallback` checks which engines work."""
+    if _is_chosen_at_lowering(context, work, requested):
         return Route(requested, "on JAX the engine is chosen at lowering", final=False)
     if reason := _only_stock_ops(context, work):
         return Route("portable", reason)
@@ -77,7 +81,7 @@ def route(context: Context, work: Work, requested: str, fallback: Fallback) -> R
     return chosen
 
 
-def _waits_for_jax(context: Context, work: Work, requested: str) -> bool:
+def _is_chosen_at_lowering(context: Context, work: Work, requested: str) -> bool:
     if not context.provisional or context.obstacle:
         return False
     if not work.windows.static:
@@ -175,9 +179,13 @@ def _fuses(context: Context, work: Work) -> bool:
 
 
 def fuses_with_convolution(context: Context, work: Work) -> bool:
-    """Whether a kernel would split a fused pass on JAX. On other windows the kernels still win."""
+    """Whether, on JAX, XLA should be left to fuse this pooling with the convolution before it.
+
+    A kernel would split that fused pass. For windows that fail the test below, the kernels are
+    faster even so.
+    """
     windows, here = work.windows, context.mode is Mode.COMPILED and context.device == "cpu"
-    if not (here and context.convolution_channels > _WIDEST_UNFUSED):
+    if not (here and context.convolution_channels > _MOST_UNFUSED_CHANNELS):
         return False
     return (
         context.holds_values
@@ -185,29 +193,34 @@ def fuses_with_convolution(context: Context, work: Work) -> bool:
         and (work.dtype, windows.first, windows.rank) == ("float32", 1, 2)
         and not windows.smallest
         and (context.follows_relu or not windows.skip_nans)
-        and stock_windows.are_disjoint(windows, _WIDEST_BEHIND_CONVOLUTION)
+        and stock_windows.are_disjoint(windows, _WIDEST_AFTER_CONVOLUTION)
         and stock_windows.explicit(windows) is not None
     )
 
 
 def passes(context: Context, work: Work, channels: Size) -> list[Windows]:
-    """The work's windows, or one axis of them at a time, the last first, where that is faster.
+    """Splits the pooling into one pass for each axis, the last axis first, if that is faster.
 
-    The CPU kernels take all axes in one tile, which outgrows the cache if the windows are wide.
-    A norm is the norm of its rows' norms, and its gradient visits every window over a cell.
+    Otherwise it returns the windows as a single pass.
+
+    The CPU kernels pool all axes in one tile, which no longer fits the cache if the windows are
+    wide. A norm can be split because it equals the norm of its rows' norms. It gains from the split
+    because its gradient visits, for each cell, every window that holds the cell.
     """
     windows: Any = work.windows
     if windows.rank == 1:
         return [windows]
     if work.primitive is Primitive.NORM:
         overlaps = (-(-axis.rule.window_size // axis.rule.stride) for axis in windows.axes)
-        is_wide = math.prod(overlaps) > _MOST_NORMS_A_CELL
+        is_wide = math.prod(overlaps) > _MOST_NORMS_PER_CELL
     else:
         is_wide = any(_is_wide(axis, channels) for axis in windows.axes)
     if not is_wide:
         return [windows]
     is_exact = windows.result is not None and windows.divisor == 1
-    rounds_twice = work.primitive is Primitive.SUM and not (work.dtype in _WIDE_FLOATS or is_exact)
+    rounds_twice = work.primitive is Primitive.SUM and not (
+        work.dtype in _FULL_PRECISION_FLOATS or is_exact
+    )
     if rounds_twice or context.device != "cpu" or context.mode is Mode.EXPORTABLE:
         return [windows]
     return [
@@ -236,7 +249,7 @@ def _lacks_norm_kernel(context: Context, work: Work, engine: str) -> bool:
 
 
 def decide(context: Context, work: Work, engine: str | None = None) -> Route:
-    """Asks `route` for this machine, and logs the answer. `engine` overrides `requested()`."""
+    """Calls `route` with the real `fallback`, and logs it. `engine` overrides `requested()`."""
     chosen = route(context, work, engine or requested(), engines.fallback)
     if chosen.final and chosen.engine != "portable" and work.windows.axes:
         _log(chosen, context, work)
@@ -258,7 +271,7 @@ def _log(route: Route, context: Context, work: Work) -> None:
 
 
 def explanation(context: Context, dtype: str) -> str:
-    """The line that `explain` gives. It says which facts it lacks, where they could matter."""
+    """Builds the result of `explain`, with a caveat where unknown facts could change the engine."""
     engine, reason, *_ = decide(context._replace(provisional=False), Work(dtype, *_ANY_POOLING))
     caveat = ""
     if engine != "portable" and context.mode is Mode.COMPILED:
@@ -279,8 +292,9 @@ def use_engine(name: str) -> contextlib.AbstractContextManager[None]:
 
     Args:
         name: `"auto"`, `"numpy"`, `"numba"`, `"cuda"` or `"portable"`. A named engine that cannot
-            serve an input raises a `RuntimeError` with the reason. Three things get `"portable"`
-            whatever is named: a JAX export, a tensor with no values, and a norm with no kernel.
+            serve an input raises a `RuntimeError` with the reason. Three cases use `"portable"`
+            whichever engine is named: a JAX export, a tensor with no values (such as a meta
+            tensor), and a norm in `lp_pool` for which the engine has no kernel.
 
     Example:
         >>> import numpy as np, keras_pooling

@@ -1,7 +1,9 @@
-"""Runs a primitive in the first of a backend's forms that serves it. The shared forms are here too.
+"""Runs a primitive in the first of a backend's forms that supports it.
 
-No form has to know of minima, of windows that only happen to be regular, of skipping NaN, or of
-integers that are summed in a wider type. `plan` turns each of those into the plain case first.
+The forms that the backends share are defined here too.
+
+No form has to handle minima, other rules whose windows happen to be regular, skipping NaN, or
+integers that are summed in a wider type. `plan` first reduces each of those to the plain case.
 """
 
 import functools
@@ -38,7 +40,10 @@ GENERAL = Form("general", lambda context, work: True, general, skips_nans=True)
 
 
 def for_runtimes(op: exported.RuntimeOp, applies: Callable[[Context], object]) -> list[Form]:
-    """The forms of an export to ONNX or LiteRT, or of a twin. `op` is that runtime's pooling."""
+    """Returns the forms for an export to ONNX or LiteRT, or for a twin in Keras's own ops.
+
+    `op` is the pooling op of that runtime.
+    """
 
     def form(name: str, condition: Callable[..., bool], function: Callable[..., Array]) -> Form:
         def serves(context: Context, work: Work) -> bool:
@@ -62,7 +67,7 @@ def for_runtimes(op: exported.RuntimeOp, applies: Callable[[Context], object]) -
 class Plan(NamedTuple):
     form: Form
     pool: Pool
-    """Serves any operands that are like the call's."""
+    """Can be reused for other operands of the same shapes and dtypes as the call's."""
 
 
 def plan(
@@ -97,13 +102,14 @@ def plan(
 def _skipping_nans(
     xp: Arrays, windows: Windows, pool: Pool, x: Array, *others: Array
 ) -> list[Array]:
-    """Maxima that skip NaN, whatever `pool` makes of it.
+    """Takes maxima that skip NaN, however `pool` itself treats NaN.
 
     NaN is replaced by a value that beats no number. A second pooling finds the windows that hold a
     number, and the first such cell of each.
     """
     is_nan, fill = xp.isnan(x), cast(Any, -np.inf)
-    if xp.context.may_be_converted:  # a quantiser takes no `-inf`, so go just below the data
+    # A quantiser cannot handle `-inf`, so the fill value lies just below the data instead.
+    if xp.context.may_be_converted:
         lowest = exported.reduced(xp.min, xp.constant(xp.where(is_nan, 0.0, x)), windows)
         fill = xp.minimum(lowest, -float(np.finfo(np.float16).tiny)) * exported.JUST_ABOVE_ONE
     y, *winners = pool(xp.where(is_nan, fill, x), *others)
