@@ -1,4 +1,4 @@
-"""Fast pooling for Keras 3, with one answer on TensorFlow, JAX and torch.
+"""Fast pooling for Keras 3, with the same results on TensorFlow, JAX and torch.
 
 The public API is what `__all__` lists here, in `ops`, in `layers` and in the `compat` modules.
 """
@@ -29,7 +29,7 @@ __all__ = [
     "to_keras",
     "use_engine",
 ]
-_OF_MODELS = {
+_MODELS_MODULE_BY_FUNCTION = {
     "ensemble": "averaging",
     "from_keras": "converting",
     "predict_averaged": "averaging",
@@ -41,12 +41,15 @@ _registration.register_layers_with_keras()
 
 
 def __getattr__(name: str) -> Any:
-    # Importing Keras fixes its backend and takes seconds, so it waits until it is needed.
+    # Importing Keras fixes its backend and takes seconds, so the modules below load on first use.
     if name in ("compat", "layers", "plotting"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _OF_MODELS:
-        importlib.import_module(f"{__name__}.layers")  # says so if Keras has no backend
-        return getattr(importlib.import_module(f"{__name__}.models.{_OF_MODELS[name]}"), name)
+    if name in _MODELS_MODULE_BY_FUNCTION:
+        # Importing `layers` first gives a clear error if Keras has no backend.
+        importlib.import_module(f"{__name__}.layers")
+        return getattr(
+            importlib.import_module(f"{__name__}.models.{_MODELS_MODULE_BY_FUNCTION[name]}"), name
+        )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""Makes the layers known to `keras.saving` whichever of the two packages is imported first."""
+"""Registers the layers with `keras.saving`, whether Keras or this package is imported first."""
 
 import importlib
 import importlib.util
@@ -10,8 +10,8 @@ from typing import Any
 _LAYERS = "keras_pooling.layers"
 
 
-class _AfterKeras:
-    """An import finder that loads the layers as soon as Keras has loaded, and then leaves."""
+class _KerasImportHook:
+    """An import finder that imports the layers right after Keras, and then uninstalls itself."""
 
     searching = False
 
@@ -26,12 +26,12 @@ class _AfterKeras:
         if spec is not None and spec.loader is not None:
             load_keras = spec.loader.exec_module
 
-            def load_both(module: ModuleType) -> None:
+            def load_keras_and_layers(module: ModuleType) -> None:
                 load_keras(module)
                 sys.meta_path.remove(self)
                 importlib.import_module(_LAYERS)
 
-            spec.loader.exec_module = load_both  # type: ignore[method-assign]
+            spec.loader.exec_module = load_keras_and_layers  # type: ignore[method-assign]
         return spec
 
 
@@ -39,4 +39,4 @@ def register_layers_with_keras() -> None:
     if sys.modules.get("keras") is not None:
         importlib.import_module(_LAYERS)
     else:
-        sys.meta_path.insert(0, _AfterKeras())
+        sys.meta_path.insert(0, _KerasImportHook())

@@ -1,4 +1,4 @@
-"""Pictures of pooling regions. They need matplotlib, which the `examples` extra brings."""
+"""Pictures of pooling regions. They need matplotlib, which the `examples` extra installs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ def draw_regions(
         image: An array or eager tensor, `(height, width)` or `(height, width, channels)`. One
             channel is shown in grey, and three or four as colours: floats in `[0, 1]`, or bytes.
         boundaries: The row edges and the column edges, as `ops.fractional_boundaries` gives them.
-        overlapping: Each region takes in the first row and column of its neighbours.
+        overlapping: Each region also covers the first row and column of the regions after it.
         ax: The matplotlib axes to draw on. `None` makes a new figure.
         color: The matplotlib colour of the tinted regions.
 
@@ -51,14 +51,15 @@ def draw_regions(
     pixels = _pixels(image)
     height, width = pixels.shape[:2]
     overlapping = arguments.flag("overlapping", overlapping)
-    goal = fractional.target(2, None, None, boundaries)
+    target = fractional.target(2, None, None, boundaries)
     for axis, size in enumerate((height, width)):
-        fractional.output_size(HOST, goal, axis, size)  # refuses the edges of another size
-    rows, columns = goal.boundaries or ()
+        # Raises if the edges do not fit the image's size.
+        fractional.output_size(HOST, target, axis, size)
+    rows, columns = target.boundaries or ()
     style = {"facecolor": colors.to_rgba(color, alpha=0.35), "edgecolor": color, "linewidth": 1.5}
 
     ax = pyplot.subplots()[1] if ax is None else ax
-    # Cell `i` lies between `i` and `i + 1`, so that edges are coordinates.
+    # Cell `i` is drawn from `i` to `i + 1`, so a region's edges can be used as plot coordinates.
     extent = 0, width, height, 0
     ax.imshow(pixels, cmap="gray", extent=extent, origin="upper", interpolation="nearest")
     ax.hlines(rows, 0, width, colors="silver", linewidth=0.8)
@@ -81,5 +82,5 @@ def _pixels(image: Array) -> np.ndarray:
             "`image` must have a height, a width and, optionally, 1, 3 or 4 channels. "
             f"Received: image.shape={pixels.shape}"
         )
-    # matplotlib does not know bfloat16.
+    # matplotlib does not support bfloat16.
     return pixels if pixels.dtype.kind in "fiu" else pixels.astype("float32")

@@ -1,4 +1,8 @@
-"""Unseeded draws. TensorFlow and torch make them with their own generators, so graphs draw anew."""
+"""Makes the random numbers for calls that have no seed.
+
+On TensorFlow and torch they come from the framework's own generator, so a traced graph draws new
+numbers each time it runs.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -10,7 +14,9 @@ from keras_pooling.ops.core.arguments import refusal
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.inputs import seeds
 
-_FROZEN = "is needed in a traced JAX function, which would otherwise repeat one draw for good"
+_NEEDED_UNDER_JAX_TRACING = (
+    "is needed in a traced JAX function, which would otherwise repeat one draw for good"
+)
 
 
 def after_global_seed() -> tuple[int, int] | None:
@@ -25,17 +31,17 @@ def seed(xp: Any) -> Array:
     if xp.module.__name__ in ("tensorflow", "torch"):
         return seeds.pair(xp, xp.random_seed())
     if xp.tracing():
-        raise refusal("seed", f"other than 0 {_FROZEN}", 0)
+        raise refusal("seed", f"other than 0 {_NEEDED_UNDER_JAX_TRACING}", 0)
     return seeds.pair(xp, after_global_seed())
 
 
 def uniform(xp: Any, shape: Sequence[Size], dtype: str) -> Array:
-    """torch's `_random_samples`. On torch, the very numbers that its own function would draw."""
+    """Draws `_random_samples`. On torch they equal those that torch's own pooling would draw."""
     module = xp.module
     if module.__name__ == "torch":
         return module.rand(tuple(shape), dtype=getattr(module, dtype), device=xp.device)
     if module.__name__ == "tensorflow":
         return module.random.uniform([xp.asarray(size, "int32") for size in shape], dtype=dtype)
     if xp.tracing():
-        raise refusal("_random_samples", _FROZEN, None)
+        raise refusal("_random_samples", _NEEDED_UNDER_JAX_TRACING, None)
     return np.random.default_rng(seeds.fresh()).random(shape)

@@ -1,4 +1,4 @@
-"""Reads arguments as `tf.nn` spells them."""
+"""Parses and checks arguments that are given in the formats of `tf.nn`."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
         return self.name.startswith("NC")
 
     def split(self, entries: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], Any]:
-        """The batch axis's entry, the spatial axes' and the channel axis's."""
+        """Splits one entry per axis into `(batch entry, spatial entries, channel entry)`."""
         if self.channels_first:
             return entries[0], entries[2:], entries[1]
         return entries[0], entries[1:-1], entries[-1]
@@ -36,7 +36,7 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
 
 
 def layout(data_format: Any, rank: int | None, ndim: int) -> Layout:
-    """`rank` is None where the function takes it from the input, which has `ndim` axes."""
+    """Parses `data_format`. If `rank` is None, it is inferred from the input's `ndim`."""
     if rank is None:
         vectorised = isinstance(data_format, str) and data_format.strip().upper() == VECTORISED
         rank = 2 if vectorised else min(max(ndim - 2, 1), 3)
@@ -46,48 +46,51 @@ def layout(data_format: Any, rank: int | None, ndim: int) -> Layout:
     )
 
 
-def window(name: str, value: Any, form: Layout) -> tuple[tuple[int, ...], int]:
-    """A `ksize` or `strides`: the spatial axes' entries, and the channel axis's."""
+def window(name: str, value: Any, layout: Layout) -> tuple[tuple[int, ...], int]:
+    """Parses a `ksize` or `strides` into `(spatial entries, channel entry)`."""
     entries = arguments.items(value)
     if entries is None:
         entries = (1 if value is None else value,)
-    if len(entries) not in (1, form.rank, form.rank + 2):
+    if len(entries) not in (1, layout.rank, layout.rank + 2):
         rule = (
-            f"must have one entry, one for each of {form.rank} spatial axes, or one for every axis"
+            f"must have one entry, one for each of {layout.rank} spatial axes, "
+            "or one for every axis"
         )
         raise refusal(name, rule, value)
     read: tuple[Any, ...] = tuple(map(arguments.whole, entries))
     if None in read:
         raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
-    if len(read) <= form.rank:
-        return read * (form.rank // len(read)), 1
-    batch, spatial, channel = form.split(read)
+    if len(read) <= layout.rank:
+        return read * (layout.rank // len(read)), 1
+    batch, spatial, channel = layout.split(read)
     if batch != 1:
         raise refusal(name, "must be 1 on the batch axis", value)
-    if channel != 1 and form.name == VECTORISED:
+    if channel != 1 and layout.name == VECTORISED:
         raise refusal(name, f"must be 1 on the channel axis under {VECTORISED!r}", value)
     return spatial, channel
 
 
-def padding(value: Any, form: Layout) -> str | Pads:
-    """A padding's name, or the amounts on the spatial axes."""
+def padding(value: Any, layout: Layout) -> str | Pads:
+    """Returns "valid", "same", or a `(before, after)` pair for each spatial axis."""
     if isinstance(value, str):
         return choice("padding", value, ("VALID", "SAME")).lower()
     pairs: tuple[Any, ...] = tuple(
         tuple(arguments.whole(amount, 0) for amount in arguments.items(pair) or ())
         for pair in arguments.items(value) or ()
     )
-    if len(pairs) != form.rank + 2 or any(len(pair) != 2 or None in pair for pair in pairs):
-        rule = f"must be 'VALID', 'SAME' or {form.rank + 2} pairs of whole numbers from 0 to 2**24"
+    if len(pairs) != layout.rank + 2 or any(len(pair) != 2 or None in pair for pair in pairs):
+        rule = (
+            f"must be 'VALID', 'SAME' or {layout.rank + 2} pairs of whole numbers from 0 to 2**24"
+        )
         raise refusal("padding", rule, value)
-    batch, spatial, channel = form.split(pairs)
+    batch, spatial, channel = layout.split(pairs)
     if any(batch + channel):
         raise refusal("padding", "must be 0 on the batch and channel axes", value)
     return spatial
 
 
 def ratios(value: Any) -> tuple[float, ...]:
-    """The rows' and the columns' `pooling_ratio`."""
+    """Parses `pooling_ratio` into `(row ratio, column ratio)`."""
     entries = arguments.items(value)
     if entries is None or len(entries) == 1:
         return arguments.ratios(value if entries is None else entries[0], 2)
@@ -117,7 +120,7 @@ def _seed(name: str, value: Any) -> int:
 
 
 def seed_pair(seed: Any, seed2: Any, deterministic: Any) -> tuple[int, int] | None:
-    """The raw op's two seeds, or None for a new draw at each call."""
+    """Returns `(seed, seed2)` for `tf.raw_ops.FractionalMaxPool`, or None to draw at each call."""
     pair = _seed("seed", seed), _seed("seed2", seed2)
     if deterministic is None:
         if pair[1]:

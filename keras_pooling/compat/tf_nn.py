@@ -50,22 +50,25 @@ class FractionalPool(NamedTuple, Generic[ArrayT]):
 
 
 def _source(x: Any, data_format: Any, rank: int | None, layer: str) -> tuple[entry.Input, Layout]:
-    """The input and its layout. Under `NCHW_VECT_C` the outer channel axis joins the batch."""
+    """Returns the checked input and its layout.
+
+    For `NCHW_VECT_C`, the outer channel axis is merged into the batch axis.
+    """
     if type(x).__name__ != "KerasTensor":
         _, xp, x = entry.read(x, layer)
         shape = xp.shape(x)
-        form = tf_arguments.layout(data_format, rank, len(shape))
-        vectorised = form.name == VECTORISED
-        if len(shape) != form.rank + 2 + vectorised:
+        layout = tf_arguments.layout(data_format, rank, len(shape))
+        vectorised = layout.name == VECTORISED
+        if len(shape) != layout.rank + 2 + vectorised:
             raise ValueError(
-                f"`inputs` must have {form.rank + 2 + vectorised} axes for {form.name!r}. "
+                f"`inputs` must have {layout.rank + 2 + vectorised} axes for {layout.name!r}. "
                 f"Received: inputs.shape={tuple(x.shape)}"
             )
         if vectorised:
             x = xp.reshape(x, (shape[0] * shape[1], *shape[2:]))
-        elif form.channels_first:
-            return entry.spatial(x, "channels_first", layer), form
-    return entry.spatial(x, "channels_last", layer), form
+        elif layout.channels_first:
+            return entry.spatial(x, "channels_first", layer), layout
+    return entry.spatial(x, "channels_last", layer), layout
 
 
 def _pool(
@@ -85,24 +88,26 @@ def _pool(
         rest = ksize, strides, padding, data_format, dilations, ksize_name
         return tf.bitcast(_pool(average, rank, tf.bitcast(x, tf.int8), *rest), tf.qint8)
     with renamed(inputs="input", pool_size=ksize_name, dilation_rate="dilations"):
-        source, form = _source(x, data_format, rank, "AveragePooling" if average else "MaxPooling")
-        xp, pads = source.xp, tf_arguments.padding(padding, form)
-        size, depth = tf_arguments.window(ksize_name, ksize, form)
-        stride, depth_stride = tf_arguments.window("strides", strides, form)
-        rate, depth_rate = tf_arguments.window("dilations", dilations, form)
-        rules = sliding.rules(form.rank, size, stride, pads, rate)
+        source, layout = _source(
+            x, data_format, rank, "AveragePooling" if average else "MaxPooling"
+        )
+        xp, pads = source.xp, tf_arguments.padding(padding, layout)
+        size, depth = tf_arguments.window(ksize_name, ksize, layout)
+        stride, depth_stride = tf_arguments.window("strides", strides, layout)
+        rate, depth_rate = tf_arguments.window("dilations", dilations, layout)
+        rules = sliding.rules(layout.rank, size, stride, pads, rate)
         stages = [Stage(source.first, source.sliding_axes(rules, pads))]
-        dim = 1 if form.channels_first else form.rank + 1
+        dim = 1 if layout.channels_first else layout.rank + 1
         channels = source.shape[dim]
         if (depth, depth_stride) != (1, 1) and not (type(channels) is int and channels == 0):
-            across = sliding.rules(
+            channel_rules = sliding.rules(
                 1, depth, depth_stride, pads if pads == "same" else 0, depth_rate
             )
             if {*size, *stride} == {1}:
                 stages.clear()
-            stages.append(Stage(dim, sliding.axes(xp, across, (channels,))))
+            stages.append(Stage(dim, sliding.axes(xp, channel_rules, (channels,))))
     y = reduce(source, stages, average)
-    if form.name == VECTORISED:
+    if layout.name == VECTORISED:
         return xp.reshape(y, (*xp.shape(backends.adopt(x)[1])[:2], *xp.shape(y)[1:]))
     return y
 
@@ -120,7 +125,7 @@ def pool(
 ) -> ArrayT:
     """`tf.nn.pool`, with `pooling_type` `"MAX"` or `"AVG"`. Strides default to 1.
 
-    Unlike TensorFlow's, it takes dilations with any strides and padding.
+    Unlike TensorFlow's function, it accepts `dilations` together with any strides and padding.
     """
     average = tf_arguments.choice("pooling_type", pooling_type, ("MAX", "AVG")) == "AVG"
     windows = window_shape, strides, padding, data_format, dilations
@@ -141,10 +146,10 @@ def max_pool(
     Args:
         input: An array with a batch axis, 1 to 3 spatial axes and a channel axis.
         ksize: The window: one int, one for each spatial axis, or one for every axis.
-        strides: Spelled like `ksize`. `None` means 1.
+        strides: In the same formats as `ksize`. `None` means 1.
         padding: `"VALID"`, `"SAME"`, or a `[before, after]` pair for every axis.
-        data_format: `"NWC"`, `"NHWC"` or `"NDHWC"`, which `None` means; `"NCW"`, `"NCHW"` or
-            `"NCDHW"`; or `"NCHW_VECT_C"`.
+        data_format: `"NWC"`, `"NHWC"` or `"NDHWC"` for channels last; `"NCW"`, `"NCHW"` or
+            `"NCDHW"` for channels first; or `"NCHW_VECT_C"`. `None` means channels last.
         name: Ignored.
 
     Example:
@@ -204,7 +209,10 @@ def avg_pool(
     data_format: str | None = None,
     name: str | None = None,
 ) -> ArrayT:
-    """`tf.nn.avg_pool`, with the arguments of `max_pool`. Integers keep their type and truncate."""
+    """`tf.nn.avg_pool`, with the arguments of `max_pool`.
+
+    Integer input keeps its type, and its means are truncated towards zero.
+    """
     return _pool(True, None, input, ksize, strides, padding, data_format)
 
 
@@ -258,26 +266,27 @@ def max_pool_with_argmax(
     include_batch_in_index: bool = False,
     name: str | None = None,
 ) -> MaxPoolWithArgmax[ArrayT]:
-    """`tf.nn.max_pool_with_argmax`: the maxima, and `(y * width + x) * channels + c` for each.
+    """`tf.nn.max_pool_with_argmax`: returns the maxima and the flat index of each.
 
-    With `include_batch_in_index`, `y` is `b * height + y`.
+    The index of the cell `[b, y, x, c]` is `(y * width + x) * channels + c`. With
+    `include_batch_in_index`, `b * height + y` takes the place of `y`.
     """
     tf_arguments.choice("data_format", data_format, ("NHWC",))
     dtype = tf_arguments.index_type(output_dtype)
     batched = arguments.flag("include_batch_in_index", include_batch_in_index)
     with renamed(inputs="input", pool_size="ksize"):
-        source, form = _source(input, data_format, 2, "MaxPooling")
+        source, layout = _source(input, data_format, 2, "MaxPooling")
         xp, windows = source.xp, []
-        for cell_index, value in (("ksize", ksize), ("strides", strides)):
-            spatial, channel = tf_arguments.window(cell_index, value, form)
+        for argument_name, value in (("ksize", ksize), ("strides", strides)):
+            spatial, channel = tf_arguments.window(argument_name, value, layout)
             if channel != 1:
-                raise refusal(cell_index, "must be 1 on the channel axis", value)
+                raise refusal(argument_name, "must be 1 on the channel axis", value)
             windows.append(spatial)
-        rules = sliding.rules(2, windows[0], windows[1], tf_arguments.padding(padding, form))
+        rules = sliding.rules(2, windows[0], windows[1], tf_arguments.padding(padding, layout))
         axes = sliding.axes(xp, rules, source.sizes)
-    reach = math.prod(size for size in source.shape[not batched :] if type(size) is int)
-    if reach > 2**31 and xp.dtype(xp.asarray(0, dtype)) == "int32":
-        rule = f"must be int64, with `jax_enable_x64` on JAX, to index {reach} cells"
+    cell_count = math.prod(size for size in source.shape[not batched :] if type(size) is int)
+    if cell_count > 2**31 and xp.dtype(xp.asarray(0, dtype)) == "int32":
+        rule = f"must be int64, with `jax_enable_x64` on JAX, to index {cell_count} cells"
         raise refusal("output_dtype", rule, output_dtype)
     y, cells = source.maximum(axes, return_indices=True)
     batch, height, width, channels = source.shape
@@ -288,8 +297,11 @@ def max_pool_with_argmax(
     return MaxPoolWithArgmax(y, cells * xp.asarray(channels, dtype) + channel)
 
 
-def _number(size: Any) -> int:
-    """TensorFlow's edges are drawn on the host. torch then compiles for each size; JAX cannot."""
+def _size_as_int(size: Any) -> int:
+    """Converts a size to a Python int, because `tf_edges.draw` runs in NumPy.
+
+    torch then compiles once for each size. JAX cannot do that, so a symbolic size raises.
+    """
     if (number := arguments.whole(size, 1, arguments.AXIS_LIMIT)) is None:
         raise refusal("value", "needs fixed spatial sizes for this pooling on JAX", size)
     return number
@@ -309,19 +321,21 @@ def _fractional(
     ratios = tf_arguments.ratios(pooling_ratio)
     pseudo_random = arguments.flag("pseudo_random", pseudo_random)
     overlapping = arguments.flag("overlapping", overlapping)
-    goal = fractional.Target(ratios, None, None)
-    lengths = tuple(fractional.output_size(xp, goal, a, n) for a, n in enumerate(sizes))
+    target = fractional.Target(ratios, None, None)
+    lengths = tuple(fractional.output_size(xp, target, a, n) for a, n in enumerate(sizes))
     edges: Any
-    if pair is None:  # any sampler with TensorFlow's distribution will do, and ours runs in graphs
+    if pair is None:
+        # With no seed, only the distribution of the edges has to match TensorFlow's. The ops'
+        # sampler has that distribution, and it also runs in graphs.
         seeds = draws.seed(xp)
         edges = edges_of(xp, seeds, sizes, lengths, pseudo_random)
         draw = Draw(pseudo_random, overlapping, per_sample=False)
-        regions = fractional.drawn(xp, goal, sizes, seeds, draw, source.shape[:1])
+        regions = fractional.drawn(xp, target, sizes, seeds, draw, source.shape[:1])
     else:
         if not xp.context.dynamic_sizes or all(type(n) is int for n in sizes):
-            sizes, lengths = (tuple(map(_number, group)) for group in (sizes, lengths))
+            sizes, lengths = (tuple(map(_size_as_int, group)) for group in (sizes, lengths))
             edges = tuple(map(np.array, tf_edges.draw(*pair, sizes, lengths, pseudo_random)))
-        else:  # only a TensorFlow graph gets here, and its own op can draw for it
+        else:  # Only a TensorFlow graph gets here, so TensorFlow's own op can draw the edges.
             _, *edges = xp.module.raw_ops.FractionalMaxPool(
                 value=xp.broadcast(xp.asarray(0, "float32"), (1, *sizes, 1)),
                 pooling_ratio=[1, *ratios, 1],
@@ -330,8 +344,8 @@ def _fractional(
                 seed=pair[0],
                 seed2=pair[1],
             )
-        goal = fractional.Target(None, None, tuple(edges))
-        regions = fractional.given(xp, goal, sizes, overlapping)
+        target = fractional.Target(None, None, tuple(edges))
+        regions = fractional.given(xp, target, sizes, overlapping)
     y = reduce(source, [Stage(1, *regions)], average)
     return FractionalPool(y, *(xp.asarray(row, "int64") for row in edges))
 
@@ -348,19 +362,20 @@ def fractional_max_pool(
     deterministic: bool | None = None,
     seed2: int = 0,
 ) -> FractionalPool[ArrayT]:
-    """`tf.nn.fractional_max_pool`, with TensorFlow's very edges for the same seed.
+    """`tf.nn.fractional_max_pool`, which draws the same edges as TensorFlow for the same seed.
 
     Args:
         value: An array shaped `(batch, height, width, channels)`.
-        pooling_ratio: `[1, rows, columns, 1]`, the two in the middle, or one number for both.
+        pooling_ratio: `[1, rows, columns, 1]`, `[rows, columns]`, or one number for both.
         pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
         overlapping: Neighbouring regions share the cell on their edge.
-        seed: As in `tf.nn` with no global seed set. 0 draws afresh at each call, which is refused
-            under `jax.jit`.
+        seed: As in `tf.nn` with no global seed set. 0 draws new edges at each call, and raises an
+            error under `jax.jit`.
         name: Ignored.
-        deterministic: If this or `seed2` is given, the seeds are those of the raw op. `True` with
-            both 0 picks seeds once for each traced call.
-        seed2: The raw op's second seed.
+        deterministic: If this or `seed2` is given, `seed` and `seed2` have the meaning that they
+            have in `tf.raw_ops.FractionalMaxPool`. If it is `True` and both seeds are 0, seeds are
+            picked once for each traced call.
+        seed2: The second seed of `tf.raw_ops.FractionalMaxPool`.
 
     Returns:
         The maxima, the rows' edges and the columns' edges.

@@ -1,4 +1,4 @@
-"""Reduces windows as TensorFlow does: over channels too, and to truncated means of integers."""
+"""Reduces windows as TensorFlow does: they may span channels, and integer means are truncated."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from keras_pooling.ops.inputs import entry
 
 
 class Stage(NamedTuple):
-    """Windows over neighbouring axes, from axis `first` on."""
+    """One pooling step: the windows over consecutive axes, starting at axis `first`."""
 
     first: int
     axes: tuple[Axis, ...]
@@ -24,7 +24,7 @@ def reduce(source: entry.Input, stages: Sequence[Stage], average: bool) -> Array
     x = source.x
     if average and source.xp.dtype(x) in dtypes.INTEGERS:
         return _truncated_mean(source, stages)
-    # The last axes go first, which keeps the first maximum in row-major order.
+    # The last axes are pooled first, so that a tie goes to the first maximum in row-major order.
     for first, axes, runtime_tables, draw in sorted(stages, key=lambda stage: -stage.first):
         part = source._replace(x=x, first=first)
         x = (part.average if average else part.maximum)(axes, runtime_tables, draw)
@@ -32,14 +32,14 @@ def reduce(source: entry.Input, stages: Sequence[Stage], average: bool) -> Array
 
 
 def _truncated_mean(source: entry.Input, stages: Sequence[Stage]) -> Array:
-    """Averages in integers throughout, since the kernels sum in floats, which round above 2**24."""
+    """Averages in integer arithmetic. The kernels would sum in floats, which round above 2**24."""
     xp, ndim = source.xp, len(source.shape)
     total, cells = xp.cast(source.x, xp.index), 1
     for first, axes, runtime_tables, draw in stages:
         tables = tables_of(xp, Windows(first, axes, draw=draw), runtime_tables)
         for dim, (axis, table) in enumerate(zip(axes, tables), first):
-            taken, real = unfold(xp, total, dim, axis, table)
-            total = xp.sum(xp.where(real, taken, 0), dim + 1)
+            taken, in_window = unfold(xp, total, dim, axis, table)
+            total = xp.sum(xp.where(in_window, taken, 0), dim + 1)
             cells = along(xp, table.count, dim, ndim, xp.index) * cells
-    size = abs(total) // cells
-    return xp.cast(xp.where(total < 0, -size, size), xp.dtype(source.x))
+    magnitude = abs(total) // cells
+    return xp.cast(xp.where(total < 0, -magnitude, magnitude), xp.dtype(source.x))

@@ -1,7 +1,7 @@
 """torch's fractional max pooling, on any kind of array and without needing torch.
 
-It is not the algorithm of `keras_pooling.ops`: windows have one width and may overlap or leave
-gaps, and each channel of each sample places them by a random number of its own.
+The algorithm differs from that of `keras_pooling.ops`. All windows have the same width and may
+overlap or leave gaps, and each channel of each sample has its own random numbers that place them.
 """
 
 from collections.abc import Sequence
@@ -46,24 +46,27 @@ def _output_sizes(
 
 
 def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) -> Array:
-    """A row of numbers for each channel of each sample: in NumPy, if they are known."""
-    _, own, samples = entry.read(given, "a `FractionalMaxPooling` layer", "_random_samples")
-    batch, channels, rank = shape
-    found = own.shape(samples)
+    """Checks `_random_samples` and reshapes it to `(batch * channels, rank)`.
 
-    def misshapen() -> Exception:
+    The result is a NumPy array if its values and its shape are known.
+    """
+    _, samples_xp, samples = entry.read(given, "a `FractionalMaxPooling` layer", "_random_samples")
+    batch, channels, rank = shape
+    found = samples_xp.shape(samples)
+
+    def shape_error() -> Exception:
         return ValueError(
             f"`_random_samples` must be shaped (batch, channels, {rank}). "
             f"Received: _random_samples.shape={tuple(samples.shape)}"
         )
 
     if len(found) != 3:
-        raise misshapen()
+        raise shape_error()
     for fits in (found[0] >= batch, found[1] == channels, found[2] == rank):
-        batch = xp.require(fits, batch, misshapen)
-    foreign = own.module is not xp.module
-    known = own.host(samples, wait=foreign)
-    if known is None and foreign:
+        batch = xp.require(fits, batch, shape_error)
+    is_other_framework = samples_xp.module is not xp.module
+    known = samples_xp.host(samples, wait=is_other_framework)
+    if known is None and is_other_framework:
         rule = "must be of the input's framework when traced"
         raise refusal("_random_samples", rule, given, TypeError)
     if known is not None:
@@ -73,48 +76,57 @@ def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) 
             raise refusal("_random_samples", "must lie in [0, 1]", outside[0].item())
     ip = HOST if known is not None and type(batch) is type(channels) is int else xp
     rows = xp.constant(samples) if known is None else ip.asarray(known)
-    # Where a trace drops the checks above, this reshape still refuses a wrong number of rows.
+    # A trace may drop the checks above. This reshape then still fails on a wrong number of rows.
     return ip.reshape(ip.cast(rows[:batch], dtype), (shape[0] * channels, rank))
 
 
-def _runtime_table(xp: Arrays, sample: Array, room: Size, output_size: Size, width: int) -> Array:
-    """`output_size` windows for each row of `sample`. The last starts at `room`, and none later."""
-    ip = namespace(xp, sample) if type(room) is type(output_size) is int else xp
+def _runtime_table(
+    xp: Arrays, sample: Array, last_start: Size, output_size: Size, width: int
+) -> Array:
+    """Returns a table of `output_size` windows for each row of `sample`.
+
+    The last window starts at `last_start`, and no window starts after it.
+    """
+    ip = namespace(xp, sample) if type(last_start) is type(output_size) is int else xp
     dtype = namespace(xp, sample).dtype(sample)
     wide = dtypes.widened(dtype)
 
     def rounded(x: Any, space: Arrays = ip) -> Array:
-        """torch works in the input's type, so each step is rounded to that."""
+        """Rounds to the input's type, because torch computes each step in that type."""
         return space.cast(space.cast(space.asarray(x, wide), dtype), wide)
 
     def cell(x: Array) -> Array:
         x = rounded(x)
         return ip.cast(ip.where(x < float(AXIS_LIMIT), x, 0), ip.index)
 
-    sp = HOST if type(room) is type(output_size) is int else xp
+    sp = HOST if type(last_start) is type(output_size) is int else xp
     gaps = sp.maximum(sp.asarray(output_size - 1, sp.index), 1)
-    pitch = ip.asarray(rounded(rounded(room, sp) / rounded(gaps, sp), sp))
+    pitch = ip.asarray(rounded(rounded(last_start, sp) / rounded(gaps, sp), sp))
     u, i = ip.asarray(sample, wide), ip.arange(output_size)
     u = ip.where(u > 0, ip.minimum(u, 1), 0)
     start = cell(rounded(rounded(i) + u) * pitch) - cell(u * pitch)
-    # Rounding can take a start past the end, and the kernels check nothing.
-    last = ip.asarray(room, ip.index)
+    # Rounding can move a start past `last_start`. The kernels check no bounds, so clamp it here.
+    last = ip.asarray(last_start, ip.index)
     start = ip.sort(ip.where(i < output_size - 1, ip.minimum(ip.maximum(start, 0), last), last))
     return runtime_table(ip, start, start * 0 + width)
 
 
 @dataclass(frozen=True)
 class _Overlap:
-    """Bounds how many windows hold one cell. Starts are a cell or more apart, but for rounding."""
+    """An upper bound on the number of windows that contain any one cell.
+
+    In exact arithmetic, the windows start at least one cell apart. Rounding can move them closer.
+    """
 
     width: int
     dtype: str
 
     def most(self, xp: Arrays, input_size: Size, output_size: Size) -> Size:
-        roundings = 4  # of `i`, of its sum, of the pitch and of their product
+        roundings = 4  # `_runtime_table` rounds `i`, `i + u`, `pitch` and `(i + u) * pitch`.
         exact = min(int(1 / float(ml_dtypes.finfo(self.dtype).eps)) // roundings, AXIS_LIMIT - 1)
         most = input_size // exact + (self.width + 2)
-        if self.dtype in dtypes.HALVES:  # past 2**15 cells positions may overflow, and all may meet
+        if self.dtype in dtypes.HALVES:
+            # Beyond 2**15 cells, 16-bit positions may overflow, and all windows may then overlap.
             most = most + input_size // (2**15 + 1) * output_size
         return most - xp.positive(most - output_size)
 
@@ -167,10 +179,10 @@ def _pool(
         Axis(None, n, m, k, overlap=_Overlap(k, dtype))
         for n, m, k in zip(sizes, output_sizes, widths)
     )
-    made = source.maximum(axes, runtime_tables, return_indices=indexed)
+    pooled = source.maximum(axes, runtime_tables, return_indices=indexed)
     if not indexed:
-        return xp.reshape(made, (*lead, *output_sizes))
-    y, cells = (xp.reshape(part, (*lead, *output_sizes)) for part in made)
+        return xp.reshape(pooled, (*lead, *output_sizes))
+    y, cells = (xp.reshape(part, (*lead, *output_sizes)) for part in pooled)
     return y, xp.cast(cells, "int64")
 
 
@@ -189,10 +201,10 @@ def fractional_max_pool2d(
         input: An array shaped `(batch, channels, height, width)`, or without the batch axis.
         kernel_size: The width of every window.
         output_size: The number of windows.
-        output_ratio: If there is no `output_size`, the output's size over the input's.
-        return_indices: Also returns each winner's flat row-major position in the spatial axes.
+        output_ratio: If there is no `output_size`, the output size divided by the input size.
+        return_indices: Also returns each maximum's flat row-major position in the spatial axes.
         _random_samples: Numbers from 0 to 1, shaped `(batch, channels, 2)`, that place the
-            windows. `None` draws them afresh at each call, which is refused under `jax.jit`.
+            windows. `None` draws new numbers at each call, and raises an error under `jax.jit`.
 
     Returns:
         The maxima, or `(maxima, indices)`.

@@ -66,12 +66,12 @@ class AdaptiveMaxPooling(AdaptivePooling):
                 sequence keeps that axis's length.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
-            propagate_nans: With `False`, NaN is skipped instead of winning.
-            follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
-                kept step to its last, so that the amount of padding changes nothing.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            propagate_nans: With `False`, NaN is skipped instead of being returned.
+            follow_mask: In 1-D, the windows span only the steps from a sample's first unmasked
+                step to its last, so that the result does not depend on the amount of padding.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -105,12 +105,12 @@ class AdaptiveAveragePooling(AdaptivePooling):
             output_size: The spatial size of the result. It may exceed the input's, and `None` in a
                 sequence keeps that axis's length.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
-                kept step to its last, so that the amount of padding changes nothing.
-            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            follow_mask: In 1-D, the windows span only the steps from a sample's first unmasked
+                step to its last, so that the result does not depend on the amount of padding.
+            propagate_nans: With `False`, NaN is skipped, as in `numpy.nanmean`.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:

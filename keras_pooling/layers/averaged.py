@@ -18,7 +18,7 @@ def _mean_dtype(y: Any) -> str:
 
 
 class _Average(keras.layers.Average):
-    """Keras's own layer adds with `keras.ops`, which narrows float64 on torch."""
+    """Adds with `+`. Keras's `Average` adds with `keras.ops`, which narrows float64 on torch."""
 
     def call(self, inputs: list[Any]) -> Any:
         return sum(inputs[1:], inputs[0]) / len(inputs)
@@ -29,23 +29,24 @@ _AVERAGES = {t: _Average(dtype=t, name="mean") for t in ("float32", "float64")}
 
 
 def mean(passes: Sequence[Any], average: Callable[[str], keras.Layer]) -> Any:
-    """The mean of each output, by the `keras.layers.Average` that `average` gives for its type.
+    """Averages each output over the passes.
 
-    That layer also keeps each step that the mask of any pass has.
+    `average(dtype)` returns the `keras.layers.Average` to use. That layer also merges the masks: a
+    step is unmasked if it is unmasked in any pass.
     """
 
-    def of_one(*outputs: Any) -> Any:
+    def mean_of_output(*outputs: Any) -> Any:
         dtype = _mean_dtype(outputs[0])
         if keras.backend.standardize_dtype(outputs[0].dtype) not in dtypes.FLOATS:
             outputs = tuple(keras.ops.cast(y, dtype) for y in outputs)
         return average(dtype)(list(outputs))
 
-    return keras.tree.map_structure(of_one, *passes)
+    return keras.tree.map_structure(mean_of_output, *passes)
 
 
 @saveable
 class Averaged(keras.Model):
-    """Calls the model once for each pass, so an export holds each one's regions as constants."""
+    """Calls the model once per pass, so an export holds the regions of every pass as constants."""
 
     def __init__(self, model: keras.Layer, passes: int, seed: int, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -66,7 +67,8 @@ class Averaged(keras.Model):
             return self.model(inputs, training=False)
 
     def call(self, inputs: Any) -> Any:
-        if not self.model.built:  # it may make its layers only now, and they need their positions
+        if not self.model.built:
+            # A model may create its layers in its first call, and `each_pass` must find them all.
             self.model(inputs, training=False)
         return mean([self._run(inputs, each) for each in self.each_pass()], _AVERAGES.__getitem__)
 
@@ -77,7 +79,7 @@ class Averaged(keras.Model):
         )
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
-        return None  # the outputs already have theirs
+        return None  # `mean` has already attached the outputs' masks.
 
     def get_config(self) -> dict[str, Any]:
         model = keras.saving.serialize_keras_object(self.model)
@@ -85,21 +87,23 @@ class Averaged(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Averaged":
-        model = keras.saving.deserialize_keras_object(_built_at_once(config["model"]))
+        model = keras.saving.deserialize_keras_object(_with_immediate_builds(config["model"]))
         return cls(**{**config, "model": model})
 
 
-def _built_at_once(config: Any) -> Any:
-    """Makes each Sequential model in a config build as it is read.
+def _with_immediate_builds(config: Any) -> Any:
+    """Edits a config so that each Sequential model in it is built as soon as it is deserialised.
 
-    Inside a layer, Keras 3.16 puts that off until after the graph round the model has called it,
-    which fails if its `Input` leaves a size open. It does not if a layer names no module.
+    Keras 3.16 delays building a Sequential model that is inside a layer until after the enclosing
+    graph has called it. That fails if the model's `Input` has an unknown size. Keras does not delay
+    the build if one of the model's layers has no "module" key, so this removes that key from the
+    `InputLayer`.
     """
     if isinstance(config, list):
-        return [_built_at_once(item) for item in config]
+        return [_with_immediate_builds(item) for item in config]
     if not isinstance(config, dict):
         return config
-    config = {key: _built_at_once(value) for key, value in config.items()}
+    config = {key: _with_immediate_builds(value) for key, value in config.items()}
     if config.get("class_name") == "Sequential":
         for layer in config["config"]["layers"]:
             if layer["class_name"] == "InputLayer":

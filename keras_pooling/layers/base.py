@@ -22,7 +22,7 @@ if keras.backend.backend() == "tensorflow":
     _training_step = context.training_step
 
 bound: Any = functools.partial
-"""Binds an op to a layer's arguments. It is not for arguments that hold arrays or change."""
+"""Binds an op to a layer's arguments. Do not use it for arrays, or for arguments that change."""
 if keras.backend.backend() == "torch":
     from keras_pooling.ops.backends.torch import call_cache
 
@@ -43,20 +43,21 @@ class Pooling(keras.layers.Layer):
 
     _keywords: ClassVar[tuple[str, ...]] = ()
     _newer_keywords: ClassVar[tuple[str, ...]] = ()
-    """Those that a user's subclass may be too old to take."""
+    """Keywords added in later versions. The constructor of a user's subclass may not take them."""
     _selects = False
-    """Whether outputs are values of the input, which then keep its type."""
+    """Whether each output is one of the input's values. The output then keeps the input's type."""
     _smallest = False
     """Whether it selects minima."""
     _replaces: ClassVar[Literal["windowed", "global", None]] = None
-    """Set if `from_keras` puts this class in the place of Keras's class of the same name."""
+    """Set if `from_keras` replaces Keras's class of the same name with this class."""
     _op: ClassVar[Any] = None
     return_indices = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Adds the constructor's docstring to the one line that each of our layers has."""
-        # A family is documented on `__init__` because its ranks inherit that. Where a layer is
-        # called, Pyright would hide a class's docstring behind that of Keras's `__new__`.
+        """Appends the constructor's docstring to the one-line docstring of each of our layers."""
+        # The full documentation is on `__init__`, because the 1-D, 2-D and 3-D classes inherit that
+        # method. Also, where a layer class is called, Pyright would show the docstring of Keras's
+        # `__new__` instead of the class's docstring.
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("keras_pooling.") and cls.__doc__ and cls.__init__.__doc__:
             cls.__doc__ += "\n\n" + inspect.cleandoc(cls.__init__.__doc__)
@@ -64,7 +65,8 @@ class Pooling(keras.layers.Layer):
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.data_format = arguments.data_format(data_format)
-        if type(self).build is keras.Layer.build:  # like Keras's pooling, it has nothing to build
+        if type(self).build is keras.Layer.build:
+            # As in Keras's pooling layers, there is nothing to build.
             self.built = True
 
     def _arguments(self) -> dict[str, Any]:
@@ -75,7 +77,7 @@ class Pooling(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        """Sets a newer keyword as an attribute, unless the constructor names it."""
+        """Makes the layer. Any `_newer_keywords` that `__init__` lacks are set as attributes."""
         withheld = {*cls._newer_keywords} - inspect.signature(cls.__init__).parameters.keys()
         layer = super().from_config({k: v for k, v in config.items() if k not in withheld})
         for name in withheld & config.keys():
@@ -103,7 +105,7 @@ class Pooling(keras.layers.Layer):
 
     @property
     def _equals_keras(self) -> bool:
-        """Whether Keras's class of the same name gives the same result, and is its twin."""
+        """Whether Keras's class of the same name gives the same result, and so can be the twin."""
         return self._replaces == "global"
 
 
@@ -126,7 +128,7 @@ class SpatialPooling(Pooling):
         return self.rank + 1 if self.data_format == "channels_last" else 1
 
     def _fix_channels(self, input_shape: Sequence[int | None]) -> int:
-        """Returns the number of channels to build weights for, and from then on refuses others."""
+        """Returns the number of channels, and makes the layer reject any other from now on."""
         channels = self._checked(input_shape)[self._channel_axis]
         if not channels:
             rule = "must have a known number of channels, above 0"

@@ -27,20 +27,20 @@ class BlurPooling(WindowPooling):
         mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
-        """Downsamples behind a binomial low-pass filter, so that a small shift changes little.
+        """Applies a binomial low-pass filter and downsamples, so that small shifts matter little.
 
         In 2-D this is timm's `BlurPool2d`. For anti-aliased max pooling, put it after a max pooling
         with `strides=1`.
 
         Args:
-            pool_size: Terms in the filter, along all axes or along each: 3 gives 1, 2, 1.
+            pool_size: The filter's length, along all axes or along each. 3 gives weights 1, 2, 1.
             strides: Distance between windows. `None` means `pool_size`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             pad_mode: `"reflect"` mirrors each axis about its end cells. `"replicate"` repeats them,
-                and takes any size down to 1.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+                and works on axes of any length, even 1.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -68,8 +68,8 @@ class BlurPooling(WindowPooling):
         return bound(ops.blur_pool, **self._arguments())
 
     def _without_padding(self, windows: Array, kept: Array) -> Array:
-        needs = [rule.window_size - 2 * rule.margin for rule in self._rules()]
-        return masks.within_length(windows, kept, needs, self.strides, self.data_format, True)
+        min_lengths = [rule.window_size - 2 * rule.margin for rule in self._rules()]
+        return masks.within_length(windows, kept, min_lengths, self.strides, self.data_format, True)
 
 
 @saveable

@@ -50,17 +50,19 @@ class FractionalPooling(SeededPooling):
         **kwargs: Any,
     ) -> None:
         super().__init__(data_format, seed, inference, **kwargs)
-        goal = fractional.target(
+        target = fractional.target(
             self.rank, pooling_ratio, output_size, boundaries, rounding, pool_size
         )
-        self.pooling_ratio, self.output_size = goal.pooling_ratio, goal.output_size
-        self.rounding, self.pool_size = goal.rounding, goal.pool_size
-        self.boundaries = goal.boundaries and tuple(tuple(row.tolist()) for row in goal.boundaries)
+        self.pooling_ratio, self.output_size = target.pooling_ratio, target.output_size
+        self.rounding, self.pool_size = target.rounding, target.pool_size
+        self.boundaries = target.boundaries and tuple(
+            tuple(row.tolist()) for row in target.boundaries
+        )
         self.pseudo_random = arguments.flag("pseudo_random", pseudo_random)
         self.overlapping = arguments.flag("overlapping", overlapping)
         self.deterministic = arguments.flag("deterministic", deterministic)
         self.per_sample = arguments.flag("per_sample", per_sample)
-        fractional.check_compatible(goal, self.overlapping, self.per_sample)
+        fractional.check_compatible(target, self.overlapping, self.per_sample)
 
     @property
     def _draws(self) -> bool:  # type: ignore[override]
@@ -70,7 +72,8 @@ class FractionalPooling(SeededPooling):
         return {**super().get_config(), "deterministic": self.deterministic}
 
     def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
-        # A repeated call would draw other regions. The backward pass keeps no input in any case.
+        # Rematerialisation is skipped, because repeating the call would draw different regions. It
+        # would save no memory either, since the backward pass does not keep the input.
         return layer_call
 
     def _target(self) -> fractional.Target:
@@ -78,10 +81,10 @@ class FractionalPooling(SeededPooling):
         return fractional.target(self.rank, *given)
 
     def _output_sizes(self, sizes: Shape) -> Sequence[int | None]:
-        goal = self._target()
+        target = self._target()
         fixed = self.output_size or [len(row) - 1 for row in self.boundaries or ()]
         return [
-            fractional.output_size(HOST, goal, a, n) if n else fixed[a] if fixed else None
+            fractional.output_size(HOST, target, a, n) if n else fixed[a] if fixed else None
             for a, n in enumerate(sizes)
         ]
 
@@ -128,28 +131,30 @@ class FractionalMaxPooling(FractionalPooling):
 
         Args:
             pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
-            output_size: The number of regions instead.
-            boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its
+            output_size: The number of regions, along all axes or along each.
+            boundaries: The regions' edges: for each axis, ints that rise strictly from 0 to its
                 length.
             pool_size: Gives every window this width, as torch's fractional pooling does. Windows
-                may then overlap or leave gaps. It excludes `overlapping` and `boundaries`.
+                may then overlap or leave gaps. It cannot be combined with `overlapping` or
+                `boundaries`.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)` for the draws of training. With `None` they obey
+            seed: An int in `[0, 2**31)` that seeds the draws in training. With `None` they follow
                 `keras.utils.set_random_seed`.
-            inference: The regions outside training: `"even"`, or `"drawn"` for draw 0 of `seed`.
-                `None` means `"even"`, unless a weights file records other regions.
+            inference: The regions outside training: `"even"` for evenly spaced ones, or `"drawn"`
+                for the first draw of `seed`. `None` means `"even"`, unless a weights file records
+                other regions.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            deterministic: Uses the same regions in training and outside it: draw 0 if there is a
-                `seed`, and otherwise even ones. `inference` overrides that choice.
+            deterministic: Uses the same regions in training and outside it: the first draw of
+                `seed` if there is one, or else evenly spaced ones. `inference` overrides that.
             per_sample: In training, each sample of a batch gets regions of its own.
-            rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
+            rounding: How `length / pooling_ratio` is rounded to an output size: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
             return_indices: Returns `(maxima, indices)`, for a `MaxUnpooling` layer.
-            propagate_nans: With `False`, NaN is skipped instead of winning.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            propagate_nans: With `False`, NaN is skipped instead of being returned.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -208,27 +213,29 @@ class FractionalAveragePooling(FractionalPooling):
 
         Args:
             pooling_ratio: The factor, at least 1, by which all axes or each of them shrink.
-            output_size: The number of regions instead.
-            boundaries: The edges instead: for each axis, ints that rise strictly from 0 to its
+            output_size: The number of regions, along all axes or along each.
+            boundaries: The regions' edges: for each axis, ints that rise strictly from 0 to its
                 length.
             pool_size: Gives every window this width, as torch's fractional pooling does. Windows
-                may then overlap or leave gaps. It excludes `overlapping` and `boundaries`.
+                may then overlap or leave gaps. It cannot be combined with `overlapping` or
+                `boundaries`.
             pseudo_random: Spreads the wide regions evenly, instead of shuffling them.
             overlapping: Neighbouring regions share the cell on their edge.
-            seed: An int in `[0, 2**31)` for the draws of training. With `None` they obey
+            seed: An int in `[0, 2**31)` that seeds the draws in training. With `None` they follow
                 `keras.utils.set_random_seed`.
-            inference: The regions outside training: `"even"`, or `"drawn"` for draw 0 of `seed`.
-                `None` means `"even"`, unless a weights file records other regions.
+            inference: The regions outside training: `"even"` for evenly spaced ones, or `"drawn"`
+                for the first draw of `seed`. `None` means `"even"`, unless a weights file records
+                other regions.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            deterministic: Uses the same regions in training and outside it: draw 0 if there is a
-                `seed`, and otherwise even ones. `inference` overrides that choice.
+            deterministic: Uses the same regions in training and outside it: the first draw of
+                `seed` if there is one, or else evenly spaced ones. `inference` overrides that.
             per_sample: In training, each sample of a batch gets regions of its own.
-            rounding: How a length over its ratio becomes a whole number: `"floor"`, as in
+            rounding: How `length / pooling_ratio` is rounded to an output size: `"floor"`, as in
                 TensorFlow, or `"nearest"`, as in the paper.
-            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            propagate_nans: With `False`, NaN is skipped, as in `numpy.nanmean`.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:

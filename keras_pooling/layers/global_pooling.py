@@ -1,4 +1,4 @@
-"""Global layers, which pool all of a sample's cells and take a mask at every rank."""
+"""Global layers, which pool all of a sample's cells and take a mask in 1-D, 2-D and 3-D."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -53,7 +53,7 @@ class GlobalExtremumPooling(GlobalPooling):
         Args:
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             keepdims: Keeps the spatial axes, with one cell each.
-            propagate_nans: With `False`, NaN is skipped instead of winning.
+            propagate_nans: With `False`, NaN is skipped instead of being returned.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -96,7 +96,7 @@ class GlobalAveragePooling(GlobalPooling):
         Args:
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             keepdims: Keeps the spatial axes, with one cell each.
-            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
+            propagate_nans: With `False`, NaN is skipped, as in `numpy.nanmean`.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -129,9 +129,9 @@ class GeneralizedMeanPooling(GlobalPooling):
         the arithmetic have at least 32 bits, and no power overflows.
 
         Args:
-            p: The exponent's first value, above 0. At 1 this is the mean, and it nears the maximum
-                as `p` grows. `layer.p` is the weight; `trainable=False` fixes it.
-            epsilon: The least value that a cell counts for, above 0.
+            p: The exponent's initial value, above 0. At 1 the result is the mean, and it nears the
+                maximum as `p` grows. `layer.p` is the weight; `trainable=False` freezes it.
+            epsilon: Values below this are raised to it. It must be above 0.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             keepdims: Keeps the spatial axes, with one cell each.
             per_channel: Learns an exponent for each channel. `layer.p` then exists only once the
@@ -164,12 +164,13 @@ class GeneralizedMeanPooling(GlobalPooling):
             dtype=dtypes.widened(dtypes.averaged(self.variable_dtype)),
             autocast=False,
         )
-        # Keras lists a layer's weights for torch only when it builds it or a Keras model holds it.
+        # Keras registers a layer's weights as torch parameters only when it builds the layer, or
+        # when a Keras model holds the layer. So `p` is registered here.
         if type(self.p.value).__name__ == "Parameter":
             self.register_parameter(_TORCH_KEY, self.p.value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """The state dicts of version 0.2.0 lack this key."""
+        """Also loads the state dicts of version 0.2.0, which lack `_TORCH_KEY`."""
         if _TORCH_KEY in self._parameters:
             state_dict.setdefault(prefix + _TORCH_KEY, self.p.value)
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -179,7 +180,8 @@ class GeneralizedMeanPooling(GlobalPooling):
 
     def _pool(self, x: Array, mask: Array | None) -> Array:
         p = keras.ops.convert_to_tensor(self.p)
-        if keras.backend.is_keras_tensor(x):  # a twin has it as a constant
+        if keras.backend.is_keras_tensor(x):
+            # The twin that `to_keras` makes holds `p` as a constant.
             p = keras.ops.stop_gradient(p)
         return ops.generalized_mean_pool(x, p, mask=mask, **self._arguments())
 

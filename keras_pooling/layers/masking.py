@@ -1,4 +1,4 @@
-"""Keras masks: how layers read them, attach them, and stand for them in a model's graph."""
+"""Reads and attaches Keras masks, and represents pooled masks in a model's graph."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -17,21 +17,22 @@ def rank_of(mask: Any) -> int:
 
 
 def covers_cells(mask: Array | None) -> bool:
-    """Whether a mask is one of cells. `TimeDistributed` passes one of whole samples."""
+    """Whether a mask has spatial axes. `TimeDistributed` passes one with only the batch axis."""
     return rank_of(mask) > 1
 
 
 def of_cells(mask: Array | None) -> Array | None:
-    """A Keras mask as the ops take it: bools, or None if it does not cover cells."""
+    """Casts a Keras mask to bool for the ops. Returns None if the mask has no spatial axes."""
     return keras.ops.cast(mask, "bool") if covers_cells(mask) else None
 
 
 def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
-    """Gives the mask all of the input's axes."""
+    """Expands the mask to as many axes as the input has."""
     return masks.cells(inputs, of_cells(mask), layer.data_format)
 
 
-# Keras's public API lets only a layer attach a mask, read one, or learn whether it is training.
+# In Keras's public API, only a layer can attach a mask, read a mask, or read the `training` flag of
+# the enclosing call. Each of the three layers below does one of those things.
 
 
 class _Masker(keras.Layer):
@@ -65,25 +66,26 @@ def with_mask(x: Array, mask: Array) -> Array:
 
 
 def mask_of(x: Array) -> Array | None:
-    """The mask that a real tensor carries."""
+    """Returns the mask that is attached to a backend tensor (not a `KerasTensor`)."""
     return _mask_reader(x)
 
 
 def is_training(x: Array) -> bool:
-    """Whether the enclosing call of a model has `training=True`. `x` is any real tensor."""
+    """Whether the enclosing call of a model has `training=True`. `x` is any backend tensor."""
     return _training_reader(x) is not None
 
 
 @saveable
 class CarriedMask(keras.Operation):
-    """Stands for a pooled mask in a graph. It returns the mask that the real output carries.
+    """The op that represents a pooled mask in a model's graph.
 
-    So the mask belongs to that very call, even if the call draws its regions. It also stays right
-    when a converter gives the layer other windows.
+    When the model runs, it returns the mask that is attached to the pooling layer's output. So the
+    mask always comes from the same call as the output, even if that call draws random regions. The
+    mask also stays correct when a converter replaces the layer with one that has other windows.
     """
 
     def __init__(self, axes: Sequence[int], is_required: bool, name: str | None = None) -> None:
-        """`axes` are those of the output that the mask has."""
+        """`axes` lists the axes of the layer's output that the mask has too."""
         super().__init__(name=name)
         self.axes, self.is_required = axes, is_required
 
@@ -102,9 +104,9 @@ class CarriedMask(keras.Operation):
 
 @saveable
 class DeferredMask(keras.Operation):
-    """What the files of versions up to 0.4.0 hold in the place of a `CarriedMask`.
+    """The op that models saved by versions up to 0.4.0 have instead of `CarriedMask`.
 
-    It returns `None`, so that the next layer takes the mask that travels with its real input.
+    It returns `None`, so that the next layer uses the mask that is attached to its input tensor.
     """
 
     def __init__(self, length: int | None, name: str | None = None) -> None:
@@ -119,7 +121,7 @@ class DeferredMask(keras.Operation):
 
 
 class WholePooling(SpatialPooling):
-    """A layer that pools all of a sample's cells, and so uses its mask up."""
+    """A layer that pools all of a sample's cells, and so passes no mask on."""
 
     def compute_mask(self, inputs: Array, mask: Array | None = None) -> None:
         return None
@@ -143,7 +145,7 @@ class PoolingWithMaskRule(SpatialPooling):
     @mask_rule.setter
     def mask_rule(self, rule: str | None) -> None:
         if rule is not None:
-            # Loading an `.h5` file turns a string that names one of Keras's functions into it.
+            # Loading an `.h5` file turns the string "any" into the function `keras.ops.any`.
             rule = "any" if rule is keras.ops.any else rule
             rule = arguments.option("mask_rule", rule, ("unpadded", "any"))
         self._mask_rule, self.supports_masking = rule, rule is not None
@@ -156,7 +158,7 @@ class PoolingWithMaskRule(SpatialPooling):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        """A config without the key is Keras's own, or one of a version up to 0.4.0."""
+        """Also reads configs without `mask_rule`: those of Keras and of versions up to 0.4.0."""
         layer = super().from_config(config)
         if "mask_rule" not in config and "mask_rule" in layer.get_config():
             layer.mask_rule = "any" if layer.rank == 1 else None

@@ -27,17 +27,18 @@ class SpatialPyramidPooling(masking.PoolingWithMaskRule):
         mask_rule: str | None = "unpadded",
         **kwargs: Any,
     ) -> None:
-        """Pools adaptively to several sizes, and joins them into one vector of a fixed length.
+        """Pools adaptively to several sizes, and joins the results into one fixed-length vector.
 
-        The output is `(batch, cells * channels)`: level by level, cells row-major, channels last.
+        The output is `(batch, cells * channels)`. It holds one level after another. Within a level
+        the cells are in row-major order, and the channels vary fastest.
 
         Args:
             levels: For each level, its number of cells along all axes or along each.
             mode: `"max"` or `"average"`.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             propagate_nans: With `False`, NaN is skipped.
-            follow_mask: In 1-D, lays the windows over each sample's own stretch, from its first
-                kept step to its last, so that the amount of padding changes nothing.
+            follow_mask: In 1-D, the windows span only the steps from a sample's first unmasked
+                step to its last, so that the result does not depend on the amount of padding.
             mask_rule: With `"unpadded"` or `"any"`, masked cells are skipped. `None` ignores the
                 mask, as Keras's layers do.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -59,7 +60,7 @@ class SpatialPyramidPooling(masking.PoolingWithMaskRule):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SpatialPyramidPooling":
-        # Loading an `.h5` file turns a string that names one of Keras's functions into it.
+        # Loading an `.h5` file turns a string such as "max" into the Keras function of that name.
         mode = config.get("mode", "max")
         return super().from_config({**config, "mode": getattr(mode, "__name__", mode)})
 
@@ -73,7 +74,8 @@ class SpatialPyramidPooling(masking.PoolingWithMaskRule):
     def call(self, inputs: Array, training: Any = None, mask: Array | None = None) -> Array:
         options, mask = self._arguments(), mask if self.mask_rule else None
         if self.rank == 1:
-            options["follow_mask"] |= is_ragged(inputs)  # a ragged row has no padding to pool over
+            # `_padded` pads ragged rows, and the windows must not span that padding.
+            options["follow_mask"] |= is_ragged(inputs)
             inputs, mask = self._padded(inputs, mask)
         with step(training):
             return ops.spatial_pyramid_pool(inputs, mask=masking.of_cells(mask), **options)

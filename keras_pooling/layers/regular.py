@@ -40,7 +40,7 @@ class RegularPooling(WindowPooling):
         self.padding = arguments.padding(padding, self.rank)
         self.dilation_rate = arguments.sizes("dilation_rate", dilation_rate, self.rank)
         self.ceil_mode = arguments.flag("ceil_mode", ceil_mode)
-        self._rules()  # refuses padding that the window cannot reach across
+        self._rules()  # Raises if the padding is too wide for the window.
 
     def _rules(self) -> tuple[sliding.Sliding, ...]:
         windows = (getattr(self, name) for name in (*_WINDOWS, "count_include_pad"))
@@ -56,18 +56,20 @@ class RegularPooling(WindowPooling):
     def _without_padding(self, windows: Array, kept: Array) -> Array:
         has_extra_window = self.ceil_mode and max(self.strides) > 1
         if self.padding == "same" or (self.padding == "causal" and not has_extra_window):
-            # Window `i` stands for the cells from `i * stride` up to the next window's.
-            own = ops.max_pool(kept, self.strides, data_format=self.data_format, ceil_mode=True)
-            return keras.ops.logical_and(windows, own > 0)
-        needs = [rule.dilated_size - sum(rule.padding_at_any_size) for rule in self._rules()]
-        return masks.within_length(windows, kept, needs, self.strides, self.data_format)
+            # Window `i` is kept only if one of the `stride` cells from `i * stride` on is unmasked.
+            has_kept_cell = ops.max_pool(
+                kept, self.strides, data_format=self.data_format, ceil_mode=True
+            )
+            return keras.ops.logical_and(windows, has_kept_cell > 0)
+        min_lengths = [rule.dilated_size - sum(rule.padding_at_any_size) for rule in self._rules()]
+        return masks.within_length(windows, kept, min_lengths, self.strides, self.data_format)
 
     @property
     def _equals_keras(self) -> bool:
-        named = {"valid": not self.ceil_mode, "same": not self.count_include_pad}
+        matches_by_padding = {"valid": not self.ceil_mode, "same": not self.count_include_pad}
         is_plain = max(self.dilation_rate) == 1 and not self.divisor_override
         is_plain = is_plain and bool(self._replaces) and not self.return_indices
-        return is_plain and named.get(str(self.padding), False)
+        return is_plain and matches_by_padding.get(str(self.padding), False)
 
 
 class ExtremumPooling(RegularPooling):
@@ -101,11 +103,11 @@ class ExtremumPooling(RegularPooling):
             name: The layer's name.
             dilation_rate: Distance between the cells of a window.
             ceil_mode: Keeps a last, partial window.
-            propagate_nans: With `False`, NaN is skipped instead of winning.
+            propagate_nans: With `False`, NaN is skipped instead of being returned.
             return_indices: Returns `(values, indices)`, for a `MaxUnpooling` layer.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -174,12 +176,12 @@ class AveragePooling(RegularPooling):
             name: The layer's name.
             dilation_rate: Distance between the cells of a window.
             ceil_mode: Keeps a last, partial window.
-            count_include_pad: Counts padding in the divisor, though not what `ceil_mode` adds.
-            divisor_override: Divides every sum by this instead; 1 gives sum pooling.
-            propagate_nans: With `False`, NaN counts for nothing, as in `numpy.nanmean`.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            count_include_pad: Counts padding in the divisor, except padding that `ceil_mode` adds.
+            divisor_override: Divides each sum by this, not by the cell count; 1 gives sum pooling.
+            propagate_nans: With `False`, NaN is skipped, as in `numpy.nanmean`.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -235,9 +237,9 @@ class LpPooling(RegularPooling):
             p: Any number above 0, or infinity for the largest magnitude.
             dilation_rate: Distance between the cells of a window.
             ceil_mode: Keeps a last, partial window.
-            mask_rule: Masked cells are skipped. The mask that is passed on keeps the windows that a
-                sample has without its padding (`"unpadded"`), or all that hold a kept cell
-                (`"any"`). `None` ignores the mask, as Keras's layers do.
+            mask_rule: Which windows the output's mask keeps. `"any"` keeps every window with an
+                unmasked cell. `"unpadded"` keeps only those that the sample would also have without
+                its padding. Both skip masked cells. `None` ignores the mask, as Keras's layers do.
             **kwargs: The other keywords of `keras.layers.Layer`, such as `dtype`.
 
         Example:
@@ -262,7 +264,8 @@ class LpPooling(RegularPooling):
         self.p = arguments.exponent(p)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}  # for JSON
+        # JSON has no infinity, so it is saved as a string.
+        return {**super().get_config(), "p": "inf" if self.p == math.inf else self.p}
 
 
 @saveable

@@ -1,8 +1,9 @@
-"""Makes models trace their loops again when a weights file changes a layer's regions.
+"""Makes models trace again when loading a weights file changes a layer's regions.
 
-On TensorFlow and JAX, a traced loop holds the regions of inference as constants. A layer does not
-know its models, so they are read from the call stack while they are traced. `torch.compile` needs
-none of this, because it checks a layer's attributes at each call.
+On TensorFlow and JAX, a model's traced train, test and predict functions hold the inference regions
+as constants. A layer has no reference to the models that contain it, so it finds them on the call
+stack while it is being traced. `torch.compile` needs none of this, because it checks a layer's
+attributes at each call.
 """
 
 import sys
@@ -27,7 +28,7 @@ def note_tracing_models() -> None:
 
 
 def trace_loops_again(state: keras.Variable) -> None:
-    """Resets the loops of every remembered model that holds this generator's state."""
+    """Remakes the traced functions of each remembered model that holds the variable `state`."""
     for model in list(_traced.values()):
         if any(variable is state for variable in model.variables):
             for loop in _LOOPS:

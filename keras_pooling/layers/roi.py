@@ -16,7 +16,7 @@ from keras_pooling.ops.inputs import entry, masks
 
 
 class BoxPooling(SpatialPooling):
-    """A layer that is called on one or more maps, and then boxes."""
+    """A layer that is called on a list of one or more feature maps followed by the boxes."""
 
     autocast: bool
     output_size: tuple[int, ...]
@@ -25,7 +25,8 @@ class BoxPooling(SpatialPooling):
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
         super().__init__(data_format, **kwargs)
-        # Keras would round the boxes to 16 bits too, so `call` casts the maps itself.
+        # Keras's autocast would round the boxes to 16 bits along with the feature maps. So autocast
+        # is turned off, and `call` casts only the feature maps.
         self._casts_inputs, self.autocast = self.autocast, False
         self.input_spec = None
         self.supports_masking = True
@@ -64,15 +65,15 @@ class BoxPooling(SpatialPooling):
 
     def call(self, inputs: Sequence[Array], mask: Any = None) -> Array:
         self._shape(inputs)
-        *of_maps, of_boxes = map(masking.of_cells, mask or [None] * len(inputs))
+        *map_masks, box_mask = map(masking.of_cells, mask or [None] * len(inputs))
         maps, boxes = [], inputs[-1]
-        for x, kept in zip(inputs, of_maps):
+        for x, kept in zip(inputs, map_masks):
             x = keras.ops.cast(x, self._dtype(x))
             maps.append(x if kept is None else masks.filled(x, masking.cells(self, x, kept)))
         y = self._pool(maps, boxes)
-        if of_boxes is None:
+        if box_mask is None:
             return y
-        return masks.filled(y, keras.ops.expand_dims(of_boxes, tuple(range(2, self.rank + 3))))
+        return masks.filled(y, keras.ops.expand_dims(box_mask, tuple(range(2, self.rank + 3))))
 
 
 class ROIAlign(BoxPooling):
@@ -91,17 +92,21 @@ class ROIAlign(BoxPooling):
         """Pools each box to a fixed size, as `ops.roi_align` does. Call it on `[inputs, boxes]`.
 
         `boxes` is `(batch, count, 2 * rank)`: the starts along the spatial axes, and then the ends.
-        In 2-D that is `y1, x1, y2, x2`. Pad them with NaN, which gives zeros. A masked box gives
-        zeros too, and the mask is passed on. Mixed precision leaves the boxes as they are, so give
-        any layer before this one that they pass through, such as `Masking`, `dtype="float32"`.
+        In 2-D that is `y1, x1, y2, x2`. Pad each sample's boxes to the same count with NaN. A NaN
+        box gives zeros. A masked box gives zeros too, and the mask is passed on.
+
+        Under mixed precision this layer does not cast the boxes, but an earlier layer would. So set
+        `dtype="float32"` on any layer that the boxes pass through, such as `Masking`.
 
         Args:
             output_size: The number of bins, along all axes or along each.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             spatial_scale: Turns the boxes' units into cells, such as `1 / 16` for a stride of 16.
                 It is one number, or one for each axis.
-            sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 follow its size.
-            aligned: With `False`, boxes lie half a cell further on, and are at least a cell wide.
+            sampling_ratio: The number of points sampled in a bin along each axis. `None`, 0 and -1
+                mean the bin's width in cells, rounded up.
+            aligned: With `True`, cell `i` spans `i` to `i + 1`. With `False` its centre is at `i`,
+                which shifts the boxes by half a cell, and a box is at least one cell wide.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:
@@ -134,19 +139,21 @@ class MultiScaleROIAlign(BoxPooling):
         aligned: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Pools each box on the pyramid's level that suits it. Call it on `[*levels, boxes]`.
+        """Pools each box from the pyramid level for its size. Call it on `[*levels, boxes]`.
 
-        `ops.multiscale_roi_align` has the rule. Boxes, masks and mixed precision are as for
-        `ROIAlign2D`, and the boxes are in the units of stride 1.
+        `ops.multiscale_roi_align` explains how the level is chosen. Boxes, masks and mixed
+        precision work as in `ROIAlign2D`. The boxes are measured in cells of a level with stride 1.
 
         Args:
             output_size: The number of bins, along all axes or along each.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
-            strides: One rising number for each level.
-            canonical_size: The size of a box that takes the level of `canonical_stride`.
+            strides: The stride of each level, in increasing order.
+            canonical_size: A box of this size is pooled from the level with `canonical_stride`.
             canonical_stride: The stride of that level.
-            sampling_ratio: The points in a bin along each axis. `None`, 0 and -1 follow its size.
-            aligned: With `False`, boxes lie half a cell further on, and are at least a cell wide.
+            sampling_ratio: The number of points sampled in a bin along each axis. `None`, 0 and -1
+                mean the bin's width in cells, rounded up.
+            aligned: With `True`, cell `i` spans `i` to `i + 1`. With `False` its centre is at `i`,
+                which shifts the boxes by half a cell, and a box is at least one cell wide.
             **kwargs: The keywords of `keras.layers.Layer`, such as `name` and `dtype`.
 
         Example:

@@ -1,7 +1,7 @@
-"""Which regions a fractional layer uses: a new draw in training, and fixed ones outside it.
+"""Chooses a fractional layer's regions: a new draw in training, and fixed regions outside it.
 
-The generator's variable serves training alone. Predictions depend on no variable, only on `seed`
-and `inference`, so a traced program holds their regions as constants.
+Only training reads the state variable of the `SeedGenerator`. Predictions depend on `seed` and
+`inference` and on no variable, so a traced program holds their regions as constants.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.inputs import seeds
 
-_EVEN = -(2**31)
+_EVEN_REGIONS = -(2**31)
 """What a weights file holds in place of a seed, for a layer that predicts with even regions."""
 
 
@@ -28,7 +28,7 @@ class Pass(NamedTuple):
 
     draw: int
     positions: Mapping[int, int]
-    """The position of each of the model's fractional layers among them all, by the layer's id."""
+    """Maps the id of each fractional layer to its index among the model's fractional layers."""
 
 
 current_pass: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass", default=None)
@@ -44,16 +44,16 @@ def during(this_pass: Pass) -> Iterator[None]:
 
 
 def positions_in(model: keras.Layer) -> dict[int, int]:
-    """Saved ensembles depend on this order."""
+    """Numbers a model's fractional layers, by id. Saved ensembles depend on this order."""
     fractional = [layer for layer in depth_first(model) if isinstance(layer, SeededPooling)]
     return {id(layer): position for position, layer in enumerate(fractional)}
 
 
 class SeededPooling(WindowPooling):
     _draws = True
-    """False if the layer was given its edges."""
+    """False if the layer was given `boundaries`, and so draws no regions."""
     _inference_of_file: str | None
-    """The regions that a weights file has given the layer."""
+    """The value of `inference` that a loaded file implies: "even", "drawn" or None."""
     deterministic: bool
 
     def __init__(
@@ -67,7 +67,7 @@ class SeededPooling(WindowPooling):
 
     @property
     def seed(self) -> int | None:
-        """Setting it makes training start again from the first draw."""
+        """The seed. Setting it makes training start again from the first draw."""
         return self._seed
 
     @seed.setter
@@ -79,7 +79,7 @@ class SeededPooling(WindowPooling):
 
     @property
     def inference(self) -> str | None:
-        """As it was given. `get_config` has the choice that is in force for a seeded layer."""
+        """The value that was given. For a seeded layer, `get_config` has the value in effect."""
         return self._inference
 
     @inference.setter
@@ -109,9 +109,10 @@ class SeededPooling(WindowPooling):
         return self._draws and not self.deterministic
 
     def _fixed_draw(self, in_pass: Pass | None) -> tuple[int, int] | None:
-        """The seed and the draw outside training, or None for even regions."""
+        """Returns `(seed, draw number)` for use outside training, or None for even regions."""
         if in_pass is not None and self._varies:
-            # A layer that the model calls but does not hold, as from a `Lambda`, comes last.
+            # A layer that the model calls but does not hold, such as one inside a `Lambda`, is not
+            # in `positions`. It gets the position after the last one.
             position = in_pass.positions.get(id(self), len(in_pass.positions))
             return position if self.seed is None else self.seed, in_pass.draw
         return None if self.seed is None or self._inference_in_force == "even" else (self.seed, 0)
@@ -127,17 +128,19 @@ class SeededPooling(WindowPooling):
         if layer.seed is not None and layer.inference is None:
             if "inference" in layer.get_config():
                 layer.inference = config.get("inference") or "drawn"
-            else:  # a subclass's own config does not show its age, so a weights file may overrule
+            else:
+                # A subclass whose `get_config` omits `inference` gives no sign of which version
+                # saved it. So "drawn" is only a default here, and a weights file may override it.
                 layer._inference_of_file = "drawn"
         return layer
 
     def _saved_seed(self) -> int:
         draw = self._fixed_draw(None)
-        return _EVEN if draw is None else draw[0]
+        return _EVEN_REGIONS if draw is None else draw[0]
 
     def _load_seed(self, saved: Any) -> None:
-        seed = None if arguments.plain(saved) == _EVEN else seeds.number(saved)
-        if not self._draws or self._saved_seed() == (_EVEN if seed is None else seed):
+        seed = None if arguments.plain(saved) == _EVEN_REGIONS else seeds.number(saved)
+        if not self._draws or self._saved_seed() == (_EVEN_REGIONS if seed is None else seed):
             return
         fits = seed is None or seed == self.seed or not self._seed_is_given
         if self.inference is None and fits:
@@ -158,12 +161,13 @@ class SeededPooling(WindowPooling):
         store["seed"] = np.array(self._saved_seed(), np.int32)
 
     def load_own_variables(self, store: Any) -> None:
-        """The seed is no weight, so that files and lists of weights without it still fit."""
-        entries = {name: store[name] for name in store.keys()}  # noqa: SIM118 (it is no dict)
+        """Loads the seed too. It is not a weight, so files and weight lists without it load."""
+        entries = {name: store[name] for name in store.keys()}  # noqa: SIM118 (not a dict)
         self._load_seed(np.asarray(entries.pop("seed", self._saved_seed())))
         super().load_own_variables(entries)
 
-    # torch's counterparts of the last two. A state dict without the seed loads strictly too.
+    # These are torch's counterparts of `save_own_variables` and `load_own_variables`. A state dict
+    # without the seed also loads with `strict=True`.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)

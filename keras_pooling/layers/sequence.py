@@ -15,7 +15,7 @@ from keras_pooling.ops.inputs import masks
 
 
 class StepPooling(masking.WholePooling):
-    """A layer that gives `(batch, modes * channels)`."""
+    """A layer that pools a sequence to the shape `(batch, len(modes) * channels)`."""
 
     rank = 1
     _allowed_modes: tuple[str, ...] = sequence.MODES
@@ -27,7 +27,7 @@ class StepPooling(masking.WholePooling):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        # Loading an `.h5` file turns a string that names one of Keras's functions into it.
+        # Loading an `.h5` file turns a string such as "mean" into the Keras function of that name.
         mode = config.get("mode", "mean")
         return super().from_config({**config, "mode": getattr(mode, "__name__", mode)})
 
@@ -95,7 +95,7 @@ class AttentionPooling1D(StepPooling):
 
         Args:
             units: The width of the hidden layer. The weights are `kernel` `(channels, units)`,
-                `bias` `(units,)` and `query` `(units, 1)`, and start as in `Dense`.
+                `bias` `(units,)` and `query` `(units, 1)`, and are initialised as in `Dense`.
             mode: `"mean"`, `"std"`, or both, which are joined along the channels in their order.
             data_format: `"channels_last"`, `"channels_first"`, or `None` for Keras's setting.
             return_scores: Also returns the softmax, as `(batch, steps)` with 0 where masked.
@@ -118,7 +118,7 @@ class AttentionPooling1D(StepPooling):
         self.query = self.add_weight((self.units, 1), "glorot_uniform", name="query")
 
     def _dtype(self, inputs: Array) -> str:
-        super()._dtype(inputs)  # refuses what is no number
+        super()._dtype(inputs)  # Raises if the input's type is not supported.
         return self.compute_dtype
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:
@@ -135,7 +135,7 @@ class AttentionPooling1D(StepPooling):
     def _dense(self, x: Any, kernel: keras.Variable, *bias: keras.Variable) -> Any:
         if not keras.backend.is_keras_tensor(x):
             return sum(bias, keras.ops.matmul(x, kernel))
-        # In a twin, a `Dense` holds a copy of the weights.
+        # `x` is symbolic, so `to_keras` is making a twin. There a `Dense` holds the copied weights.
         dense = keras.layers.Dense(kernel.shape[1], use_bias=bool(bias), dtype=self.dtype_policy)
         y = dense(x)
         dense.set_weights([weight.numpy() for weight in (kernel, *bias)])
@@ -155,7 +155,9 @@ class AttentionPooling1D(StepPooling):
         if mask is None:
             scores = keras.ops.softmax(logits)
         else:
-            # A very low logit for the masked steps would leave a quantiser no room for the others.
+            # Masked steps are zeroed after `exp`, instead of being given a very low logit. Such a
+            # logit would widen a quantiser's range so far that the other logits lose their
+            # precision.
             steps = keras.ops.expand_dims(keras.ops.stop_gradient(logits), 2)
             logits = masks.filled(logits - ops.global_max_pool(steps, mask=mask), mask)
             powers = masks.filled(keras.ops.exp(logits), mask)

@@ -20,12 +20,15 @@ from keras_pooling.layers.traversal import (
     own_predict,
 )
 
-_PLAIN = (bool, int, float, str, type(None), keras.Metric, keras.Layer)
-"""What a subclass's private attributes may hold. Keras keeps other things in its own."""
+_COPIED_TYPES = (bool, int, float, str, type(None), keras.Metric, keras.Layer)
+"""A subclass's private attribute is copied only if it holds these types.
+
+Keras's own private attributes hold other types.
+"""
 
 
 def take_class(source: keras.Model, made: keras.Model, is_twin: bool = False) -> None:
-    """Keeps a subclass's own methods, such as `train_step`."""
+    """Changes the class of `made`, so that it keeps the source's methods, such as `train_step`."""
     kind, base = type(source), library_class(made)
     if not overrides(source):
         return
@@ -34,7 +37,8 @@ def take_class(source: keras.Model, made: keras.Model, is_twin: bool = False) ->
     if _saves_its_graph(kind, base):
         made.__class__ = kind
     elif is_twin and not own_predict(source):
-        # Its file names Keras's class, and so loads with neither this package nor the user's code.
+        # The new class has the name and module of Keras's class. So a saved twin loads without this
+        # package and without the user's code.
         members = {name: getattr(base, name) for name in ("__init__", "get_config", "__module__")}
         made.__class__ = type(base.__name__, (kind,), members)
     else:
@@ -51,10 +55,10 @@ def _saves_its_graph(kind: Any, base: Any) -> bool:
 
 
 def attributes(source: keras.Model, made: keras.Model) -> Iterator[tuple[str, Any]]:
-    """What the user has set on the source, and the new model lacks."""
+    """Yields the attributes that the user has set on `source` and that `made` lacks."""
     is_subclass = bool(overrides(source))
     for name, value in {**unstable.torch_modules(source), **vars(source)}.items():
-        is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(value))
+        is_plain = all(isinstance(leaf, _COPIED_TYPES) for leaf in leaves(value))
         wanted = not name.startswith("_") or (is_subclass and is_plain)
         if wanted and not (hasattr(made, name) or isinstance(value, keras.callbacks.Callback)):
             yield name, value
@@ -62,10 +66,11 @@ def attributes(source: keras.Model, made: keras.Model) -> Iterator[tuple[str, An
 
 @saveable
 class Rebuilt:
-    """Saves a rebuilt model whose own config would give the old graph.
+    """A mixin that saves a rebuilt model whose subclass's config would build the old graph.
 
-    Its file holds both. Loading takes the layers from the new graph, and the class and the other
-    attributes from a model that is made from that config.
+    The saved config holds both the new graph and the subclass's config. Loading takes the layers
+    from the new graph. It takes the class and the other attributes from a second model, which is
+    made from the subclass's config.
     """
 
     def get_config(self: Any) -> dict[str, Any]:
@@ -93,7 +98,8 @@ class Rebuilt:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> keras.Model:
-        # The graph comes first: its nodes go by number, and the source may add more to its layers.
+        # The graph is loaded before the source. Its config refers to each layer's nodes by index,
+        # and loading the source may add more nodes to the same layers.
         base = keras.Model if "input_layers" in config["graph"] else keras.Sequential
         made = base.from_config(config["graph"])
         source = keras.saving.deserialize_keras_object(config["source"])

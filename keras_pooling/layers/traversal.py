@@ -1,4 +1,4 @@
-"""Finds what a Keras layer holds, and whose code it runs."""
+"""Finds the layers inside a Keras layer, and the methods that a user's subclass overrides."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,7 +18,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Containers with new leaves. `keras.tree` takes TensorFlow's tracked tuples for leaves."""
+    """Applies `function` to each item in nested containers, and returns new containers.
+
+    `keras.tree` cannot be used, because it treats TensorFlow's tracked tuples as leaves.
+    """
     if isinstance(value, Mapping):
         return {key: mapped(function, item) for key, item in value.items()}
     for kind in (list, tuple, set):
@@ -29,14 +32,14 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers that a layer holds directly, in the order in which it got them."""
+    """The layers that a layer holds directly, in the order in which they were added to it."""
     held = layer.layers if isinstance(layer, keras.Sequential) else leaves(vars(layer))
     found = {id(each): each for each in held if isinstance(each, keras.Layer)}
     return [each for each in found.values() if not isinstance(each, keras.layers.InputLayer)]
 
 
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer and those that it holds at any depth. Each comes after all that hold it."""
+    """Lists the layer and its sublayers at any depth. Each comes after all its parents."""
     seen, found = set(), []
 
     def visit(current: keras.Layer) -> None:
@@ -51,7 +54,7 @@ def layers_within(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def depth_first(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer and those that it holds at any depth, each where it is first reached."""
+    """Lists the layer and its sublayers at any depth, once each, in depth-first preorder."""
     found: dict[int, keras.Layer] = {}
 
     def visit(current: keras.Layer) -> None:
@@ -77,13 +80,13 @@ def is_users(kind: type) -> bool:
 
 
 def library_class(layer: Any) -> Any:
-    """The nearest class of Keras's or ours that the layer derives from."""
+    """The first class in the layer's MRO that Keras or this package defines."""
     kinds = (kind for kind in type(layer).__mro__ if issubclass(kind, keras.Layer))
     return next(kind for kind in kinds if not is_users(kind))
 
 
 def overrides(layer: Any) -> set[str]:
-    """The methods that the user's code has replaced, less those that only set the layer up."""
+    """Names the methods that the user's code overrides, apart from `_HARMLESS_OVERRIDES`."""
     base, found = library_class(layer), {"call"} & vars(layer).keys()
     for kind in type(layer).__mro__[: type(layer).__mro__.index(base)]:
         for name, value in vars(kind).items():
@@ -93,7 +96,7 @@ def overrides(layer: Any) -> set[str]:
 
 
 def own_predict(layer: Any) -> list[str]:
-    """The methods with which the user's code has changed what `predict` does."""
+    """Names the prediction methods that the user's code overrides."""
     return sorted(overrides(layer) & {"predict", "predict_step", "predict_on_batch"})
 
 

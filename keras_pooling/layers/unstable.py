@@ -1,7 +1,7 @@
-"""Every private attribute of Keras's that we use.
+"""Holds every use of Keras's private attributes.
 
-Each function probes the object that it is given. If the attribute is gone, only the feature that
-needs it stops: no layer needs one to pool, train, save or export.
+Each function checks that its argument has the attribute. If a Keras release removes one, only the
+feature that needs it stops working. No layer needs one to pool, train, save or export.
 """
 
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 REMAT = ("_remat_mode",)
-"""Where a layer or an op keeps its `RematScope`. Without it, a converter's copy has no scope."""
+"""The attribute for a layer's or op's `RematScope`. If Keras drops it, copies lose their scope."""
 PATHS = ("_path", "_parent_path")
-"""Where a layer or a variable keeps its path. Without them, a copy gets a path of its own."""
+"""The attributes for a layer's or variable's path. If Keras drops them, copies get new paths."""
 
 
 def has_remat_scope(layer: keras.Layer) -> bool:
@@ -32,28 +32,28 @@ def replace_symbolic_mask(x: keras.KerasTensor, old: Any, new: keras.KerasTensor
 def input_layer(x: keras.KerasTensor) -> Any:
     """The `InputLayer` behind a model's input. The converters need its name and its settings."""
     if not hasattr(x, "_keras_history"):
-        raise _gone("_keras_history", "To convert a model, use an earlier Keras")
+        raise _missing_attribute_error("_keras_history", "To convert a model, use an earlier Keras")
     return x._keras_history.operation
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """What `compile` was given. `get_compile_config` would encode it, which loses a lambda."""
+    """Returns the arguments of `compile`. `get_compile_config` serialises them, losing lambdas."""
     if not hasattr(model, "_compile_config"):
-        raise _gone("_compile_config", "Convert the model before you compile it")
+        raise _missing_attribute_error("_compile_config", "Convert the model before you compile it")
     return model._compile_config.config
 
 
 def torch_modules(layer: keras.Layer) -> dict[str, Any]:
-    """On torch, the layers among a layer's attributes, which are kept apart from the others."""
+    """On torch, returns the attributes that are layers. torch stores them apart, in `_modules`."""
     return vars(layer).get("_modules", {})
 
 
 def lists_torch_parameters(layer: keras.Layer) -> bool:
-    """Whether a layer has made its `torch_params`. Reading that property would make them."""
+    """Whether a layer's `torch_params` exist yet. Reading that property would create them."""
     return "_torch_params" in torch_modules(layer)
 
 
-def _gone(name: str, remedy: str) -> Exception:
+def _missing_attribute_error(name: str, remedy: str) -> Exception:
     return RuntimeError(
         f"Keras {keras.__version__} lacks the private attribute `{name}`, which the converters "
         f"need. The layers still work. {remedy}."

@@ -17,7 +17,7 @@ from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.inputs.masks import Pool
 
 _PLACEHOLDER = keras.KerasTensor((), "bool", name="placeholder")
-"""The mask of a symbolic output until that output has its place in the graph."""
+"""A temporary mask for a symbolic output. `_add_to_graph` replaces it with a `CarriedMask`."""
 
 
 class _SymbolicCall(NamedTuple):
@@ -28,25 +28,29 @@ class _SymbolicCall(NamedTuple):
 
 @dataclasses.dataclass
 class _Calls:
-    """Keras would track and save these if they were attributes of the layer itself."""
+    """A layer's record of its calls. Keras would track and save these as layer attributes."""
 
     symbolic: list[_SymbolicCall] = dataclasses.field(default_factory=list)
     early: _SymbolicCall | None = None
-    """A call that `compute_mask` has made, because it was asked before the layer was called."""
+    """The call that `compute_mask` made itself, if it ran before the layer was called."""
     masks_from_keras: list[Any] | None = None
-    """During a symbolic call, the masks with which Keras itself calls `compute_mask`."""
+    """During a symbolic call, collects the masks that Keras passes to `compute_mask`."""
     latest_inputs: Callable[[], Any] | None = None
+    """A weak reference to the latest call's input, if it had a mask and the windows vary."""
     latest_pool: Any = None
-    """A weak reference to the real input of the latest call with a mask, and that call's op."""
+    """The bound op of that call."""
 
 
 class WindowPooling(masking.PoolingWithMaskRule):
     """A layer that gives one value per window. It takes a mask and passes one on.
 
-    A subclass sets `_keywords`, and `_selects` if it takes maxima. It defines `_output_sizes`,
-    `_bound`, and an `__init__` that passes `data_format=None` and `mask_rule` on. If its windows
-    have a stride, it defines `_without_padding` too. Each of its ranks is a `@saveable` subclass
-    that sets `rank`. `_replaces` is only for layers that Keras has.
+    To write a subclass:
+
+    - Set `_keywords`. If the layer takes maxima, set `_selects` too.
+    - Define `_output_sizes` and `_bound`. If the windows have a stride, define `_without_padding`.
+    - Define an `__init__` that takes `data_format=None` and `mask_rule`, and passes them on.
+    - For each number of spatial axes, add a `@saveable` subclass that sets `rank`.
+    - Set `_replaces` only if Keras has a layer of the same name.
     """
 
     follow_mask = False
@@ -59,16 +63,17 @@ class WindowPooling(masking.PoolingWithMaskRule):
         self._calls = _Calls()
 
     def _bound(self, training: Any) -> Pool:
-        """Returns the op of this call, as a rule `bound(op, **self._arguments())`."""
+        """Returns the bound op for this call, usually `bound(op, **self._arguments())`."""
         raise NotImplementedError
 
     def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
         return pool(x, mask=mask)
 
     def _without_padding(self, windows: Array, kept: Array) -> Array:
-        """Of the `windows` that hold a kept cell, those that the rule "unpadded" keeps.
+        """Narrows the output mask `windows` to the windows that `mask_rule="unpadded"` keeps.
 
-        `kept` is the mask as zeros and ones, with all of the input's axes.
+        `windows` is true for each window with an unmasked cell. `kept` is the input's mask as zeros
+        and ones, with all of the input's axes.
         """
         return windows
 
@@ -77,7 +82,9 @@ class WindowPooling(masking.PoolingWithMaskRule):
         if isinstance(inputs, keras.KerasTensor):
             return self._add_to_graph(inputs, args, kwargs)
         outputs = super().__call__(*args, **kwargs)
-        if calls.latest_inputs is not None:  # `call` has seen the input after Keras converted it
+        if calls.latest_inputs is not None:
+            # `call` recorded the input as Keras converted it. Record the caller's own object
+            # instead, because that is what the caller will pass to `compute_mask`.
             calls.latest_inputs = weakref.ref(inputs)
         return outputs
 
@@ -90,7 +97,9 @@ class WindowPooling(masking.PoolingWithMaskRule):
             outputs = self._masked(pool, inputs, masking.of_cells(mask))
             if self._varies:
                 calls.latest_inputs, calls.latest_pool = weakref.ref(inputs), pool
-            if training:  # here the mask is still part of the step. Keras keeps one that is set.
+            if training:
+                # The mask is pooled here so that its ops also run inside `step(training)`. Keras
+                # does not overwrite a mask that is already attached to an output.
                 pooled = self._pooled_mask(pool, inputs, mask)
                 masking.with_mask(keras.tree.flatten(outputs)[0], pooled)
         return outputs
@@ -110,10 +119,10 @@ class WindowPooling(masking.PoolingWithMaskRule):
         if calls.latest_inputs is not None and calls.latest_inputs() is inputs:
             return calls.latest_pool
         if self._varies and masking.is_training(inputs):
-            raise self._other_regions()
+            raise self._regions_differ_error()
         return self._bound(training=False)
 
-    def _other_regions(self) -> Exception:
+    def _regions_differ_error(self) -> Exception:
         return ValueError(
             f"Layer {self.name!r} draws new regions for each call in training, so `compute_mask` "
             "needs the `inputs` and the `mask` of that very call. Call `layer(inputs, mask=mask)`, "
@@ -121,7 +130,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
         )
 
     def _mask_axes(self, mask: Any) -> tuple[int, ...]:
-        """The axes of the input that a mask has."""
+        """Lists the axes of the input that the mask has too."""
         rank, first = masking.rank_of(mask), self._spatial.start
         return tuple(range(rank)) if rank == self.rank + 2 else (0, *range(first, first + rank - 1))
 
@@ -138,7 +147,10 @@ class WindowPooling(masking.PoolingWithMaskRule):
         return windows[tuple(slice(None) if a in axes else 0 for a in range(self.rank + 2))]
 
     def _add_to_graph(self, inputs: Any, args: Any, kwargs: Any) -> Any:
-        """A symbolic call. Its mask is made last, since only then is the output in the graph."""
+        """Calls the layer on a symbolic input.
+
+        The output's mask is made last, because `CarriedMask` needs the output to be in the graph.
+        """
         calls = self._calls
         early, calls.early = calls.early, None
         if early and early.inputs is inputs:
@@ -146,7 +158,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
             if early.mask is mask and kwargs.keys() <= {"inputs", "mask"}:
                 return early.outputs
             if self._varies:
-                raise self._other_regions()
+                raise self._regions_differ_error()
         masks = calls.masks_from_keras = []
         try:
             outputs = super().__call__(*args, **kwargs)
@@ -168,7 +180,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
         outputs = next((call.outputs for call in on_inputs if call.mask is mask), None)
         if outputs is None:
             if on_inputs and self._varies:
-                raise self._other_regions()
+                raise self._regions_differ_error()
             outputs = self(inputs, mask=mask)
             calls.early = calls.symbolic[-1]
         carried = masking.CarriedMask(self._mask_axes(mask), is_required=True)

@@ -1,1 +1,5 @@
-"""Functions of whole models. They know no kind of pooling: a layer's own call writes its twin."""
+"""Functions that convert or average whole models.
+
+They have no code for each kind of pooling: a layer's twin is made by running the layer's own `call`
+on symbolic tensors.
+"""

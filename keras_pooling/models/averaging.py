@@ -1,4 +1,4 @@
-"""Test-time averaging over fresh regions."""
+"""Test-time averaging over several draws of the fractional layers' regions."""
 
 import dataclasses
 import warnings
@@ -14,8 +14,8 @@ from keras_pooling.ops import routing
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.inputs import seeds
 
-_KEPT = "_keras_pooling_ensemble"
-"""The attribute of a model that holds its last compiled ensemble, so that both go together."""
+_CACHE_ATTRIBUTE = "_keras_pooling_ensemble"
+"""The model attribute that caches its last compiled ensemble, so that both are freed together."""
 
 
 def _check(model: Any) -> None:
@@ -42,9 +42,10 @@ def _warn_unless_it_draws(model: keras.Layer) -> None:
 
 
 def ensemble(model: keras.Model, passes: int = 12, *, seed: int = 0) -> keras.Model:
-    """The mean of `predict_averaged` as a model, to compile, evaluate, save, export or convert.
+    """Returns a model that computes the same mean as `predict_averaged`.
 
-    It shares the model's weights. Its graph holds the model once for each pass.
+    You can compile, evaluate, save, export or convert it. It shares the weights of `model`, and its
+    graph calls `model` once for each pass.
 
     Args:
         model: A Keras model.
@@ -72,7 +73,7 @@ def ensemble(model: keras.Model, passes: int = 12, *, seed: int = 0) -> keras.Mo
 
 
 def _named_as(model: keras.Model, outputs: Any) -> Any:
-    """Losses and targets may be keyed by the names of the layers that give the outputs."""
+    """Gives the outputs the model's output names, since losses and targets may be keyed by them."""
     names, flat = getattr(model, "output_names", []), keras.tree.flatten(outputs)
     if len({*names} - {x.name for x in model.inputs}) != len(flat):
         return outputs
@@ -81,27 +82,34 @@ def _named_as(model: keras.Model, outputs: Any) -> Any:
 
 
 @dataclasses.dataclass
-class _Kept:
-    """An ensemble that may have been compiled. In a tuple, Keras would find it and save it."""
+class _CachedEnsemble:
+    """A cached ensemble. It is not a tuple, because Keras would look inside one and save it."""
 
-    made_for: list[Any]
+    cache_key: list[Any]
     averaged: Averaged
 
 
 def _compiled(model: keras.Layer, passes: int, seed: int) -> Averaged:
-    """An ensemble that runs as `model.predict` does, and is traced again whenever that would be."""
+    """Returns a cached ensemble with the model's `run_eagerly` and `jit_compile` settings.
+
+    The ensemble is traced again whenever `model.predict` would be.
+    """
     if not isinstance(model, keras.Model):
         return Averaged(model, passes, seed)
-    model.make_predict_function()  # it is lazy, and `compile` replaces it
+    # `predict_function` is part of the cache key, because `compile` replaces it. Keras creates it
+    # only on first use, so it is created here.
+    model.make_predict_function()
     within = layers_within(model)
     options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
-    made_for = [passes, seed, options, routing.requested(), model.predict_function, within]
-    made_for += [layer.get_config() for layer in within if isinstance(layer, Pooling)]
-    kept = vars(model).get(_KEPT)
-    if kept is None or kept.made_for != made_for:
-        kept = vars(model)[_KEPT] = _Kept(made_for, Averaged(model, passes, seed))
-        kept.averaged.compile(optimizer=None, **options)
-    return kept.averaged
+    cache_key = [passes, seed, options, routing.requested(), model.predict_function, within]
+    cache_key += [layer.get_config() for layer in within if isinstance(layer, Pooling)]
+    cached = vars(model).get(_CACHE_ATTRIBUTE)
+    if cached is None or cached.cache_key != cache_key:
+        cached = vars(model)[_CACHE_ATTRIBUTE] = _CachedEnsemble(
+            cache_key, Averaged(model, passes, seed)
+        )
+        cached.averaged.compile(optimizer=None, **options)
+    return cached.averaged
 
 
 def predict_averaged(
@@ -118,7 +126,8 @@ def predict_averaged(
     Only the regions vary: dropout and batch normalisation stay in inference mode, a layer with
     `deterministic=True` keeps its regions, and the model is left as it was. It runs as
     `model.predict` does, and a later call with the same `passes` and `seed` compiles nothing.
-    The program holds every pass, so many passes take longer to compile and more memory a batch.
+    All passes are compiled into one program, so more passes need more time to compile and more
+    memory for each batch.
 
     Args:
         model: A Keras model.
@@ -141,12 +150,13 @@ def predict_averaged(
     batch_size = arguments.size("batch_size", batch_size)
     averaged = _compiled(model, arguments.size("passes", passes), seeds.number(seed))
     _warn_unless_it_draws(model)
-    # On JAX, `predict` takes the values out of the variables, and loses them if it is stopped.
+    # On JAX, `predict` removes the values from the variables while it runs, and does not put them
+    # back if it is interrupted. So they are copied first.
     at_risk = model.variables if keras.backend.backend() == "jax" else []
-    spare = [keras.ops.copy(variable.value) for variable in at_risk]
+    backups = [keras.ops.copy(variable.value) for variable in at_risk]
     try:
         return averaged.predict(x, batch_size=batch_size, verbose=verbose)
     except BaseException:
-        for variable, value in zip(at_risk, spare):
+        for variable, value in zip(at_risk, backups):
             variable.assign(value)
         raise

@@ -1,4 +1,4 @@
-"""Replaces layers in whole models: any by any, Keras's pooling by ours, and ours by Keras's."""
+"""Replaces layers in whole models: `replace_layers`, `from_keras` and `to_keras`."""
 
 import warnings
 from collections.abc import Callable
@@ -21,24 +21,25 @@ def replace_layers(
 ) -> keras.Model:
     """Returns a model like the given one, with some of its layers replaced.
 
-    Later layers take the new shapes. Names, weights and their paths, vocabularies, ties between
-    layers, what is frozen, a `RematScope`, a subclass's methods and attributes and the compile
-    settings are kept. The optimizer is made anew from its config, so call
-    `exclude_from_weight_decay` again. A subclass with a constructor of its own then needs
-    `import keras_pooling` to load.
+    The layers after a replaced one are built for its new output shape. The new model keeps names,
+    weights and their paths, vocabularies, sharing between layers, `trainable` flags, any
+    `RematScope`, a subclass's methods and attributes, and the compile settings. The optimizer is
+    recreated from its config, so call `exclude_from_weight_decay` again. If the model is a subclass
+    with its own constructor, loading the new model from a file needs `import keras_pooling`.
 
-    A layer that cannot be copied, or whose weights no longer fit, is named in a `ValueError`. So is
-    a nested model whose calls come to differ, and a model whose samples would be mixed by code that
-    has an old size written into it. If no layer is replaced, it warns.
+    It raises a `ValueError` that names the layer or model if a layer cannot be copied, if a layer's
+    weights no longer fit, if the calls of one nested model would now need different models, or if
+    code with a hard-coded old size would mix the samples of a batch. It warns if no layer is
+    replaced.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
         replacement: Is called once for each layer, at any depth of nested models,
             `TimeDistributed`, `Pipeline` and ensembles. It returns a new layer, which is given the
             old one's name, or `None` to keep the old one.
-        share_weights: Keeps the very same layers wherever none is replaced, instead of copies.
-            That needs no config, but training either model then changes both. A shared layer keeps
-            the sizes that it was built for, and its `output` still belongs to the old model.
+        share_weights: Reuses the layers that are not replaced, instead of copying them. They then
+            need no `get_config`, but training either model changes both. A shared layer keeps the
+            sizes that it was built for, and its `output` still belongs to the old model.
 
     Returns:
         The new model.
@@ -75,16 +76,17 @@ def replace_layers(
 def from_keras(
     model: keras.Model, *, include_global: bool = False, share_weights: bool = False
 ) -> keras.Model:
-    """Returns a model like the given one, with Keras's max, average and adaptive pooling made ours.
+    """Returns a new model in which our layers replace Keras's max, average and adaptive pooling.
 
-    It keeps all that `replace_layers` does, so the model's weights files still load. Pooling that
-    it cannot reach, as inside a custom layer, stays and is named in a warning. The windowed layers
-    get `mask_rule=None`, so that they ignore a mask as Keras's do and the predictions stay.
+    It keeps everything that `replace_layers` keeps, so the model's weights files still load.
+    Pooling that it cannot reach, such as inside a custom layer, is left in place and named in a
+    warning. The windowed layers get `mask_rule=None`, so they ignore masks as Keras's layers do and
+    the predictions do not change.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
         include_global: Also replaces Keras's global pooling layers. Ours all respect a mask, which
-            changes the predictions where one of Keras's has ignored it.
+            changes the predictions wherever Keras's layer ignored the mask.
         share_weights: As in `replace_layers`.
 
     Returns:
@@ -132,20 +134,22 @@ def from_keras(
 
 
 def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
-    """Returns a model's twin for inference, in which Keras's own layers and ops stand for ours.
+    """Returns a model's twin for inference, in which Keras's own layers and ops replace ours.
 
     It predicts the same for finite input, and loads where this package is not installed. A layer
-    that equals one of Keras's max or average layers becomes that layer, and any other a small
-    nested model of the same name. The passes of an `ensemble` share their weights, except inside
-    a nested model that holds a fractional layer. A subclass loads as a plain model, unless it
-    changes `predict`. A layer that has no twin is named in a `ValueError`.
+    that equals one of Keras's max or average layers becomes that layer, and any other layer
+    becomes a small nested model of the same name. The passes of an `ensemble` share their weights,
+    except inside a nested model that holds a fractional layer. The saved twin of a subclass loads
+    as a plain Keras model, unless the subclass changes `predict`. A layer that has no twin is named
+    in a `ValueError`.
 
     Args:
         model: A Sequential or Functional model, which is left as it was.
         share_weights: As in `replace_layers`.
 
     Returns:
-        The twin, which keeps all that `replace_layers` does. Its regions are those of `predict`.
+        The twin. It keeps everything that `replace_layers` keeps, and its fractional regions are
+        those that `model.predict` uses.
 
     Example:
         >>> import keras, keras_pooling
@@ -160,20 +164,20 @@ def to_keras(model: keras.Model, *, share_weights: bool = False) -> keras.Model:
 
 
 class _ByFunction:
-    """A `Replacer` that asks a function about each layer, once and in advance."""
+    """A `Replacer` that calls the user's function once for each layer, before rebuilding starts."""
 
     def __init__(self, model: keras.Model, replacement: Any) -> None:
         self._old = {id(layer) for layer in layers_within(model)}
         self._new: dict[int, keras.Layer | None] = {}
         self._named: set[int] = set()
-        self._ask_within(model, replacement)
+        self._collect_replacements(model, replacement)
 
-    def _ask_within(self, model: keras.Layer, replacement: Any) -> None:
+    def _collect_replacements(self, model: keras.Layer, replacement: Any) -> None:
         for layer in rebuilding.parts(model) or ():
             if id(layer) not in self._new:
                 new = self._new[id(layer)] = self._checked(layer, replacement(layer))
                 if new is None:
-                    self._ask_within(layer, replacement)
+                    self._collect_replacements(layer, replacement)
 
     def _checked(self, layer: keras.Layer, new: Any) -> keras.Layer | None:
         if new is None or new is layer:

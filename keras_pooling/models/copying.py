@@ -1,8 +1,8 @@
 """Copies layers, and checks each copy against its source.
 
 A copy starts from the source's class and config. Once the new graph has built it, it is given all
-that a config leaves out: variables, vocabularies and attributes. `copy.deepcopy` would not do: it
-fails on layers that two models share, and confuses classes of the same name.
+that a config leaves out: variables, vocabularies and attributes. `copy.deepcopy` is not used,
+because it fails on layers that two models share, and confuses classes of the same name.
 """
 
 import copy
@@ -27,9 +27,9 @@ _SETTINGS = (
     keras.optimizers.schedules.LearningRateSchedule,
 )
 _ENCODED = {"class_name", "value"}
-"""The keys that mark an encoded object in a config. Older Keras has the second for a lambda."""
+"""The keys that mark a serialised object in a config. Older Keras uses "value" for a lambda."""
 LAYER_SETTINGS = ("activity_regularizer", "autocast", "dtype_policy", "supports_masking", *REMAT)
-"""What a user can set on any layer, and a config may lack."""
+"""Attributes that a user can set on any layer, and that its config may leave out."""
 _VARIABLE_SETTINGS = ("trainable", "regularizer", "constraint", "overwrite_with_gradient")
 
 
@@ -57,7 +57,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
-    """Whether a copy can have the very same value as its source."""
+    """Whether a value holds only data, tensors and stateless code, so that a copy can reuse it."""
 
     def is_tensor(leaf: Any) -> bool:
         return keras.ops.is_tensor(leaf) and not hasattr(leaf, "assign")
@@ -67,7 +67,11 @@ def _is_constant(value: Any) -> bool:
 
 
 def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda layer: layer) -> Any:
-    """Makes a Keras object anew. Code and layers in its config are taken live, not decoded."""
+    """Recreates a Keras object from its config.
+
+    Where the config holds functions, settings objects or layers, the source's own objects are used
+    instead of deserialised ones. Each layer goes through `copy_of` first.
+    """
     config, live = source.get_config(), {}
     for key, entry in config.items():
         entries = entry if isinstance(entry, list | tuple) and entry else [entry]
@@ -90,13 +94,14 @@ def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda l
             for make in (type(source).from_config, lambda config: type(source)(**config)):
                 try:
                     return make(config | live)
-                except (TypeError, ValueError):  # it decodes these entries itself
+                except (TypeError, ValueError):
+                    # The class may insist on deserialising these entries itself.
                     continue
         return type(source).from_config(config)
 
 
 def as_class(kind: Any, layer: keras.Layer) -> keras.Layer:
-    """A layer of Keras's class made from ours of the same name, or the reverse."""
+    """Converts a layer to `kind`: from our class to Keras's of the same name, or the reverse."""
     of_keras = getattr(keras.layers, kind.__name__)
     names = inspect.signature(of_keras.__init__).parameters.keys() - {"self", "kwargs"}
     return kind(**{name: getattr(layer, name) for name in names})
@@ -117,10 +122,10 @@ def _keras_own_attributes() -> frozenset[str]:
 
 
 class Copier:
-    """Makes one copy of each layer that it is asked for, so that shared layers stay shared."""
+    """Copies each layer only once, so that shared layers stay shared."""
 
     def __init__(self, copy_of: Callable[[keras.Layer], keras.Layer]) -> None:
-        """`copy_of` copies a layer that another holds. It may be a whole model."""
+        """`copy_of` copies a sublayer of a layer that is being copied. That may be a model."""
         self._copy_of = copy_of
         self._made: dict[int, Any] = {}
         self._roots: list[tuple[Any, Any]] = []
@@ -130,7 +135,7 @@ class Copier:
         """The source of each layer and variable that `fill` has checked, by the copy's id."""
 
     def copy(self, source: Any) -> Any:
-        """Returns a copy that is still empty. `source` is a layer, or an op of a graph."""
+        """Copies a layer or a graph's op without its state, which `fill` adds later."""
         if id(source) not in self._made:
             try:
                 made = remade(source, self._copy_of)
@@ -156,7 +161,7 @@ class Copier:
                 self._fill(source, made, source)
 
     def _pair(self, source: Any, made: Any, root: keras.Layer) -> bool:
-        """Records that two layers or variables belong together. Returns whether that is news."""
+        """Records `made` as the copy of a layer or variable. Returns whether the pair is new."""
         if made is source:
             raise not_copied(root, f"its copy still holds {source.name!r} itself")
         if self._counterparts.setdefault(id(source), made) is not made:
@@ -191,7 +196,7 @@ class Copier:
         self._carry_attributes(source, made, root, same_input)
 
     def _carry_attributes(self, source: Any, made: Any, root: Any, same_input: bool) -> None:
-        """What `build` has derived from a new input shape is left alone."""
+        """Copies constant attributes, except those that `build` derived from a new input shape."""
         before = self._before_build.get(id(made), {})
         for name in vars(source).keys() - _keras_own_attributes():
             value, own = vars(source)[name], vars(made).get(name)
@@ -204,7 +209,7 @@ class Copier:
 
 
 def _unshared(value: Any) -> Any:
-    """Copies the containers and arrays of a constant, so that a change to one stays there."""
+    """Copies a constant's dicts, lists and arrays, so that the two layers do not share them."""
     if isinstance(value, dict):
         return {key: _unshared(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -224,13 +229,13 @@ def _check_variables(source: Any, made: Any, root: Any, same_input: bool) -> Non
 
 
 def _values(value: Any) -> np.ndarray:
-    """A copy on the host. Two variables must not share a buffer, which JAX's `fit` would free."""
+    """Copies a value to NumPy. Variables must not share a buffer, since JAX's `fit` frees it."""
     is_tensor = isinstance(value, keras.Variable) or keras.ops.is_tensor(value)
     return np.array(keras.ops.convert_to_numpy(value) if is_tensor else value)
 
 
 def _load_saved_state(source: keras.Layer, made: keras.Layer) -> None:
-    """Moves what Keras's own saving would, such as a vocabulary."""
+    """Copies the state that Keras would save to a file, such as a vocabulary."""
     store: dict[str, Any] = {}
     source.save_own_variables(store)
     made.load_own_variables({key: _values(value) for key, value in store.items()})

@@ -12,19 +12,19 @@ from keras_pooling.models.symbolic import IndexedWindows
 
 
 class Facts(NamedTuple):
-    """What a symbolic tensor does not show, besides its values."""
+    """What a twin must know about a symbolic tensor, beyond its shape and type."""
 
     mask_rank: int = 0
     """The number of axes of its mask, or 0 if it has none."""
     indexed: IndexedWindows | None = None
-    """Set if it holds indices that come straight from a pooling."""
+    """If the tensor holds indices straight from a pooling layer, the windows of that layer."""
 
 
 class Dataflow:
     def __init__(self, model: keras.Model, needs_sizes: Callable[[keras.Layer], bool]) -> None:
         self.has_masks, self.needs_sizes = mask_tracing.makes_masks(model), needs_sizes
         self._facts: dict[int, tuple[Any, Facts]] = {}
-        """By a tensor's id. The tensor is kept too, so that no other gets its id."""
+        """Keyed by a tensor's id. The tensor is stored too, so that Python cannot reuse its id."""
         self._returned: dict[int, Sequence[IndexedWindows | None]] = {}
 
     def of(self, x: Any) -> Facts:
@@ -38,7 +38,7 @@ class Dataflow:
         return Facts(max(ranks, default=0), indexed)
 
     def cache_key(self, layer: keras.Layer, inputs: Sequence[Any], mask: Any = None) -> Any:
-        """All that tells two twins of a layer or model apart, besides its inputs' shapes."""
+        """Returns everything that the twin of a layer or model depends on, except input shapes."""
         draws = [
             each._fixed_draw(current_pass.get())
             for each in layers_within(layer)
@@ -48,9 +48,10 @@ class Dataflow:
         return *draws, *((each.mask_rank, id(each.indexed)) for each in facts)
 
     def enters(self, outer: Any, inner: Any, mask: Any = None) -> None:
-        """Records that `inner` stands for `outer` inside a nested model."""
+        """Records that the input `inner` of a nested model receives the tensor `outer`."""
         rank = self.of(outer).mask_rank if mask is None else len(mask.shape)
-        lost_axes = len(outer.shape) - len(inner.shape)  # a frame of `TimeDistributed` has one less
+        # Inside `TimeDistributed`, the inner tensor lacks the time axis.
+        lost_axes = len(outer.shape) - len(inner.shape)
         self._facts[id(inner)] = inner, Facts(max(rank - lost_axes, 0), self.of(outer).indexed)
 
     def returns(self, new: keras.Layer, indexed: Sequence[IndexedWindows | None]) -> None:
@@ -58,7 +59,7 @@ class Dataflow:
         self._returned[id(new)] = indexed
 
     def calls(self, layer: Any, new: Any, args: Any, kwargs: Any, outputs: Any) -> None:
-        """Records that `new`, in the place of `layer`, has given these outputs."""
+        """Records the facts of the outputs of a call to `new`, which replaces `layer`."""
         flat = keras.tree.flatten(outputs)
         ranks = self._mask_ranks(layer, args, kwargs, flat)
         for y, rank, indexed in zip(flat, ranks, self._returned.get(id(new), [None] * len(flat))):
@@ -75,5 +76,5 @@ class Dataflow:
             return mask_tracing.output_mask_ranks(
                 layer, (args, kwargs), lambda x: self.of(x).mask_rank
             )
-        except Exception:  # a layer that cannot be traced is taken to give a mask
+        except Exception:  # If the layer cannot be traced, assume that each output has a mask.
             return [len(y.shape) - 1 for y in outputs]

@@ -1,7 +1,8 @@
 """Finds out which outputs of a layer carry a mask when the model runs.
 
-A symbolic tensor does not tell: it loses a mask that comes out of a nested model or a custom layer.
-So the layer is traced on the backend's own abstract tensors, as Keras does to infer shapes.
+A `KerasTensor` does not show this reliably: it lacks a mask that comes out of a nested model or a
+custom layer. So the layer is traced on the backend's own abstract tensors, as Keras does to infer
+shapes.
 """
 
 import warnings
@@ -15,7 +16,7 @@ from keras_pooling.layers.traversal import layers_within, overrides
 
 
 def makes_masks(layer: Any) -> bool:
-    """Whether the layer, or any within it, may give a mask where it is given none."""
+    """Whether the layer or one of its sublayers may create a mask for an input that has none."""
     return isinstance(layer, keras.Layer) and any(
         isinstance(each, keras.layers.Masking)
         or getattr(each, "mask_zero", False)
@@ -36,13 +37,13 @@ class _Traced(keras.Operation):
 
 
 def traced(function: Callable[[list[Any]], Any], inputs: list[Any]) -> None:
-    """Calls `function` on the backend's abstract tensors, which are shaped as the symbolic ones."""
-    with warnings.catch_warnings(action="ignore"):  # of masks that a layer drops
+    """Calls `function` on abstract backend tensors with the shapes and types of `inputs`."""
+    with warnings.catch_warnings(action="ignore"):  # Keras warns when a layer drops a mask.
         _Traced(function).compute_output_spec(inputs)
 
 
 def output_mask_ranks(layer: Any, call: Any, given_rank: Callable[[Any], int]) -> list[int]:
-    """For each output, its mask's number of axes or 0. `call` is `(args, kwargs)`."""
+    """Returns the rank of each output's mask, or 0 if it has none. `call` is `(args, kwargs)`."""
     flat = keras.tree.flatten(call)
     ranks: list[int] = []
     places = [i for i, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]

@@ -21,7 +21,7 @@ _WRAPPERS = (keras.layers.TimeDistributed, keras.layers.Pipeline, Averaged)
 
 
 def parts(layer: Any) -> list[keras.Layer] | None:
-    """The layers that a model or wrapper applies; None if only its own code knows how."""
+    """The layers that a model or wrapper calls. None for any other layer, or a custom `call`."""
     if is_graph(layer) and not has_own_call(layer):
         return [each for each in layer.layers if not isinstance(each, keras.layers.InputLayer)]
     if not isinstance(layer, _WRAPPERS) or has_own_call(layer):
@@ -48,14 +48,14 @@ class Replacer(Protocol):
     def replacement(
         self, rebuilder: "Rebuilder", layer: keras.Layer, inputs: Any, mask: Any
     ) -> keras.Layer:
-        """The layer to call in its place. The symbolic `inputs` are None if they are unknown."""
+        """Returns what to call instead of `layer`. `inputs` are symbolic, or None if unknown."""
 
 
 def rebuild(
     model: keras.Model, replacer: Replacer, share_weights: bool, flow: Dataflow | None = None
 ) -> keras.Model:
-    """Returns the new model. `flow` is given for a twin, and only then."""
-    made = _Made({layer.name for layer in layers_within(model)})
+    """Returns the new model. Only `to_keras` passes `flow`."""
+    made = _ConversionState({layer.name for layer in layers_within(model)})
     rebuilder = Rebuilder(replacer, None, flow, made)
     if not arguments.flag("share_weights", share_weights):
         rebuilder = rebuilder.with_own_copies()
@@ -70,16 +70,16 @@ def rebuild(
 
 
 @dataclass
-class _Made:
-    """What one conversion has made so far. Layers go by their ids."""
+class _ConversionState:
+    """What one conversion has made so far. The int keys are the ids of layers."""
 
     old_names: set[str]
-    forms: dict[tuple[Any, ...], Any] = field(default_factory=dict)
-    """The rebuilt models and wrappers, by all that they depend on."""
+    rebuilt: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    """A cache of the rebuilt models and wrappers, keyed by everything that they depend on."""
     sources: dict[int, Any] = field(default_factory=dict)
-    """The source of each of those."""
+    """The original of each rebuilt model or wrapper."""
     latest: dict[int, Any] = field(default_factory=dict)
-    """What has last stood for each old layer."""
+    """The new layer that was last used for each old layer."""
     names_given: Counter[int] = field(default_factory=Counter)
     """How many new layers have been named after each old one."""
     copiers: list[copying.Copier] = field(default_factory=list)
@@ -90,11 +90,11 @@ class Rebuilder:
     """Walks a model's graph, and calls a new layer for each old one."""
 
     replacer: Replacer | None
-    """None where nothing is replaced."""
+    """None while walking a part of the model in which nothing is to be replaced."""
     copier: copying.Copier | None
-    """None if the layers that stay are shared."""
+    """None if the layers that are not replaced are shared with the old model."""
     flow: Dataflow | None
-    made: _Made
+    made: _ConversionState
 
     def with_own_copies(self) -> "Rebuilder":
         copier = copying.Copier(lambda layer: rebuilder.unchanged(layer))
@@ -107,7 +107,7 @@ class Rebuilder:
         return replace(self, replacer=None).layer_for_call(layer, inputs)
 
     def name_for(self, layer: keras.Layer) -> str:
-        """The first layer that takes this one's place gets its name. Others get a number too."""
+        """Names a new layer after `layer`. From the second such layer on, a number is appended."""
         self.made.names_given[id(layer)] += 1
         if (number := self.made.names_given[id(layer)]) == 1:
             return layer.name
@@ -115,7 +115,7 @@ class Rebuilder:
         return self.name_for(layer) if name in self.made.old_names else name
 
     def layer_for_call(self, layer: Any, inputs: Any, mask: Any = None) -> Any:
-        """What stands for a layer or an op in one call."""
+        """Returns what the new model calls instead of a layer or an op, for one call of it."""
         if self.replacer and isinstance(layer, keras.Layer) and self.replacer.replaces(layer):
             new = self.replacer.replacement(self, layer, inputs, mask)
         elif parts(layer) is None:
@@ -144,41 +144,41 @@ class Rebuilder:
         if not self.copier and all(a is b for a, b in zip(old, new)):
             return layer
         key = id(layer), *map(id, new)
-        if key not in self.made.forms:
+        if key not in self.made.rebuilt:
             new_by_id = dict(zip(map(id, old), new))
             wrapper = copying.remade(layer, lambda part: new_by_id[id(part)])
             wrapper.name = self.name_for(layer)
             copying.carry(copying.LAYER_SETTINGS, layer, wrapper)
-            self.made.forms[key], self.made.sources[id(wrapper)] = wrapper, layer
-        return self.made.forms[key]
+            self.made.rebuilt[key], self.made.sources[id(wrapper)] = wrapper, layer
+        return self.made.rebuilt[key]
 
     def graph(self, model: Any, inputs: Any, mask: Any, nested: bool = False) -> keras.Model:
-        """A model's new form for one call. `nested` says that it will be a layer of another."""
+        """Rebuilds a model for one call of it. `nested` means that it is a layer of another."""
         own = list(getattr(model, "inputs", None) or ())
-        entered = self._inputs(model, own, inputs, mask)
-        shapes, changes = [x.shape for x in entered], self._changes(model)
+        new_inputs = self._inputs(model, own, inputs, mask)
+        shapes, changes = [x.shape for x in new_inputs], self._changes(model)
         if nested and not (self.copier or changes) and shapes == [x.shape for x in own]:
             return model
         key = id(model), id(self.copier), *shapes, changes
         if self.flow and changes:
-            tensors = entered or keras.tree.flatten(inputs)
+            tensors = new_inputs or keras.tree.flatten(inputs)
             key += (
                 *(getattr(x, "shape", None) for x in tensors),
                 self.flow.cache_key(model, tensors),
             )
-        if key not in self.made.forms:
-            is_second_form = nested and self.made.names_given[id(model)]
-            rebuilder = self._for_second_form(model) if is_second_form else self
-            self.made.forms[key] = rebuilder._new_form(model, entered, inputs)
-        return self.made.forms[key]
+        if key not in self.made.rebuilt:
+            is_second_version = nested and self.made.names_given[id(model)]
+            rebuilder = self._for_second_version(model) if is_second_version else self
+            self.made.rebuilt[key] = rebuilder._rebuilt(model, new_inputs, inputs)
+        return self.made.rebuilt[key]
 
-    def _new_form(self, model: Any, entered: list[Any], inputs: Any) -> keras.Model:
+    def _rebuilt(self, model: Any, new_inputs: list[Any], inputs: Any) -> keras.Model:
         if is_functional(model):
-            new = self._functional(model, keras.tree.pack_sequence_as(model.input, entered))
+            new = self._functional(model, keras.tree.pack_sequence_as(model.input, new_inputs))
             new.name, outputs = self.name_for(model), new.outputs
         else:
-            layers, outputs = self._chain(model.layers, entered[0] if entered else inputs)
-            new = keras.Sequential([*entered, *layers], name=self.name_for(model))
+            layers, outputs = self._chain(model.layers, new_inputs[0] if new_inputs else inputs)
+            new = keras.Sequential([*new_inputs, *layers], name=self.name_for(model))
         subclasses.take_class(model, new, is_twin=self.flow is not None)
         settings.carry_over(model, new, functools.partial(self._for_attribute, model))
         self.made.sources[id(new)] = model
@@ -186,10 +186,12 @@ class Rebuilder:
             self.flow.returns(new, [self.flow.of(y).indexed for y in keras.tree.flatten(outputs)])
         return new
 
-    def _for_second_form(self, model: keras.Model) -> "Rebuilder":
-        """Copies all layers anew, since Keras cannot load two models that share one.
+    def _for_second_version(self, model: keras.Model) -> "Rebuilder":
+        """Returns a `Rebuilder` for a nested model that is rebuilt a second time.
 
-        Only a twin, which is not trained, may lose the tie between their weights.
+        It makes new copies of all layers, because Keras cannot load two models that share a layer.
+        The two versions then no longer share weights. That is allowed only for a twin, because a
+        twin is not trained.
         """
         if model.weights and not (self.flow and self.copier):
             remedy = "Leave the sizes in its `Input` open, or give each call a model of its own"
@@ -201,7 +203,7 @@ class Rebuilder:
         return self.with_own_copies()
 
     def _for_attribute(self, model: keras.Model, held: Any) -> Any:
-        """What stands for a layer or variable that a model has as an attribute."""
+        """Returns the new counterpart of a layer or variable that is an attribute of `model`."""
         if id(held) in self.made.latest:
             return self.made.latest[id(held)]
         if isinstance(held, keras.Layer):
@@ -232,19 +234,24 @@ class Rebuilder:
         return made
 
     def _inner_shape(self, model: keras.Model, own: Any, given: Any) -> tuple[int | None, ...]:
-        """A nested model takes the given sizes where its own differ, or a twin needs them."""
+        """Returns the shape for a nested model's new `Input`.
+
+        A known size in `given` replaces a different known size in `own`. If the model's twin needs
+        fixed sizes, `given` fills in the unknown sizes of `own` instead.
+        """
         if self.flow and any(map(self.flow.needs_sizes, layers_within(model))):
             return tuple(m or n for m, n in zip(own, given))
         return tuple(n if m and n and m != n else m for m, n in zip(own, given))
 
     def _chain(self, layers: list[Any], x: Any, mask: Any = None) -> tuple[list[Any], Any]:
-        """The new layers for those that are applied in turn, and their symbolic result."""
+        """Returns the new layers for a sequence of layers, and the last one's symbolic output."""
         made = []
         for layer in layers:
             made.append(new := self.layer_for_call(layer, x, mask))
             if x is not None:
-                # A call would leave the layer a node of a graph that is thrown away.
-                with _naming(layer, x):
+                # The layer is built and not called, because a call would add a node to it that
+                # belongs to a discarded graph.
+                with _errors_naming_layer(layer, x):
                     if not new.built:
                         shapes = keras.tree.map_structure(lambda each: each.shape, x)
                         new.build_from_config({"input_shape": shapes})
@@ -269,13 +276,14 @@ class Rebuilder:
                     kwargs.pop("mask", None)
                 if first is not None:  # the new layer may have another name for its input
                     args = (kwargs.pop(first),)
-            with _naming(layer, x):
+            with _errors_naming_layer(layer, x):
                 outputs = new(*args, **kwargs)
             if self.flow:
                 self.flow.calls(layer, new, args, kwargs, outputs)
             return outputs
 
-        # Given the model itself, Keras would run its constructor and encode its losses.
+        # `clone_model` gets a plain model with the same graph. Given `model` itself, it would run
+        # the model's constructor and serialise its losses.
         graph = keras.Model(model.input, model.output, name=model.name)
         return keras.models.clone_model(
             graph, inputs, clone_function=lambda layer: layer, call_function=call
@@ -283,7 +291,7 @@ class Rebuilder:
 
 
 def _first_parameter(layer: Any, kwargs: dict[str, Any]) -> str:
-    """The name of the input of a layer that is called by keywords alone."""
+    """Returns the name of the input argument, for a layer that is called with keywords only."""
     names = [*inspect.signature(layer.call).parameters, *kwargs]
     return next(name for name in names if name in kwargs)
 
@@ -297,7 +305,7 @@ def _one_for_each(own: list[Any], structure: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _naming(layer: Any, inputs: Any) -> Iterator[None]:
+def _errors_naming_layer(layer: Any, inputs: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the user's own code may raise anything

@@ -1,4 +1,4 @@
-"""Refuses a rebuilt model in which code with an old size written into it would mix samples."""
+"""Rejects a rebuilt model in which a hard-coded old size would mix the samples of a batch."""
 
 import re
 from typing import Any
@@ -8,18 +8,23 @@ import keras
 from keras_pooling.models.mask_tracing import traced
 
 _FAILED_RESHAPE = re.compile("reshape|invalid for input of size|total size", re.IGNORECASE)
-"""In the words of each backend. Any other failure of a trace says nothing about the samples."""
+"""Matches each backend's error for a failed reshape. Other errors do not show mixed samples."""
 _OPEN_SIZE = 96
-"""Stands for an unknown size. It can be halved five times."""
+"""The size that is traced in place of an unknown size. It can be halved five times."""
 
 
 def check_kept_apart(source: keras.Model, made: keras.Model) -> None:
-    """Traces both models on the shapes of one sample, whose cells cannot fill another's row."""
+    """Raises if the new model changes the batch size where the source does not.
+
+    Both models are traced with a batch of one, unless the batch size is fixed. With one sample, a
+    reshape to a wrong size cannot take cells from another sample, so it fails or gives a different
+    number of rows.
+    """
     if not getattr(source, "inputs", None):
         return
     batch = source.inputs[0].shape[0] or 1
     try:
-        found: Any = _rows(made, batch)
+        found: Any = _output_batch_sizes(made, batch)
         if all(rows == batch for rows in found):
             return
         cause = f"a batch of {batch} gives outputs of {found} rows"
@@ -28,8 +33,8 @@ def check_kept_apart(source: keras.Model, made: keras.Model) -> None:
             return
         found, cause = None, f"a batch of {batch} fails: {error}"
     try:
-        wanted = _rows(source, batch)
-    except Exception:  # the source cannot be traced either, so nothing can be told
+        wanted = _output_batch_sizes(source, batch)
+    except Exception:  # The source cannot be traced either, so there is nothing to compare with.
         return
     if found is None or any(old == batch != new for old, new in zip(wanted, found)):
         raise ValueError(
@@ -39,8 +44,8 @@ def check_kept_apart(source: keras.Model, made: keras.Model) -> None:
         )
 
 
-def _rows(model: keras.Model, batch: int) -> list[int | None]:
-    """The first size of each output."""
+def _output_batch_sizes(model: keras.Model, batch: int) -> list[int | None]:
+    """Traces the model, and returns the size of each output's first axis."""
     inputs = [
         keras.KerasTensor((x.shape[0] or batch, *(n or _OPEN_SIZE for n in x.shape[1:])), x.dtype)
         for x in model.inputs

@@ -1,4 +1,4 @@
-"""Gives a rebuilt model what a user can set on a model, apart from its graph."""
+"""Copies everything that a user can set on a model, apart from its graph, to the rebuilt model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +10,19 @@ from keras_pooling.layers.traversal import layers_within, leaves, mapped
 from keras_pooling.models import copying
 
 
-def carry_over(source: keras.Model, made: keras.Model, kept: Callable[[Any], Any]) -> None:
-    """`kept` gives what stands for one of the source's layers or variables in the new model."""
+def carry_over(source: keras.Model, made: keras.Model, counterpart: Callable[[Any], Any]) -> None:
+    """Copies the layer settings, the compile settings and the user's attributes to `made`.
+
+    `counterpart` maps a layer or variable of `source` to the one that the new model uses.
+    """
     copying.carry(copying.LAYER_SETTINGS, source, made)
     if source.compiled:
         _compile(source, made)
 
     def carried(value: Any) -> Any:
-        return kept(value) if isinstance(value, keras.Layer | keras.Variable) else _fresh(value)
+        return (
+            counterpart(value) if isinstance(value, keras.Layer | keras.Variable) else _fresh(value)
+        )
 
     for name, value in subclasses.attributes(source, made):
         setattr(made, name, _mapped(carried, value))
@@ -52,14 +57,18 @@ def _compile(source: keras.Model, made: keras.Model) -> None:
         key: _mapped(_fresh, value) for key, value in unstable.compile_arguments(source).items()
     }
     given["optimizer"] = _fresh(source.optimizer)
-    given["auto_scale_loss"] = False  # the optimizer already scales the loss, if it is to
+    # If the loss is to be scaled, the source's optimizer does so already.
+    given["auto_scale_loss"] = False
     for name in ("jit_compile", "run_eagerly", "steps_per_execution"):
         given[name] = getattr(source, name)
     keras.Model.compile(made, **given)
 
 
 def keep_frozen(model: keras.Model, sources: dict[int, Any]) -> None:
-    """Sets every `trainable` flag as in the source. Setting a layer's also sets all within it."""
+    """Sets every `trainable` flag as in the source.
+
+    Outer layers are set first, because setting a layer's flag also sets the flags inside it.
+    """
     layers = layers_within(model)
     wanted = [(each, sources.get(id(each), each).trainable) for each in (*layers, *model.weights)]
     for each, trainable in wanted:
@@ -68,9 +77,10 @@ def keep_frozen(model: keras.Model, sources: dict[int, Any]) -> None:
 
 
 def keep_paths(model: keras.Model, sources: dict[int, Any]) -> None:
-    """Gives each copy its source's path, by which state trees and torch's state dicts go.
+    """Gives each copy its source's path, because state trees and torch's state dicts use it as key.
 
-    Keras makes a path from the scopes that were open at the first call, and has no way to set one.
+    Keras derives a path from the name scopes that were open at the first call, and has no public
+    way to set one.
     """
     for each in (*layers_within(model), *model.variables):
         copying.carry(unstable.PATHS, sources.get(id(each), each), each)
@@ -81,7 +91,10 @@ def keep_paths(model: keras.Model, sources: dict[int, Any]) -> None:
 
 
 def build_optimizers(model: keras.Model, sources: dict[int, Any]) -> None:
-    """A weights file holds a built optimizer's state, and loads only into another built one."""
+    """Builds each new optimizer whose source was built.
+
+    A weights file holds the state of a built optimizer, and that state loads only into a built one.
+    """
     for layer in layers_within(model):
         optimizer = getattr(layer, "optimizer", None) if id(layer) in sources else None
         if isinstance(optimizer, keras.Optimizer) and sources[id(layer)].optimizer.built:

@@ -1,6 +1,7 @@
-"""Keras's symbolic tensors as one more framework, so that a layer's own `call` writes its twin.
+"""Lets the ops run on `KerasTensor`s, so that running a layer's own `call` builds its twin.
 
-The ops take the forms that they take for another runtime, here in Keras's own layers and ops.
+The ops use the same forms as in an export to another runtime. Here those forms are made of Keras's
+own layers and ops.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +28,7 @@ is_symbolic = keras.backend.is_keras_tensor
 
 
 class NoTwin(Exception):
-    """Says that Keras alone cannot do a call. Its arguments are the reason and the remedy."""
+    """Raised if Keras's own layers and ops cannot express a call. `args` is `(reason, remedy)`."""
 
 
 def needs_sizes(reason: str = "it depends on a size that is unknown") -> NoTwin:
@@ -35,14 +36,17 @@ def needs_sizes(reason: str = "it depends on a size that is unknown") -> NoTwin:
 
 
 def keras_miscounts(padding: Any, window_sizes: Sequence[int]) -> bool:
-    """Whether Keras's average is wrong. On torch, before 3.16, it counts copies of end cells in."""
+    """Whether Keras's average pooling gives wrong results for these windows.
+
+    On torch, before Keras 3.16, "same" padding repeats the end cells and counts them in the mean.
+    """
     is_old = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
     on_torch = keras.backend.backend() == "torch"
     return is_old and on_torch and padding == "same" and max(window_sizes) > 2
 
 
 class _OpenSize:
-    """The unknown size of a tensor's axis. Arithmetic on it gives one with no tensor."""
+    """The unknown size of axis `axis` of `x`. Arithmetic gives an `_OpenSize` with no `x`."""
 
     def __init__(self, x: Any = None, axis: int | None = None) -> None:
         self.x, self.axis = x, axis
@@ -53,7 +57,7 @@ class _OpenSize:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = _derived
 
     def counted(self) -> Array:
-        """The size as a tensor. Keras has no symbolic op for a shape."""
+        """Returns the size as a tensor, by summing ones: Keras has no symbolic shape op."""
         if self.x is None:
             raise needs_sizes()
         line = tuple(slice(None if a == self.axis else 1) for a in range(self.x.ndim))
@@ -63,7 +67,8 @@ class _OpenSize:
 class _Module:
     """`keras.ops` for symbolic arguments, and NumPy for constants, which stay out of the graph.
 
-    So the ops never put a constant array to the left of a tensor, which NumPy would try to read.
+    Constants are therefore NumPy arrays. The ops must not put one to the left of a `KerasTensor` in
+    an operator, because NumPy would try to convert the tensor to an array.
     """
 
     def __getattr__(self, name: str) -> Callable[..., Array]:
@@ -122,7 +127,7 @@ class SymbolicArrays(NumPySampling):
         return keras.layers.Reshape(known[1:], dtype=dtypes.averaged(x.dtype))(x)
 
     def broadcast(self, x: Array, shape: Sequence[Size]) -> Array:
-        """Leaves constants and open sizes to be broadcast by the ops that read them."""
+        """Broadcasts only the known sizes of a symbolic tensor. Later ops broadcast the rest."""
         for axis, (own, wanted) in enumerate(zip(x.shape, shape)):
             if is_symbolic(x) and type(wanted) is int and own != wanted:
                 x = keras.ops.concatenate([x] * max(wanted, 1), axis)
@@ -146,7 +151,7 @@ class SymbolicArrays(NumPySampling):
         return self.module.not_equal(x, x)  # LiteRT has no `IsNan`
 
     def divide(self, total: Array, count: Array) -> Array:
-        # OpenVINO gets a sum over a constant wrong, in every sample but the first.
+        # OpenVINO miscomputes a sum divided by a constant, in every sample but the first.
         return total / count if is_symbolic(count) else total * (1 / count)
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
@@ -156,14 +161,16 @@ class SymbolicArrays(NumPySampling):
         return self.module.sum(x, axis)
 
     def take(self, x: Array, cells: Array, axis: int) -> Array:
-        if is_symbolic(cells):  # ROI align's, which `take_along_axis` would repeat by channel
+        if is_symbolic(cells):
+            # Only ROI align has symbolic indices. `take_along_axis` would repeat them for each
+            # channel, so this takes rows of the flattened batch.
             samples = keras.ops.cumsum(keras.ops.ones_like(cells[:, :1]), 0) - 1
             rows = self.reshape(x, (-1, self.fixed(x.shape[2])))
             return keras.ops.take(rows, cells + samples * x.shape[1], 0)
         cells, shape = self.asarray(cells), self.shape(x)
         if not (is_symbolic(x) and keras.backend.backend() == "torch") or None in x.shape[1:]:
             return self.module.take(x, cells, axis)
-        # From torch, only Keras's `take` of a matrix's rows exports to ONNX.
+        # On torch, `keras.ops.take` exports to ONNX only when it takes the rows of a matrix.
         rows = self.reshape(keras.ops.moveaxis(x, axis, 0), (shape[axis], -1))
         y = keras.ops.take(rows, cells.ravel(), 0)
         y = self.reshape(y, (cells.size, *shape[:axis], *shape[axis + 1 :]))
@@ -171,7 +178,8 @@ class SymbolicArrays(NumPySampling):
         return self.reshape(y, (*shape[:axis], *cells.shape, *shape[axis + 1 :]))
 
     def take_groups(self, x: Array, cells: Array, axis: int, groups: Sequence[Size]) -> Array:
-        return self.take(x, cells.reshape(groups), axis)  # a reshape would need the other sizes
+        # The indices are reshaped, because reshaping the result would need its other sizes.
+        return self.take(x, cells.reshape(groups), axis)
 
     def pad(self, x: Array, axis: int, before: Size, after: Size, value: Any) -> Array:
         return super().pad(x, axis, before, after, value) if before or after else x
@@ -232,10 +240,11 @@ class IndexedWindows(NamedTuple):
 
 
 class Tracer:
-    """The `Backend` for one call of a layer.
+    """The `Backend` for one symbolic call of a layer.
 
-    Keras's ops cannot scatter at an open batch size. So in unpooling each cell looks among the
-    windows over it, which `given` holds if the indices come straight from a pooling.
+    Keras's ops cannot scatter when the batch size is unknown. So unpooling gathers instead: each
+    cell checks which of the windows that contain it have their index pointing to it. `given` holds
+    those windows, if the indices come straight from a pooling layer.
     """
 
     def __init__(self, given: IndexedWindows | None) -> None:
@@ -267,7 +276,8 @@ class Tracer:
         if primitive is Primitive.ARGMAX:
             self.returned = IndexedWindows(windows, tables_of(xp, windows, runtime_tables))
         if primitive is Primitive.MAX and x.dtype not in dtypes.FLOATS:
-            if dtypes.itemsize(x.dtype) < 4:  # float32 holds these, and Keras pools only floats
+            if dtypes.itemsize(x.dtype) < 4:
+                # Keras pools only floats. float32 holds every value of these types exactly.
                 (y,) = self.run(
                     xp, route, primitive, windows, [xp.cast(x, "float32")], runtime_tables
                 )

@@ -1,4 +1,4 @@
-"""Gives each call of a layer of ours a twin, which holds Keras's own layers and ops alone."""
+"""Makes a twin for each call of one of our layers, from only Keras's own layers and ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,9 +27,10 @@ from keras_pooling.ops.core import dtypes
 def _twin(
     layer: Pooling, inputs: Sequence[Any], facts: dataflow.Facts
 ) -> tuple[keras.Layer, IndexedWindows | None]:
-    """One of Keras's layers or else a small model, and the windows of the indices that it returns.
+    """Returns a layer's twin, and the windows that its indices point into if it returns indices.
 
-    `inputs` is empty if the model has no `Input`.
+    The twin is one Keras layer if possible, and otherwise a small model. `inputs` is empty if the
+    model has no `Input`.
     """
     if overridden := overrides(layer):
         reason = f"it overrides `{'`, `'.join(sorted(overridden))}`"
@@ -40,9 +41,11 @@ def _twin(
         inputs = [keras.KerasTensor((None,) * (layer.rank + 2), layer.compute_dtype)]
     x, *others = inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in inputs]
     tracer = symbolic.Tracer(facts.indexed)
-    # Keras's layers would misread a mask of whole samples, and take no maxima of integers.
+    # Keras's layers would misread a mask that has only the batch axis, and they cannot take maxima
+    # of integers.
     suits_keras = facts.mask_rank != 1 and (x.dtype in dtypes.FLOATS or not layer._selects)
-    suits_keras = suits_keras and getattr(layer, "propagate_nans", True)  # and skip no NaN
+    # They cannot skip NaN either.
+    suits_keras = suits_keras and getattr(layer, "propagate_nans", True)
     if isinstance(layer, AveragePooling):
         suits_keras = suits_keras and not symbolic.keras_miscounts(layer.padding, layer.pool_size)
     if facts.mask_rank > 1 and layer.supports_masking:
@@ -67,29 +70,38 @@ def _cast(x: Any, dtype: str) -> Any:
 
 
 def _by_keras_layer(layer: Pooling, x: Any) -> Any:
-    """Keras's layer of the same name. It sums in float32, where 16 bits would round or overflow."""
-    result = layer._dtype(x)
-    work = result if layer._selects else dtypes.widened(result)
-    own = copying.as_class(getattr(keras.layers, library_class(layer).__name__), layer)
-    own.dtype_policy = layer.dtype_policy if work == layer.compute_dtype else work
-    if not (x.dtype in dtypes.FLOATS and work == result):
-        x = _cast(_cast(x, result), work)
-    return _cast(own(x), result)
+    """Calls Keras's layer of the same name.
+
+    A 16-bit average is computed in float32, because its sum would round or overflow in 16 bits.
+    """
+    result_dtype = layer._dtype(x)
+    work_dtype = result_dtype if layer._selects else dtypes.widened(result_dtype)
+    keras_layer = copying.as_class(getattr(keras.layers, library_class(layer).__name__), layer)
+    keras_layer.dtype_policy = (
+        layer.dtype_policy if work_dtype == layer.compute_dtype else work_dtype
+    )
+    if not (x.dtype in dtypes.FLOATS and work_dtype == result_dtype):
+        x = _cast(_cast(x, result_dtype), work_dtype)
+    return _cast(keras_layer(x), result_dtype)
 
 
 def _masked_mean(layer: Any, x: Any) -> Any:
-    """The mean of the kept steps. Of Keras's pooling layers, only that one applies a mask."""
+    """Averages the unmasked steps with `GlobalAveragePooling1D`, or raises `NoTwin`.
+
+    That is the only pooling layer of Keras's that applies a mask.
+    """
     is_mean = getattr(layer, "_modes", None) == ("mean",) and not layer.weights
     is_mean = is_mean or isinstance(layer, layers.GlobalAveragePooling1D)
     if not (is_mean and x.dtype in dtypes.FLOATS and getattr(layer, "propagate_nans", True)):
         reason = "it is given a mask, which Keras's layers can neither apply here nor pass on"
         raise NoTwin(reason, "Export the model as it is, or build it without the mask")
-    result, keepdims = layer._dtype(x), getattr(layer, "keepdims", False)
-    # The layer casts, because `keras.ops.cast` would lose the mask.
+    result_dtype, keepdims = layer._dtype(x), getattr(layer, "keepdims", False)
+    # The cast is left to the layer's `dtype`, because `keras.ops.cast` would drop the mask.
     y = keras.layers.GlobalAveragePooling1D(
-        layer.data_format, keepdims, dtype=dtypes.widened(result)
+        layer.data_format, keepdims, dtype=dtypes.widened(result_dtype)
     )(x)
-    return _cast(keras.ops.where(keras.ops.equal(y, y), y, 0), result)  # it gives NaN for no step
+    # Keras's layer gives NaN for a sample whose steps are all masked. Ours gives 0.
+    return _cast(keras.ops.where(keras.ops.equal(y, y), y, 0), result_dtype)
 
 
 def needs_sizes(layer: keras.Layer) -> bool:
@@ -110,7 +122,7 @@ class TwinReplacer:
     def replaces(self, layer: keras.Layer) -> bool:
         if isinstance(layer, Pooling | averaged.Averaged):
             return True
-        # A custom layer that holds one of ours is "replaced" too, by a refusal.
+        # A custom layer that holds one of ours counts too, so that `replacement` raises for it.
         is_custom = rebuilding.parts(layer) is None
         return is_custom and any(isinstance(held, Pooling) for held in layers_within(layer))
 
@@ -154,7 +166,7 @@ class TwinReplacer:
     def _of_ensemble(
         self, rebuilder: rebuilding.Rebuilder, layer: averaged.Averaged, inputs: Any
     ) -> keras.Model:
-        """The mean of a twin for each pass. All lie in one graph, to share their layers."""
+        """Averages one twin per pass. They are all in one graph, so that they can share layers."""
         if inputs is None:
             raise symbolic.needs_sizes("its input is unknown")
 
@@ -163,13 +175,13 @@ class TwinReplacer:
             self._flow.enters(outer, inner)
             return inner
 
-        entered, passes = keras.tree.map_structure(enter, inputs), []
+        inner_inputs, passes = keras.tree.map_structure(enter, inputs), []
         for this_pass in layer.each_pass():
             with seeding.during(this_pass):
                 if is_graph(layer.model) and not has_own_call(layer.model):
-                    twin = rebuilder.graph(layer.model, entered, None)
+                    twin = rebuilder.graph(layer.model, inner_inputs, None)
                 else:
-                    twin = rebuilder.layer_for_call(layer.model, entered)
-            passes.append(twin.call(entered))
+                    twin = rebuilder.layer_for_call(layer.model, inner_inputs)
+            passes.append(twin.call(inner_inputs))
         outputs = averaged.mean(passes, lambda dtype: keras.layers.Average(dtype=dtype))
-        return keras.Model(entered, outputs, name=rebuilder.name_for(layer))
+        return keras.Model(inner_inputs, outputs, name=rebuilder.name_for(layer))
