@@ -6,12 +6,14 @@ from typing import Any
 from keras_pooling.ops.core import caching, probing
 from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.protocols import Engine, Route
-from keras_pooling.ops.engines import threads as threads  # it has to be loaded before any fork
+
+# `threads` records the process ID when it is imported, so it must be imported before any fork.
+from keras_pooling.ops.engines import threads as threads
 
 
 @functools.cache
 def load(name: str) -> Engine[Any]:
-    """Imports an engine. Numba and CuPy are slow to import, so each waits until it is needed."""
+    """Imports an engine on first use, because Numba and CuPy are slow to import."""
     with caching.preparing:
         if name == "numba":
             from keras_pooling.ops.engines import numba

@@ -13,7 +13,7 @@ from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.windows import Windows
 
 LONGEST_FLOAT32_SUM = 1024
-"""A float32 sum of more terms than this would drift, so it is taken in float64."""
+"""A sum of more terms than this is taken in float64, since float32 would lose accuracy."""
 
 
 class Layout(NamedTuple):
@@ -33,7 +33,7 @@ def layout(windows: Windows, shape: Sequence[int], samples: Sequence[int]) -> La
 
 
 def operation(primitive: Primitive, windows: Windows, dtype: str) -> str:
-    """How a target's sources are merged. "nanmax" and "nanmin" skip NaN."""
+    """Names the operation that merges a target's sources. "nanmax" and "nanmin" skip NaN."""
     if primitive.derivative is primitive:
         return primitive.name.lower()
     extremum = "min" if windows.smallest else "max"
@@ -41,7 +41,10 @@ def operation(primitive: Primitive, windows: Windows, dtype: str) -> str:
 
 
 def sum_type(source: str, target: str, terms: int, longest_run: int | None = None) -> str:
-    """The type in which to add `terms` values, of which `longest_run` are added one by one."""
+    """Returns the type in which to add `terms` values.
+
+    `longest_run` is the most values that are added into one running total. It defaults to `terms`.
+    """
     if target == "int64":
         return target
     is_rounded = (

@@ -33,5 +33,5 @@ def run(
         made = portable.run(HOST, primitive, windows, operands, runtime_tables)
     for output, result in zip(outputs or (), made):
         np.copyto(output, result)
-    # A broadcast is a read-only view, which a framework cannot borrow.
+    # A result may be a read-only broadcast view. It is copied, since a framework cannot share it.
     return outputs or [np.require(result, requirements="W") for result in made]

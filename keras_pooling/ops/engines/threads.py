@@ -16,14 +16,18 @@ _PROCESS = os.getpid()
 
 @functools.cache
 def _cores(process: int) -> int:
-    """As many as its affinity and its control group allow. Reading those takes a while."""
+    """Counts the cores that the process's affinity and control group allow.
+
+    Reading those is slow, so the count is cached for each process ID.
+    """
     return min(joblib.cpu_count(), MOST)
 
 
 def count() -> int:
     value = os.environ.get(_VARIABLE, "").strip()
     if not value:
-        # Dask, joblib and torchrun set this for each worker. It may list one count for each level.
+        # Dask, joblib and torchrun set this for each worker. It may be a list, with one count for
+        # each level of nested parallelism.
         shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         return min(_cores(os.getpid()), (shared.isdecimal() and int(shared)) or MOST)
     if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST):
@@ -32,24 +36,29 @@ def count() -> int:
 
 
 class BorrowedThreads(NamedTuple):
-    """A library's OpenMP threads, which spin for a while after each op and would starve ours."""
+    """Another library's OpenMP threads, on which the kernels can run.
+
+    They busy-wait for a while after each op, so our own threads would compete with them for cores.
+    """
 
     library: str
     size: int
 
 
 @functools.cache
-def _parallel(library: str) -> int:
-    function = getattr(
-        ctypes.CDLL(library), "GOMP_parallel", None
-    )  # None if it does not use GNU OpenMP
+def _gomp_parallel_address(library: str) -> int:
+    """Returns the address of `GOMP_parallel`, or 0 if the library does not use GNU OpenMP."""
+    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def team(wanted: int, borrowed: BorrowedThreads | None) -> tuple[int, int]:
-    """The address of `GOMP_parallel` and its team's size, if it can lend `wanted` threads."""
+    """Returns the address of `GOMP_parallel` and the number of threads in the OpenMP team.
+
+    The address is 0 if the call cannot run `wanted` threads on that team.
+    """
     forked = os.getpid() != _PROCESS  # the child of a fork has none of those threads
     if borrowed and 1 < wanted <= borrowed.size and not forked:
         # The whole team is used, because OpenMP would end the threads that a smaller one left out.
-        return _parallel(borrowed.library), borrowed.size
+        return _gomp_parallel_address(borrowed.library), borrowed.size
     return 0, 0

@@ -48,7 +48,8 @@ def _pool_a_sample(device: int) -> None:
 
 
 _captured: dict[int, Buffer] = {}
-"""Tables that a CUDA graph may read. Nothing tells when the graph goes, so they stay for good."""
+"""Tables that a captured CUDA graph may read. They are never freed, because there is no way to
+learn when the graph is destroyed."""
 
 
 @caching.cached(lambda plan: sum(table.nbytes for table in plan.tables.values()))
@@ -64,7 +65,7 @@ def _plan(
 
 
 def _on_device(queue: Queue, table: np.ndarray, copies: dict[int, Buffer]) -> Buffer:
-    """`copies` has the table on each device that it has been uploaded to."""
+    """Returns the table on the queue's device. `copies` caches its uploads, by device."""
     if queue.device not in copies:
         copies.setdefault(queue.device, queue.upload(table))
     if queue.capturing():
@@ -78,7 +79,7 @@ def _runtime_table(content: bytes) -> tuple[np.ndarray, dict[int, Buffer]]:
 
 
 def _is_one_draw(seeds: np.ndarray) -> bool:
-    """Whether all samples have one seed and draw number, and any sample numbers count from 0."""
+    """Whether all samples share a seed and draw number, and any sample numbers are 0, 1, 2..."""
     rows = np.atleast_2d(seeds)
     numbered = rows.shape[1] == 2 or np.array_equal(rows[:, 2], np.arange(len(rows)))
     return numbered and bool((rows[:, :2] == rows[0, :2]).all())
@@ -113,9 +114,8 @@ def run(
         for a, runtime_table in enumerate(runtime_tables):
             if isinstance(runtime_table, Buffer):
                 buffers[f"runtime_table{a}"] = runtime_table
-            elif windows.draw and _is_one_draw(
-                runtime_table
-            ):  # it travels in the kernel's argument
+            elif windows.draw and _is_one_draw(runtime_table):
+                # The seed and draw number go in the kernel's argument, so nothing is uploaded.
                 known["seed"], known["draw"] = np.ravel(runtime_table)[:2].tolist()
             else:
                 buffers[f"runtime_table{a}"] = _on_device(

@@ -1,8 +1,9 @@
 // Finds windows for unpooling, whose indices could point anywhere.
 //
-// Value `i` of an axis belongs near cell `i * ratio >> 31`. This measures how far the indices stray
-// to either side, which bounds the values that `scatter_add` has to look at for a cell. The maximum
-// of integers does not depend on the order in which it is taken.
+// Value `i` of an axis is expected near cell `i * ratio >> 31`. This kernel measures the largest
+// distance of any index from that cell, on either side. The two distances bound the values that
+// `scatter_add` has to look at for a cell. The result is deterministic despite the atomics, because
+// a maximum of integers does not depend on their order.
 
 template <int AXIS>
 DEVICE void record(const WindowArguments& p, int64 cell, int32 i) {

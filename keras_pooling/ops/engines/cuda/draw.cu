@@ -1,17 +1,20 @@
 // Draws fractional windows, bit for bit as `geometry/sampler.py` does.
 //
-// A block has one axis of one sample, and takes its windows THREADS at a time.
+// A block draws one axis of one sample, THREADS windows at a time.
 
 struct DrawnAxis {
   int32* runtime_table;     // for each sample, the windows' starts and then their counts
   int32* transposed_table;  // if wanted, each cell's first window and then their counts
   int64 cells, windows;
-  int64 width;  // of all windows, which then start at the edges; 0 if they lie between them
+  // If nonzero, all windows have this width and start at the drawn edges. If 0, each window lies
+  // between two edges.
+  int64 width;
 };
 
 struct Draws {
   const int32* seeds;  // for each sample: the seed, the draw and, with `per_sample`, its number
-  int64 seed, draw;    // with no `seeds`, these, and the samples count from 0
+  // These are used if `seeds` is null. The samples are then numbered from 0.
+  int64 seed, draw;
   int64 pseudo_random, overlapping, per_sample, rank;
   DrawnAxis axes[3];
 };

@@ -94,8 +94,8 @@ class Queue:
     def upload(self, array: np.ndarray) -> Buffer:
         """Uploads a table, which every stream of the device may read as soon as this returns.
 
-        Its memory is not from CuPy's pool, which would hand it out again while other streams still
-        read it. Freeing plain memory waits for them.
+        The memory does not come from CuPy's pool, which could reuse it while other streams still
+        read it. Freeing memory that is outside the pool waits for those streams.
         """
         if self.capturing():
             raise RuntimeError(

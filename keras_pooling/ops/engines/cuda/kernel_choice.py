@@ -1,6 +1,6 @@
 """Chooses the kernel for a reduction or its gradient, and how its threads share the work.
 
-The constants come from instruction counts and a simulated GPU, and not yet from a real one.
+The constants are estimates, based in part on instruction counts. They have not been tuned on a GPU.
 """
 
 import math
@@ -24,16 +24,20 @@ NARROW = 3
 _BLOCKS = 512 // THREADS
 """This many blocks on a multiprocessor leave each thread 128 registers."""
 _FEW_LANES, _RUN_OF_ONE_LANE = 4, 8
-"""With fewer lanes than the first, a thread needs a long run to spread the cost of its offsets."""
+"""A thread with fewer than `_FEW_LANES` lanes computes a run of up to `_RUN_OF_ONE_LANE // lanes`
+targets, so that they share the cost of computing its offsets."""
 _FEW_PLANES = 4
-"""With fewer planes than this, such a run goes down the rows instead."""
+"""With fewer planes than this, a thread's run of targets lies along the height, not the planes."""
 _BYTES_AHEAD, _MOST_AHEAD = 16, 4
-"""A thread loads about this far ahead. Beyond it, lines leave the cache before they are used."""
+"""A thread loads about `_BYTES_AHEAD` bytes ahead, and at most `_MOST_AHEAD` slices. Cache lines
+that are loaded earlier are evicted before they are used."""
 _MANY_CHANNELS = 16
-"""From here on, a row of channels is too long for a tile to hold several, and cells gather."""
+"""With this many channels or more, a tile cannot hold several rows of channels. `scatter.cu` is
+then not used, and each cell gathers from its windows."""
 _TILE_BYTES, _MOST_GROUPS = 2**14, 4
 _TILES_IN_A_RUN = {9: 4, 16: 2}
-"""By the most windows that a thread has in a tile, all of which take registers."""
+"""Maps the most windows that a thread has in a tile to the most tiles in a run. Each window takes
+registers, so more windows allow fewer tiles."""
 
 
 def for_targets(
@@ -60,7 +64,8 @@ def for_targets(
     if length < min(run, _FEW_PLANES) and len(axes) > 1:
         along, length = HEIGHT, axes[-2].targets
     *_, across, stride = (1, *(axis.sources / axis.targets for axis in axes))
-    new_bytes = across * stride * lanes * itemsize  # that a slice of sources brings into the cache
+    # The bytes that one slice of sources brings into the cache.
+    new_bytes = across * stride * lanes * itemsize
     return variant._replace(
         run=_even_part(length, run),
         along=along,
@@ -73,13 +78,14 @@ def _longest_run(variant: Variant) -> int:
     if variant.lanes < _FEW_LANES:
         return _RUN_OF_ONE_LANE // variant.lanes
     sources = variant.depth * variant.rows * variant.columns
-    if variant.lanes == PACK_BYTES or sources > NARROW**2:  # a second target would not fit
+    # A second target would not fit in the registers.
+    if variant.lanes == PACK_BYTES or sources > NARROW**2:
         return 1
     return 4 if sources == NARROW**2 and variant.lanes == _FEW_LANES else 2
 
 
 def _even_part(length: int, most: int) -> int:
-    """The shortest part that covers `length` in as few parts as one of `most` does."""
+    """Cuts `length` into the fewest parts of at most `most`, evenly. Returns a part's length."""
     return math.ceil(length / math.ceil(length / most))
 
 
@@ -90,7 +96,7 @@ class Tiling(NamedTuple):
     step: int
     groups: tuple[int, ...]
     blocks: tuple[int, ...]
-    """How many lie along the samples, the planes, each spatial axis and the channels."""
+    """The number of blocks along the samples, the planes, each spatial axis and the channels."""
 
 
 def for_tiles(
@@ -98,7 +104,8 @@ def for_tiles(
 ) -> Tiling | None:
     """Lays out `scatter.cu` for a maximum's gradient, or returns None if `variant` is better.
 
-    `variant` is what `for_targets` chose. `axes` are all three, with cells as their targets.
+    `variant` is what `for_targets` chose. `axes` has all three spatial axes, with cells as their
+    targets.
     """
     has_few_channels = variant.lanes < _FEW_LANES and layout.channels < _MANY_CHANNELS
     if variant.file != "narrow" or variant.dilated or not has_few_channels:
@@ -136,7 +143,8 @@ def _tiling(
         earlier = axes[along].window_size - 1  # the windows that reach in from the tile before
         length, most = axes[along].sources, most * group[along] - earlier
         elements *= _longest_step(windows[along - 3])
-    pack = PACK_BYTES // dtypes.itemsize(variant.target)  # a tile may start anywhere in one
+    # A tile may start in the middle of a pack, so it needs room for one more pack.
+    pack = PACK_BYTES // dtypes.itemsize(variant.target)
     most = min(most, (_TILE_BYTES // dtypes.itemsize(variant.work) - pack) // elements)
     if most < 1:
         return None
@@ -176,7 +184,7 @@ def _longest_step(axis: Axis) -> int:
 
 
 def _cost(tiling: Tiling) -> float:
-    """About the instructions that it takes. More groups cost extra, for their registers."""
+    """Estimates a tiling's instructions, with a penalty for the registers that more groups use."""
     variant = tiling.variant
     windows = variant.groups * variant.depth * variant.rows * variant.columns
     to_set_up, for_each_tile = 50 + 35 * windows, 20 + 17 * windows + 3 * variant.tile // THREADS

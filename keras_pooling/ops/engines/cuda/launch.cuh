@@ -12,7 +12,7 @@ struct AxisMap {
   int64 sources, targets;
   int64 dilation;        // the distance between two sources of a target
   int64 window_size;     // no target has more sources
-  int64 ratio;           // of cells to windows, with 31 binary places
+  int64 ratio;           // cells per window, in fixed point with 31 fractional bits
   Divider index_stride;  // how much an index grows with each cell of this axis
 };
 
@@ -24,7 +24,7 @@ struct WindowArguments {
   AxisMap axes[3];
   int64 planes, channels;
   int64 source_pitch, target_pitch;  // the elements in a plane
-  int64 divisor;                     // of every sum, with FIXED_DIVISOR
+  int64 divisor;                     // with FIXED_DIVISOR, every sum is divided by this
   int64 threads;
   int64 first[6];  // the box of (sample, plane, depth, height, width, channel) of this launch
   Divider extent[6];
@@ -41,12 +41,13 @@ DEVICE constexpr bool is_pooled(int axis) { return axis >= 3 - RANK; }
 
 DEVICE uint32 thread_number() { return blockIdx.x * THREADS + threadIdx.x; }
 
-// Takes one coordinate off `n`. Only a tensor with 64-bit offsets needs several launches.
+// Returns the coordinate of thread `n` on dimension `side` of the box, and divides `n` by that
+// extent. `first` is added only with 64-bit offsets, since no other tensor needs several launches.
 DEVICE Offset split(const WindowArguments& p, int side, uint32& n) {
   return (sizeof(Offset) == 8 ? Offset(p.first[side]) : 0) + p.extent[side].split(n);
 }
 
-// Neighbouring numbers get neighbouring targets, whatever the layout.
+// Finds the target of thread `n`. Consecutive threads get neighbouring targets in any layout.
 DEVICE Position locate(const WindowArguments& p, uint32 n) {
   Position at = {};
   at.channel = split(p, 5, n) * LANES;
@@ -98,7 +99,7 @@ DEVICE Work divisor_of(const WindowArguments& p, Position at, int axis, uint32 w
   return Work(map.divisors[at.sample * Offset(map.window_pitch) + window]);
 }
 
-// Splits a winner into its coordinates in the window. It has to be LOCAL.
+// Splits a LOCAL winner, which is an offset in its window, into its coordinates in the window.
 DEVICE Position local_position(const WindowArguments& p, uint32 winner) {
   Position at = {};
   EACH(axis, 2) if (is_pooled(axis)) {

@@ -12,8 +12,8 @@ constexpr bool IN_WORDS = OP == Op::scatter_add && LOCAL && LANES >= 4;
 struct Tap {
   uint32 source;
   bool real;    // false for a repeat of the first source, which fills an unrolled loop
-  Index index;  // this axis's term of the winner that names the cell
-  Work weight;  // and its factor of an average's gradient
+  Index index;  // this axis's contribution to the cell's index as a winner
+  Work weight;  // this axis's factor in the gradient of an average
 };
 
 DEVICE Tap tap_of(const WindowArguments& p, Position at, int axis, Sources all, uint32 number) {
@@ -28,7 +28,7 @@ DEVICE Tap tap_of(const WindowArguments& p, Position at, int axis, Sources all, 
   return {source, real, Index(cell) * Index(map.index_stride.divisor), weight};
 }
 
-// What LANES channels have at one source.
+// The values and winners of LANES channels at one source.
 struct Loaded {
   Pack<Source, LANES> values;
   Pack<Winner, LANES> winners;
@@ -42,7 +42,7 @@ DEVICE Loaded read(const Source* values, const Winner* winners) {
   return made;
 }
 
-// Their results so far, and where each maximum was found.
+// The results so far for LANES channels, and the index of each maximum.
 struct Partial {
   Work values[LANES];
   Index indices[LANES];
@@ -63,7 +63,8 @@ DEVICE void add_if_zero(uint32 bits, T& total, T x) {
 }
 
 #ifdef __CUDA_ARCH__
-// The same two for float32, in fewer instructions than the compiler finds.
+// float32 overloads of `keep_better` and `add_if_zero`, with fewer instructions than the compiler
+// generates.
 #define KEEP_IF(comparison)                                                                \
   asm("{ .reg .pred p; " comparison " selp.f32 %0, %2, %0, p; selp.b32 %1, %3, %1, p; }" \
       : "+f"(best), "+r"(best_index)                                                       \
@@ -93,7 +94,7 @@ DEVICE void merge(Partial& total, const Loaded& loaded, Tap a, Tap b, Tap c, boo
     if (SELECTS && is_first) {
       y = x;
       total.indices[lane] = index + winner;
-    } else if (SELECTS) {  // a repeat cannot beat itself
+    } else if (SELECTS) {  // the comparison is strict, so a repeated source changes nothing
       keep_better(y, total.indices[lane], x, Index(index + winner));
     } else if (IN_WORDS) {
       const uint32 misses = real ? loaded.words.at[lane / 4] ^ uint32(index) * 0x01010101 : ~0u;

@@ -1,16 +1,16 @@
 // Extrema, sums and their gradients, for targets with at most DEPTH x ROWS x COLUMNS sources.
 //
-// Memory stays busy only if each byte costs few instructions, and many loads are in flight. So:
+// Full memory bandwidth needs few instructions per byte, and many loads in flight. So:
 //
 // - All loops are unrolled, and a short window repeats its first source in place of a branch.
 // - A thread has LANES channels of RUN targets, which are neighbours on the axis ALONG: the planes,
 //   or the height where planes are few. It works out once what those targets share.
 // - It takes their sources a slice at a time, and starts to load each slice AHEAD steps early.
 
-// Widening 16-bit floats costs so much that a branch round the last row pays.
+// Converting 16-bit floats to float32 is slow, so a branch skips the last row if it is a repeat.
 constexpr bool SKIPS_LAST_ROW = sizeof(Source) == 2 && LANES == 8 && ROWS > 1;
-// Elsewhere, if each source is read twice or more (OVERLAPS), only the first column is loaded early.
-// That brings in the cache lines of the other columns too, and takes fewer registers.
+// Without that branch, if each source is read twice or more (OVERLAPS), only the first column is
+// loaded early. That brings in the cache lines of the other columns too, and takes fewer registers.
 constexpr int EARLY_COLUMNS = OVERLAPS && RUN > 1 && !SKIPS_LAST_ROW ? 1 : COLUMNS;
 
 // Where one of a thread's targets has its sources.
@@ -18,7 +18,7 @@ struct Reach {
   Tap rows[ROWS];
   const Source* values[DEPTH][ROWS];  // the start of each row or, along PLANES, of the plane
   const Winner* winners[DEPTH][ROWS];
-  uint32 offsets[DEPTH][ROWS][COLUMNS];  // from there
+  uint32 offsets[DEPTH][ROWS][COLUMNS];  // from those pointers to each source
   Work divisor;
 
   DEVICE Loaded source(int s, int t, int u) const {
@@ -62,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const Window
   const uint32 start = (ALONG == PLANES ? at[0].plane : at[0].on[1]) *= RUN;
   const uint32 left = opaque(uint32(ALONG == PLANES ? p.planes : p.axes[1].targets) - start);
 
-  // Past the end of the axis, an earlier target is read again, and nothing is written.
+  // If the run goes past the end of the axis, the thread reads an earlier target's sources again,
+  // and writes nothing for the missing targets.
   const Sources depth = sources_of(p, at[0], 0), width = sources_of(p, at[0], 2);
   Sources heights[RUN];
   EACH(r, (ALONG == PLANES ? 1 : RUN)) {

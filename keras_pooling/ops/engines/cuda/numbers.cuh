@@ -60,9 +60,9 @@ DEVICE bool greater(float a, float b) {
 }
 #endif
 
-// These two return `x` and `pointer + count`, and hide from the compiler how the result was made.
-// It would otherwise work a value out again at each use, or regroup a sum of offsets so that a
-// thread's targets no longer share any of it.
+// `opaque` returns `x`, and `advanced` returns `pointer + count`. Both hide from the compiler how
+// the result was computed. It would otherwise recompute the value at each use, or reorder a sum of
+// offsets so that a thread's targets no longer share a partial sum.
 template <class T>
 DEVICE T opaque(T x) {
 #ifdef __CUDA_ARCH__
@@ -82,7 +82,7 @@ DEVICE T* advanced(T* pointer, uint32 count) {
 #endif
 }
 
-// N neighbouring elements, which move in 16-byte loads and stores where they fill them.
+// N neighbouring elements. A pack of 16 bytes or more is loaded and stored 16 bytes at a time.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];

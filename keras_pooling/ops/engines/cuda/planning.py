@@ -23,12 +23,14 @@ MOST_THREADS = 2**31
 """The most threads in one launch, so that a thread's number can be split up in 32 bits."""
 NARROW_OFFSETS = 2**31
 """Tensors with fewer elements are indexed in 32 bits."""
-# The rest have not been tuned on a GPU.
+# The constants below have not been tuned on a GPU.
 _MOST_REREADS, _MOST_SOURCES = 12, 256
-"""A pass for each axis goes through memory. It pays only if each cell would be read more often than
-this, or a thread would have more sources."""
+"""Reducing one axis at a time writes intermediate results to memory. It is done only if a single
+pass would read each cell more than `_MOST_REREADS` times, or give a thread more than
+`_MOST_SOURCES` sources."""
 _ENOUGH_THREADS, _LONG_WINDOW = 2**16, 256
-"""With fewer threads, windows longer than this are reduced in parts, and the parts in turn."""
+"""If a launch would have fewer than `_ENOUGH_THREADS` threads, windows longer than `_LONG_WINDOW`
+are reduced in two passes: first in parts, and then the parts' results."""
 _NO_DISPLACEMENT = 0x80
 """Four of these bytes make an int32 far below any displacement."""
 
@@ -44,12 +46,16 @@ class Scratch(NamedTuple):
     size: int
     dtype: str
     fill: int | None = None
-    """The byte that it starts with, if any."""
+    """The byte that the buffer is filled with before the launches, if any."""
 
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """Launches also name the call's buffers: "source", "target", "winners", "runtime_table0"..."""
+    """The launches for one call, and the tables and scratch buffers that they use.
+
+    An `Address` in a launch names one of those, or one of the call's own buffers: "source",
+    "target", "winners", "runtime_table0" and so on.
+    """
 
     launches: list[Launch] = dataclasses.field(default_factory=list)
     tables: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -59,7 +65,7 @@ class Plan:
 
 
 def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Cuts a box of threads into launches: their first corners and extents."""
+    """Cuts a grid of threads into launches. Yields each launch's first corner and extents."""
     sizes: list[int] = []
     room = MOST_THREADS
     for extent in reversed(extents):
@@ -69,7 +75,7 @@ def _boxes(extents: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int,
         yield first, tuple(min(size, n - i) for i, n, size in zip(first, extents, sizes))
 
 
-def _three(axes: Sequence[AxisMap]) -> tuple[AxisMap, ...]:
+def _three_axes(axes: Sequence[AxisMap]) -> tuple[AxisMap, ...]:
     """The kernels always see three spatial axes, of which the last ones are pooled."""
     return (*[AxisMap()] * (3 - len(axes)), *axes)
 
@@ -84,7 +90,7 @@ def _arguments(
 ) -> records.WindowArguments:
     return records.WindowArguments(
         buffers=buffers,
-        axes=_three(axes),
+        axes=_three_axes(axes),
         planes=layout.planes,
         channels=layout.channels,
         source_pitch=layout.channels * math.prod(axis.sources for axis in axes),
@@ -115,19 +121,21 @@ class Planner:
         buffers = Buffers(
             Address("source"), winners if reads else 0, Address("target"), winners if writes else 0
         )
-        if dtype == "bool" or (reads and dtype in dtypes.INTEGERS):  # these sums wrap round
+        # Integer sums wrap round on overflow, so they are computed in unsigned types.
+        if dtype == "bool" or (reads and dtype in dtypes.INTEGERS):
             dtype = f"uint{8 * dtypes.itemsize(dtype)}"
         if primitive is Primitive.GATHER:
             variant = Variant("gather", source=dtype, target=dtype, winner=winner)
-            self._visit(self._for(variant, axes, layout), buffers, axes, layout)
+            self._launch_over_targets(
+                self._specialised(variant, axes, layout), buffers, axes, layout
+            )
             return self.plan
         if is_unpooling(windows):
-            self.plan.scratch["displacements"] = Scratch(
-                3 * 2, "int32", _NO_DISPLACEMENT
-            )  # each axis, each side
+            # There is one bound for each side of each of the three axes.
+            self.plan.scratch["displacements"] = Scratch(3 * 2, "int32", _NO_DISPLACEMENT)
             found = Buffers(source_winners=winners, target=Address("displacements"))
-            variant = self._for(Variant("displacement", winner=winner), axes, layout)
-            self._visit(variant, found, axes, layout)
+            variant = self._specialised(Variant("displacement", winner=winner), axes, layout)
+            self._launch_over_targets(variant, found, axes, layout)
         if primitive.backward:
             axes = [self._backward(a, axis, axes[a]) for a, axis in enumerate(windows.axes)]
         op = kernel_layout.operation(primitive, windows, dtype)
@@ -146,7 +154,11 @@ class Planner:
         return Address(f"drawn{a}" if self.windows.draw else f"runtime_table{a}")
 
     def _draw(self) -> None:
-        """Adds the launch that draws each table. Backward, it transposes those with no gaps."""
+        """Adds the launch that draws the table of each axis.
+
+        In a backward pass, it also writes the transposed table of each axis whose windows are cut
+        at edges, and so leave no gaps.
+        """
         windows, samples, axes = self.windows, self.layout.samples, [records.DrawnAxis()] * 3
         assert windows.draw
         for a, axis in enumerate(windows.axes):
@@ -186,7 +198,8 @@ class Planner:
         )
         if is_unpooling(self.windows):
             return made
-        # A runtime table's rows are starts and counts. A table has a third, of divisors.
+        # A runtime table has two rows, the starts and the counts, and the counts are its divisors.
+        # A table from a rule has the divisors in a third row.
         if axis.rule is None:
             table = self._runtime_table(a)
             divisor_row = 1
@@ -210,7 +223,7 @@ class Planner:
         )
 
     def _backward(self, a: int, axis: Axis, forward: AxisMap) -> AxisMap:
-        """Adds the transposed table: from the host if it is known there, or else `transpose.cu`."""
+        """Adds the transposed table, which the host computes if it can, and otherwise a kernel."""
         transposed_table, n, m = Address(f"transposed{a}"), axis.input_size, axis.output_size
         made = forward._replace(table=transposed_table, sources=m, targets=n)
         runtime_table: Word = 0
@@ -250,8 +263,8 @@ class Planner:
             self._add(Variant("transpose"), threads, argument)
         return made._replace(table_pitch=2 * n if samples > 1 else 0, window_size=window_size)
 
-    def _for(self, variant: Variant, axes: Sequence[AxisMap], layout: Layout) -> Variant:
-        """Tells a variant what it needs to know of the tensor and its tables."""
+    def _specialised(self, variant: Variant, axes: Sequence[AxisMap], layout: Layout) -> Variant:
+        """Sets the fields of a variant that depend on the tensor and its tables."""
         cells = max(math.prod(a.sources for a in axes), math.prod(a.targets for a in axes))
         # A table has 2 entries for each target.
         elements = layout.samples * cells * max(layout.planes * layout.channels, 2)
@@ -272,20 +285,20 @@ class Planner:
         divisor: int,
         aligned: bool,
     ) -> None:
-        """Adds the kernel that suits these axes. A `divisor` of 0 stands for the tables' own."""
-        variant = self._for(variant, axes, layout)._replace(fixed_divisor=bool(divisor))
+        """Adds the kernel that suits these axes. A `divisor` of 0 selects the tables' divisors."""
+        variant = self._specialised(variant, axes, layout)._replace(fixed_divisor=bool(divisor))
         variant = kernel_choice.for_targets(variant, axes, layout, aligned)
         scatters = self.primitive is Primitive.SCATTER_ADD and not is_unpooling(self.windows)
         tiling = scatters and kernel_choice.for_tiles(
-            variant, self.windows.axes, _three(axes), layout
+            variant, self.windows.axes, _three_axes(axes), layout
         )
         if not tiling:
-            return self._visit(variant, buffers, axes, layout, divisor)
+            return self._launch_over_targets(variant, buffers, axes, layout, divisor)
         blocks = _arguments(buffers, axes, layout, 0, (0,) * len(tiling.blocks), tiling.blocks)
         argument = records.TileArguments(blocks, tiling.step, tuple(map(divider, tiling.groups)))
         return self._add(tiling.variant, blocks.threads * THREADS, argument)
 
-    def _visit(
+    def _launch_over_targets(
         self,
         variant: Variant,
         buffers: Buffers,
@@ -295,7 +308,7 @@ class Planner:
     ) -> None:
         """Launches a thread for every target, or for every pack and run of targets."""
         samples, planes, channels = layout
-        box = [samples, planes, *(a.targets for a in _three(axes)), channels // variant.lanes]
+        box = [samples, planes, *(a.targets for a in _three_axes(axes)), channels // variant.lanes]
         box[2 + variant.along] = math.ceil(box[2 + variant.along] / variant.run)
         for first, extents in _boxes(box):
             argument = _arguments(buffers, axes, layout, divisor, first, extents)
@@ -312,7 +325,7 @@ class Planner:
         return rereads > _MOST_REREADS or (sources > _MOST_SOURCES and not self.primitive.backward)
 
     def _is_long(self, a: int) -> bool:
-        """Whether the windows of an axis are so few and long that they would idle the device."""
+        """Whether an axis has so few and long windows that most of the GPU would be idle."""
         axis, windows = self.windows.axes[a], self.windows
         threads = math.prod((*self.layout, *windows.input_sizes[:a], *windows.output_sizes[a:]))
         long = (
@@ -332,7 +345,7 @@ class Planner:
         cuts = table.start[window] + before * axis.dilation, counts
         self.plan.tables[f"parts{a}"] = np.stack(cuts).astype(np.int32)
         self.plan.tables[f"joins{a}"] = np.stack([first, parts]).astype(np.int32)
-        # The parts' winners carry their whole position, so the second pass adds nothing to them.
+        # The first pass writes winners as flat positions, so the second has an index stride of 0.
         joins = whole._replace(
             dilation=1, index_stride=records.Divider(0, 0, 0), window_size=int(parts.max())
         )

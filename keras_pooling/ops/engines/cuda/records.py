@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 RATIO_BITS = 31
-"""The binary places of a `ratio` of cells to windows."""
+"""A `ratio` of cells to windows is a fixed-point number with this many fractional bits."""
 
 
 @dataclasses.dataclass(frozen=True)

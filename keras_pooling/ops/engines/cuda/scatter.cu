@@ -1,24 +1,31 @@
 // The gradient of a maximum over narrow windows, where channels cannot be read in packs.
 //
-// A cell that searched its windows would mostly find other winners. So this goes the other way:
-// each window adds its gradient to the cell that won, in a tile of the result that the block keeps
-// in shared memory. A thread has GROUPS groups of DEPTH x ROWS x COLUMNS neighbouring windows, at
-// least as many on each axis as lie over one cell. In each turn it adds one window of each group,
-// so the windows of a turn are too far apart to share a cell. If windows share any (OVERLAPS), a
-// barrier ends the turn. So no atomics are needed, and every run gives the same bits.
+// If each cell searched the windows that hold it, it would mostly find that other cells had won. So
+// here each window adds its gradient to the cell that won, in a tile of the result that the block
+// keeps in shared memory.
 //
-// A tile is one stretch of up to TILE elements, written in 16-byte stores whatever its shape. It
-// has a part of the axis ALONG, all of the axes after it, and one position on those before it. A
-// block takes RUN tiles that differ only in their planes, and works out its offsets once.
+// A thread has GROUPS groups of DEPTH x ROWS x COLUMNS neighbouring windows. On each axis, a group
+// has at least as many windows as can hold one cell. The threads work in turns, and in each turn
+// add one window of each group, so the windows of a turn are too far apart to share a cell. If any
+// windows share cells (OVERLAPS), a barrier ends each turn. So no atomics are needed, and every run
+// gives the same bits.
+//
+// A tile is a contiguous range of up to TILE elements, and is written in 16-byte stores whatever
+// its shape. It covers a part of the axis ALONG, the whole of each later axis, and one position on
+// each earlier axis. A block takes RUN tiles that differ only in their planes, and computes its
+// offsets once.
 
 struct TileArguments : WindowArguments {
-  int64 step;         // a tile has this many planes, or the cells in which as many windows start
-  Divider groups[4];  // how many there are on each spatial axis, and on that of the channels
+  // A tile has `step` planes or, if ALONG is a spatial axis, the cells in which `step` windows
+  // start.
+  int64 step;
+  // The number of groups on each spatial axis, and on the channel axis.
+  Divider groups[4];
 };
 
 constexpr uint32 PACK = 16 / sizeof(Target);
 constexpr uint32 PACKS = TILE / PACK / THREADS;  // for each thread
-constexpr uint32 OUTSIDE = 1u << 31;             // an offset that no winner brings into the tile
+constexpr uint32 OUTSIDE = 1u << 31;             // stays outside the tile when any winner is added
 
 #define EACH_WINDOW EACH(s, DEPTH) EACH(t, ROWS) EACH(u, COLUMNS)
 
@@ -26,7 +33,7 @@ struct Range {
   uint32 first, stop;
 };
 
-// The tile's cells on the axis ALONG. Together, the tiles hold the gaps between windows too.
+// The tile's cells on the axis ALONG. The tiles also cover the cells that lie in no window.
 DEVICE Range cells_of_tile(const TileArguments& p, Position tile, int axis) {
   const uint32 first = tile.on[axis] * uint32(p.step), stop = first + uint32(p.step);
   const AxisMap& map = p.axes[axis];
@@ -36,8 +43,9 @@ DEVICE Range cells_of_tile(const TileArguments& p, Position tile, int axis) {
   };
 }
 
-// The windows from the start of a thread's group to the last that reaches into the tile. This
-// takes the group's position on the axis off `n`.
+// The windows from the first of a thread's group to the last that reaches into the tile. On an axis
+// after ALONG, this also divides `n` by the axis's number of groups, and the remainder is the
+// group's position.
 DEVICE Range windows_of_group(const TileArguments& p, Position tile, int axis, uint32& n) {
   const uint32 size = axis == 0 ? DEPTH : axis == 1 ? ROWS : COLUMNS;
   const uint32 all = uint32(p.axes[axis].sources);
@@ -52,13 +60,14 @@ DEVICE Range windows_of_group(const TileArguments& p, Position tile, int axis, u
   return {(first > earlier ? first - earlier : 0) + n * size, stop < all ? stop : all};
 }
 
-// For each window of a group, its offset, and that of its first cell in the tile.
+// For each window of a group: its offset in the source, and its first cell's offset in the tile.
 struct Group {
   uint32 sources[DEPTH][ROWS][COLUMNS], cells[DEPTH][ROWS][COLUMNS];
-  uint32 planes;  // the group exists in a tile that starts fewer planes after the block's first
+  // The group exists only in tiles that start fewer than this many planes after the block's first.
+  uint32 planes;
 };
 
-// Group `n` of the tile, which starts at offset `start`. Window 0 stands in for any that is missing.
+// Group `n` of the tile that starts at offset `start`. A missing window reads window 0 instead.
 DEVICE Group group_of(const TileArguments& p, Position tile, uint32 start, uint32 n) {
   Position at = tile;
   Range ranges[3];

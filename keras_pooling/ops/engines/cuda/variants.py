@@ -1,4 +1,4 @@
-"""The CUDA source of one kernel: a `.cu` file under the constants that specialise it."""
+"""The CUDA source of one kernel: the constants that specialise it, followed by a `.cu` file."""
 
 import functools
 from importlib import resources
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 THREADS = 128
 PLANES, HEIGHT = -1, 1
-"""Two axes of a kernel. Its spatial axes are 0 to 2, of which the last always exists."""
+"""Two values of `Variant.along`. The spatial axes are numbered 0 to 2, and axis 2 always exists."""
 
 _TYPES = ("source", "target", "work", "winner", "offset")
 _HEADERS = ("launch.cuh", "merging.cuh")
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for. Each field but the first is a type or constant in it.
+    """What a kernel is compiled for. Each field but `file` becomes a type or constant in CUDA.
 
     No size of the input is among them, so a new shape rarely needs a new kernel.
     """
@@ -28,7 +28,7 @@ class Variant(NamedTuple):
     reads_winners: bool = False
     writes_winners: bool = False
     local: bool = False
-    """Whether winners count from each window's first cell."""
+    """Whether winners are offsets from each window's first cell, and not flat positions."""
     per_sample: bool = False
     dilated: bool = False
     fixed_divisor: bool = False
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
     groups: int = 0
     tile: int = 0
     overlaps: bool = False
-    """The tops of `narrow.cu` and `scatter.cu` explain these nine."""
+    """The opening comments of `narrow.cu` and `scatter.cu` explain `depth` to `overlaps`."""
 
     def code(self) -> str:
         """A translation unit with one kernel, `entry`."""

@@ -24,10 +24,11 @@ from keras_pooling.ops.engines.numba.kernels.records import Status
 from keras_pooling.ops.engines.numba.runtime import execution, planning
 
 _PIECE = 2**20
-"""A view with gaps is copied and pooled in pieces of about this many bytes."""
+"""A non-contiguous input is copied and pooled in pieces of about this many bytes."""
 _MOST_PIECES = 16
 _ALIGNED = 2**8
-"""A result of this many bytes starts on a cache line, so that a framework can borrow it."""
+"""A result of at least this many bytes starts on a cache line, so that a framework can use its
+memory without a copy."""
 _c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(records.Call)))
 _FAILURES: dict[int, Callable[[], Exception]] = {
     Status.NO_MEMORY: lambda: MemoryError("There is no memory for the kernel's scratch."),
@@ -49,7 +50,11 @@ def obstacle(dtype: str) -> str | None:
 
 
 def address(x: np.ndarray) -> int:
-    """Reads `x.ctypes.data` several times as fast, as the first member of `PyArrayObject`."""
+    """Returns `x.ctypes.data`, but several times as fast.
+
+    It reads the data pointer directly: that is the first member of `PyArrayObject` after the
+    header.
+    """
     return ctypes.c_size_t.from_address(id(x) + object.__basicsize__).value
 
 

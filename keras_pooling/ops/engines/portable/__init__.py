@@ -41,9 +41,11 @@ def run(
     tables = tables_of(xp, windows, runtime_tables)
     if primitive is Primitive.SUM:
         result = windows.sum_dtype(dtype)
-        is_engine = xp is HOST and dtype not in dtypes.FLOATS  # the CPU's engines sum exactly
+        # On the host this is the `numpy` engine, which sums integers exactly, as `numba` does.
+        sums_exactly = xp is HOST and dtype not in dtypes.FLOATS
         x = xp.cast(
-            x, sum_type(dtype, result, windows.most_cells) if is_engine else dtypes.widened(result)
+            x,
+            sum_type(dtype, result, windows.most_cells) if sums_exactly else dtypes.widened(result),
         )
         return (xp.cast(averages(xp, x, windows, tables), result),)
     if primitive is Primitive.MAX or primitive is Primitive.ARGMAX:
@@ -57,7 +59,11 @@ def run(
 
 
 def _order_reversed(xp: Arrays, x: Array) -> Array:
-    """This is exact for every type, as `-x` is not for integers. ONNX lacks the bitwise `~x`."""
+    """Maps `x` to values in the opposite order, so that a maximum finds the minimum.
+
+    Integers are subtracted from the sum of their type's limits, because `-x` can overflow and ONNX
+    lacks the bitwise `~x`.
+    """
     dtype = xp.dtype(x)
     if dtype in dtypes.INTEGERS:
         ends = dtypes.loser(dtype) + dtypes.loser(dtype, smallest=True)
@@ -66,12 +72,13 @@ def _order_reversed(xp: Arrays, x: Array) -> Array:
 
 
 def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners: bool) -> State:
-    """The maxima and, on request, the winners."""
+    """Returns the maxima, followed by their winners if `winners` is set."""
     ndim, floating = len(x.shape), xp.dtype(x) in dtypes.FLOATS
     floating = floating and not xp.context.runtime
     skips = floating and windows.skip_nans
     fill = np.nan if skips else dtypes.loser(xp.dtype(x))
-    # An unfolded axis finds its winners but not their exact values, which are then gathered.
+    # On an unfolded axis, `_first_maximum` finds the winners but not their exact values. The values
+    # are then gathered from `x` at the end.
     sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
     gathered = any(unfolds(axis) and not sliced for axis, sliced in zip(windows.axes, sliced_axes))
     indices = "int64" if windows.winner_dtype == "int64" else xp.small_index_dtype()
@@ -100,7 +107,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
             cell_index = along(xp, cells, dim, ndim, indices) * xp.asarray(
                 index_strides[a], indices
             )
-            if state[1:]:  # in the other order a twin holds a `BiasAdd`, which LiteRT fails on
+            # With the operands swapped, a twin's graph has a `BiasAdd`, on which LiteRT fails.
+            if state[1:]:
                 cell_index = xp.module.add(cell_index, state[1])
             state = (state[0], xp.broadcast(cell_index, xp.shape(state[0])))
         if sliced := sliced_axes[a]:
@@ -108,7 +116,8 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
         elif unfolds(axis) or (
             xp.context.runtime and state[1:] and (axis.window_size or 0) <= UNROLLED
         ):
-            # Each select would be quantised by itself, and break ties by its rounding.
+            # Exports unfold even narrow windows to find winners. In a chain of `where` ops, each
+            # would be quantised separately, and the different roundings would break ties.
             unfolded = [side_by_side(xp, part, dim, axis, table) for part in state]
             state = _first_maximum(xp, unfolded, dim + 1, floating, skips)
         else:
@@ -126,7 +135,11 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
 
 
 def with_nans(xp: Arrays, own_maxima: Callable[[Array], Array], x: Array) -> Array:
-    """Puts back the NaN that XLA's maxima may drop. It fuses both poolings into one pass."""
+    """Returns `own_maxima(x)`, with NaN for each window that holds a NaN.
+
+    XLA's maxima may drop NaN, so the mask `isnan(x)` is pooled too. XLA fuses the two poolings into
+    one pass.
+    """
     return xp.where(own_maxima(xp.cast(xp.isnan(x), xp.dtype(x))) > 0, np.nan, own_maxima(x))
 
 
@@ -135,7 +148,7 @@ def _first_maximum(
 ) -> State:
     values, indices = state
     keep = (slice(None),) * dim + (None,)
-    # Runtimes disagree on the maximum of NaN, so none reaches a reduction.
+    # Runtimes disagree on the maximum of NaN, so NaN is replaced with `-inf` before `max`.
     nans = xp.isnan(values) if floating else None
     best = xp.max(values if nans is None else xp.where(nans, -np.inf, values), dim)
     hits = xp.equal(values, best[keep])
@@ -146,9 +159,11 @@ def _first_maximum(
         hits = xp.either(xp.both(nans, is_nan[keep]), xp.both(hits, ~is_nan[keep]))
     past_the_end = int(np.iinfo(xp.dtype(indices)).max)
     if xp.context.runtime and xp.dtype(indices) == "int32":
-        # OpenVINO, which also reads ONNX files, works in float32, where that would overflow.
+        # OpenVINO, which also reads ONNX files, works in float32. There the largest int32 rounds up
+        # and overflows, so this is the largest int32 that float32 holds exactly.
         past_the_end = 2**31 - 2**7
-    if xp.context.for_onnx:  # ONNX Runtime's select is several times as slow as this
+    # ONNX Runtime's `Where` is several times as slow as a product and a maximum.
+    if xp.context.for_onnx:
         missed = xp.cast(~hits, xp.dtype(indices)) * past_the_end
         return best, xp.min(xp.maximum(indices, missed), dim)
     return best, xp.min(xp.where(hits, indices, past_the_end), dim)
@@ -169,7 +184,8 @@ def _total(xp: Arrays, x: Array, windows: Windows, tables: list[Table]) -> Array
         elif unfolds(axis, narrow=0 if xp.context.may_be_converted else UNROLLED):
             cells, real = unfold(xp, x, dim, axis, table)
             if xp.context.may_be_converted:
-                # A quantiser would clip `x` to the range of the select. A product keeps them apart.
+                # A quantiser would give `x` the range of the `where` below, and so clip it. A
+                # multiplication between them lets each have its own range.
                 cells = cells * xp.cast(real, xp.dtype(x))
             x = xp.sum(xp.where(real, cells, 0), dim + 1)
         else:
@@ -204,8 +220,9 @@ def transposes_by_slices(context: Context, windows: Windows) -> bool:
 
 
 def has_plain_gradient(context: Context, windows: Windows) -> bool:
-    """Whether the framework's own gradient serves, so that ours need not be attached.
+    """Whether the framework can differentiate `run` by itself, with no custom gradient.
 
-    The gradient of slices holds no scatter, and unpooling cannot do without one.
+    The custom gradient avoids a scatter. That gains nothing for slices, whose gradient has no
+    scatter, or for unpooling, which needs a scatter anyway.
     """
     return is_unpooling(windows) or all(slices.takes_slices(context, axis) for axis in windows.axes)

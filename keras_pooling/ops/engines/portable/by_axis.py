@@ -1,7 +1,8 @@
-"""Maxima of any table, and their gradient, in few ops: for a framework that fuses none.
+"""Maxima of any table, and their gradient, in few ops, for a framework that does not fuse ops.
 
-NaN is left to the framework's `maximum` and `max`, and the first cell takes its gradient. Each axis
-has its own winners, so no array of positions is as large as the input.
+The framework's `maximum` and `max` decide the result of a window with NaN. If that result is NaN,
+the gradient goes to the first cell. Each axis has its own winners, so no array of positions is as
+large as the input.
 """
 
 import itertools
@@ -17,12 +18,20 @@ from keras_pooling.ops.geometry.transposed import transposed_table
 
 
 def _unfolds(axis: Axis) -> bool:
-    """Above three cells, a gather for each costs more launches than it saves in bytes."""
+    """Whether to gather all the cells of the windows in one op, side by side.
+
+    One gather for each cell of a window uses less memory, but above three cells the extra kernel
+    launches cost more than that saves.
+    """
     return gathers.unfolds(axis, narrow=3)
 
 
 def has_maxima(windows: Windows) -> bool:
-    """Wide windows that overlap much are left to forms whose cost does not grow with them."""
+    """Whether `maxima` supports these windows.
+
+    It does not support wide windows that overlap much. Those go to forms whose cost does not grow
+    with the window size.
+    """
     return all(_unfolds(a) or (a.window_size or 0) <= UNROLLED for a in windows.axes)
 
 
@@ -33,10 +42,10 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: Sequence[Table]) -> A
 
 
 def _reduced(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> list[Array]:
-    """Returns a list that ends with the maxima.
+    """Reduces one axis. Returns the intermediate results for `_winning_taps`, then the maxima.
 
-    Before them are the cells of wide windows, side by side, or for narrow windows the maxima of
-    their first cell, their first two, and so on.
+    For wide windows, the one intermediate result is their cells, side by side. For narrow windows,
+    the intermediate results are the maxima of the first cell, of the first two, and so on.
     """
     if _unfolds(axis):
         cells = gathers.side_by_side(xp, x, dim, axis, table)
@@ -93,7 +102,11 @@ def _added_to_cells(
     over: Table,
     held: Array | None,
 ) -> Array:
-    """For each cell, gathers its tap from each window over it, and adds those up."""
+    """Sums, for each cell, the gradients that it gets from the windows that hold it.
+
+    `taps` has a gradient for each position in each window. `over_axis`, `over` and `held` are the
+    results of `transposed_table`.
+    """
     ip, shape = namespace(xp, table.start), xp.shape(taps)
     width, ndim = shape[dim + 1], len(shape) - 1
     taps = xp.reshape(taps, (*shape[:dim], shape[dim] * width, *shape[dim + 2 :]))

@@ -1,7 +1,7 @@
 """Maxima and averages for ONNX, LiteRT and twins. They assume that there is no NaN.
 
-Regular windows are the runtime's own op. Others are gathered side by side, one axis at a time.
-Nothing here holds NaN, an infinity or a branch, so a quantiser can take it all.
+Regular windows use the runtime's own pooling op. Other windows are gathered side by side, one axis
+at a time. The graphs contain no NaN, infinity or branch, so a quantiser can convert all of them.
 """
 
 import math
@@ -21,9 +21,10 @@ from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import divided, tables_of
 
 JUST_ABOVE_ONE = 1 + 2**-6
-"""Even in bfloat16."""
+"""A number close to 1 that is still above 1 when it is rounded to bfloat16."""
 _MOST_COPIES = 16
-"""Windows that hold each cell more often than this are left to forms that copy less."""
+"""Gathering copies a cell once for each window that holds it. Above this many copies on average, a
+form that copies less is used."""
 
 
 class RuntimeOp(NamedTuple):
@@ -55,7 +56,11 @@ def has_op(op: RuntimeOp, context: Context, work: Work) -> bool:
 
 
 def by_op(op: RuntimeOp, call: Call, x: Array) -> Array:
-    """A maximum whose padding the op lacks gets copies of its end cells, which do no harm."""
+    """Pools `x` with the runtime's op.
+
+    If the op does not support the padding of a max pooling, `x` is first padded with copies of its
+    first and last cells. Those copies change no maximum.
+    """
     xp, work, _ = call
     if op.supports(work):
         return op.pool(xp, work, x)
@@ -103,7 +108,11 @@ def by_gathers(op: RuntimeOp, call: Call, x: Array) -> Array:
 
 
 def _on_grid(op: RuntimeOp, xp: Arrays, work: Work, x: Array, a: int, table: Table) -> Array | None:
-    """Gathers the known windows of one axis into regular ones, and takes their maxima."""
+    """Takes the maxima along axis `a` with the runtime's op, or returns None if it cannot.
+
+    The cells are first gathered in an order that makes the windows regular. That needs a table that
+    is known at trace time and shared by all samples.
+    """
     windows, axis = work.windows, work.windows.axes[a]
     if not (axis.static and isinstance(table.start, np.ndarray) and table.start.ndim == 1):
         return None
@@ -119,7 +128,7 @@ def _on_grid(op: RuntimeOp, xp: Arrays, work: Work, x: Array, a: int, table: Tab
 
 
 def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
-    """Regular 3-D windows by `pool(x, sizes, strides)` in 2-D: the planes, and then the depth.
+    """Pools regular 3-D windows with the 2-D `pool(x, sizes, strides)`: planes first, then depth.
 
     LiteRT has no 3-D pooling.
     """
@@ -135,14 +144,20 @@ def by_planes(xp: Arrays, pool: Callable[..., Array], x: Array, windows: Windows
 
 
 def zeroed(xp: Arrays, x: Array, kept: Array) -> Array:
-    """The floats `x`, with 0 where they are not kept. TensorFlow's converters prefer a product."""
+    """Returns the floats `x`, with 0 where `kept` is false.
+
+    A TensorFlow export multiplies by the mask, which suits its converters better than `where`.
+    """
     if xp.context.runtime and xp.context.framework == "TensorFlow":
         return x * xp.cast(kept, xp.dtype(x))
     return xp.where(kept, x, 0.0)
 
 
 def or_nan(xp: Arrays, x: Array, kept: Array) -> Array:
-    """The floats `x`, with NaN where they are not kept. A quantiser takes no constant NaN."""
+    """Returns the floats `x`, with NaN where `kept` is false.
+
+    A quantiser does not support a NaN constant, so a graph that may be converted computes `0 / 0`.
+    """
     if not xp.context.may_be_converted:
         return xp.where(kept, x, np.nan)
     flags = xp.cast(kept, xp.dtype(x))
@@ -150,19 +165,24 @@ def or_nan(xp: Arrays, x: Array, kept: Array) -> Array:
 
 
 def is_finite(xp: Arrays, magnitudes: Array) -> Array:
-    """A quantiser cannot take the infinity that they would be compared with."""
+    """Marks the finite values among the non-negative `magnitudes`.
+
+    A quantiser does not support an infinite constant, so a graph that may be converted does not
+    compare with one. An export to another runtime assumes that no value is infinite.
+    """
     if xp.context.runtime:
         return magnitudes >= 0
     return magnitudes - magnitudes >= 0 if xp.context.may_be_converted else magnitudes < np.inf
 
 
 def joined(xp: Arrays, pools: Sequence[Callable[[Array], Array]], x: Array) -> Array:
-    """Several poolings of `x`, side by side along their second axis."""
+    """Applies each of `pools` to `x`, and concatenates the results along axis 1."""
     if len(pools) == 1:
         return pools[0](x)
     may_be_quantised = xp.context.quantised or xp.context.runtime == "Keras"
     if may_be_quantised and xp.dtype(x) == "float32":
-        # The quantiser would clip `x` to the range of one result. A product keeps them apart.
+        # The quantiser would give `x` the range of one result, and so clip it. Scaling `x` before
+        # each pooling, and scaling back after it, lets each have its own range.
         scaled = [pool(x * (k / (k + 1))) * (1 + 1 / k) for k, pool in enumerate(pools, 1)]
         return xp.concatenate(scaled, 1)
     return xp.concatenate([pool(x) for pool in pools], 1)

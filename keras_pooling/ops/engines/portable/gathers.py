@@ -12,10 +12,11 @@ from keras_pooling.ops.geometry.tables import along, namespace
 from keras_pooling.ops.geometry.transposed import TransposedSliding
 
 Merge: TypeAlias = Callable[[State, State, Array | None], State]
-"""`merge(earlier, later, real)` joins two runs of cells; `later` counts only where `real`."""
+"""`merge(earlier, later, real)` joins the results of two runs of cells. It ignores `later` where
+the mask `real` is false."""
 
 _MOST_COPIES = 4
-"""Windows that hold each cell more often than this are not laid out side by side."""
+"""Windows are not laid out side by side if that copies the average cell more often than this."""
 
 
 def unfolds(axis: Axis, narrow: int = UNROLLED) -> bool:
@@ -32,7 +33,7 @@ def unfolds(axis: Axis, narrow: int = UNROLLED) -> bool:
 
 
 def unfold(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> tuple[Array, Array]:
-    """Returns `side_by_side`, and which of its cells are real."""
+    """Returns `side_by_side`, and a mask that is false where a short window repeats a cell."""
     cells, ip = side_by_side(xp, x, dim, axis, table), namespace(xp, table.start)
     (*samples, length), window_size = ip.shape(table.start), xp.shape(cells)[dim + 1]
     real = ip.arange(window_size) < ip.cast(table.count, ip.index)[..., None]
@@ -44,11 +45,10 @@ def side_by_side(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Ar
     """Splits `dim` into windows and their cells. A short window repeats its last cell."""
     ip = namespace(xp, table.start)
     window_size: Size = axis.window_size
-    # At a dynamic size, a large bound may far exceed the axis.
+    # At a dynamic size, `window_size` is only an upper bound, and may far exceed the axis's size.
     is_loose = type(window_size) is int and window_size > UNROLLED and not axis.static
-    if (
-        window_size is None and not xp.context.dynamic_sizes
-    ):  # such windows are spread evenly over the axis
+    if window_size is None and not xp.context.dynamic_sizes:
+        # Windows with no known bound are spread evenly over the axis, which bounds their size.
         window_size = axis.input_size // axis.output_size + 2
     elif window_size is None or (is_loose and xp.context.dynamic_sizes):
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # an empty batch has no count
@@ -67,7 +67,7 @@ def side_by_side(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Ar
 def reduce(xp: Arrays, state: State, dim: int, axis: Axis, table: Table, merge: Merge) -> State:
     """Merges each window's cells in order. Every window needs at least one.
 
-    Up to `UNROLLED` cells, a short window repeats its last.
+    Windows of up to `UNROLLED` cells are read cell by cell, and a short one repeats its last cell.
     """
     assert axis.window_size is not None
     ip, ndim = namespace(xp, table.start), len(state[0].shape)
@@ -89,8 +89,9 @@ def reduce(xp: Arrays, state: State, dim: int, axis: Axis, table: Table, merge: 
         for tap in range(1, axis.window_size):
             total = join(total, state, tap, count > tap)
         return total
-    # Runs of 1, 2, 4... cells make up the rest of a window by the binary digits of its count. They
-    # never overlap, so a sum subtracts nothing and an infinity stays in its own windows.
+    # The cells after a window's first are split into runs of 1, 2, 4... cells, one for each set bit
+    # of `count - 1`. The runs never overlap, so a sum needs no subtraction, and an infinity affects
+    # only the windows that hold it.
     sp = HOST if axis.static else xp
     runs, width = state, 1
     while True:

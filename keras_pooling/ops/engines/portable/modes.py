@@ -12,15 +12,19 @@ from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.engines.portable.slices import Slices
 
 MOST_CELLS = 125
-"""The time grows with the square of a window's cells."""
+"""The most cells in a window. The limit exists because the time grows with their square."""
 _SLAB, _SLAB_IN_NUMPY = 2**25, 2**18
-"""An eager call lays out about this many cells at a time. NumPy's then stay in the cache."""
+"""An eager call lays out about this many cells side by side at a time. On NumPy the number is small
+enough for them to stay in the CPU cache."""
 
 
 def modes(
     xp: Arrays, x: Array, kept: Array | None, first: int, axes: Sequence[Axis]
 ) -> tuple[Array, Array | None]:
-    """The modes of the kept cells, and which windows have any. The others give 0."""
+    """Returns the mode of each window's kept cells, and a mask of the windows that have any.
+
+    A window with no kept cell gives 0. The mask is None if `kept` is None.
+    """
     dtype, is_masked, x = xp.dtype(x), kept is not None, xp.ordered(x)
     x, kept, placed = _padded(xp, x, kept, first, axes)
     slabs = [_of_slab(xp, x, kept, first, placed, *rows) for rows in _rows(xp, x, first, placed)]
@@ -32,7 +36,7 @@ def modes(
 def _padded(
     xp: Arrays, x: Array, kept: Array | None, first: int, axes: Sequence[Any]
 ) -> tuple[Array, Array | None, list[Slices]]:
-    """Adds the padding as cells that are not kept. `kept` becomes counts of 0 or 1."""
+    """Pads `x`, and marks the padding as not kept. `kept` is returned as integers, 0 or 1."""
     kept, placed = None if kept is None else xp.cast(kept, _count_type(xp)), []
     for dim, axis in enumerate(axes, first):
         rule, n, m = axis.rule, axis.input_size, axis.output_size
@@ -50,7 +54,8 @@ def _padded(
 
 
 def _count_type(xp: Arrays) -> str:
-    return "uint8" if xp.context.mode is Mode.EAGER else "int32"  # runtimes add no bytes
+    # Export runtimes cannot add uint8 tensors, so a trace counts in int32.
+    return "uint8" if xp.context.mode is Mode.EAGER else "int32"
 
 
 def _rows(xp: Arrays, x: Array, first: int, axes: Sequence[Slices]) -> list[tuple[int, Size]]:
@@ -85,7 +90,8 @@ def _of_slab(
     for t in range(len(taps)):
         equals = xp.cast(xp.equal(cells, cells[t]), _count_type(xp))
         counts = counts + (equals if weights is None else equals * weights[t])
-    # A cell that is not kept may equal one that is. It then stands for the same value.
+    # A cell that is not kept may equal a kept one, and so get the same count. Choosing it does no
+    # harm, since it has the same value.
     most = xp.max(counts, 0)
     largest = xp.asarray(dtypes.loser(xp.dtype(x), smallest=True), xp.dtype(x))
     return xp.min(xp.where(xp.equal(counts, most), cells, largest), 0), most

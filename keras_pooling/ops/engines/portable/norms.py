@@ -1,4 +1,4 @@
-"""Lp norms of windows in stock ops, scaled so that no power overflows or vanishes."""
+"""Lp norms of windows in stock ops, scaled so that no power overflows or underflows."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,8 @@ from keras_pooling.ops.geometry.tables import tables_of
 _HEADROOM = 60
 """Powers stay below `2**_HEADROOM`, which leaves float32 room for their derivatives."""
 _LARGEST_RATIO = 100
-"""The largest ratio, as a power of two, for an exponent whose headroom would overflow float32."""
+"""`_factor` also limits a ratio to `2**_LARGEST_RATIO`, because for a small `p` its other limit,
+`2**(_HEADROOM / p)`, would overflow float32."""
 
 
 def _usable(xp: Arrays, scale: Array) -> Array:
@@ -19,7 +20,7 @@ def _usable(xp: Arrays, scale: Array) -> Array:
 
 
 def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array:
-    """Each window's cells, filled up with zeros."""
+    """Returns each window's cells along a new axis. A short window is padded with zeros."""
     if sliced := slices.as_slices(xp, axis):
         return slices.unfold(xp, x, dim, sliced)
     cells, real = gathers.unfold(xp, x, dim, axis, table)
@@ -30,7 +31,10 @@ def _unfolded(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Array
 def norms(
     xp: Arrays, x: Array, windows: Windows, p: float, maxima: Callable[[Array, Windows], Array]
 ) -> Array:
-    """Takes norms axis by axis. Powers are summed in units of each window's largest magnitude."""
+    """Takes the `p`-norms, one axis at a time.
+
+    Each cell is divided by its window's largest magnitude, the *unit*, before it is raised to `p`.
+    """
     onnx_nodes.check_sizes(xp, x, windows.static)
     scale, unit, total = abs(xp.constant(x)), x, None
     for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
@@ -45,7 +49,8 @@ def norms(
             total = _merged(xp, runs, dim, axis, table, p)
             continue
         beside = (slice(None),) * (dim + 1) + (None,)
-        # A run that is not finite is left out, or its zero gradient would turn to NaN.
+        # The cells of a window that holds an infinity or NaN are replaced with 0. Otherwise the
+        # backward pass would multiply them by their zero gradient, which gives NaN.
         old = xp.where(
             exported.is_finite(xp, scale)[beside], _unfolded(xp, old_unit, dim, axis, table), 0
         )
@@ -70,12 +75,19 @@ def _powers(xp: Arrays, ratio: Array, p: float) -> Array:
 
 
 def _factor(xp: Arrays, ratio: Array, p: float) -> Array:
-    """Converts a sum to a new unit. Only a run of zeros, whose unit is 1, has a ratio above 1."""
+    """Returns `ratio**p`, the factor that converts a sum of powers from an old unit to a new one.
+
+    The ratio is capped so that its power cannot overflow. That changes no result: only a run of
+    zeros, whose unit is 1, has a ratio above 1.
+    """
     return xp.minimum(ratio, 2.0 ** min(_HEADROOM / p, _LARGEST_RATIO)) ** p
 
 
 def _merged(xp: Arrays, runs: State, dim: int, axis: Axis, table: Table, p: float) -> Array:
-    """The sums of windows that overlap too much to lie side by side. `runs` is (scales, sums)."""
+    """Sums the powers in windows that overlap too much to be laid out side by side.
+
+    `runs` holds each cell's scale and its sum of powers so far.
+    """
 
     def merge(earlier: State, later: State, real: Array | None = None) -> State:
         later = later if real is None else tuple(xp.where(real, part, 0) for part in later)

@@ -1,4 +1,4 @@
-"""ONNX's own pooling ops, for the exporters that let us name a node."""
+"""ONNX's own pooling ops, for the exporters that can emit an ONNX op given its name."""
 
 from typing import Any
 
@@ -14,13 +14,16 @@ from keras_pooling.ops.geometry import roi, stock_windows
 
 
 def check_sizes(xp: Arrays, x: Array, is_fixed: bool) -> None:
-    """Refuses to work out positions at unknown sizes for jax2onnx, which cannot."""
+    """Raises for a jax2onnx export at dynamic sizes, where it cannot compute cell positions."""
     if xp.context.for_onnx and xp.context.framework == "JAX" and not is_fixed:
         raise arguments.needs_fixed_sizes(x.shape)
 
 
 def _attributes(windows: Windows) -> dict[str, Any] | None:
-    """Those of `MaxPool` or `AveragePool`, if it has these undilated regular windows."""
+    """Returns the attributes of ONNX's `MaxPool` or `AveragePool` for undilated regular windows.
+
+    Returns None if the op cannot express the windows.
+    """
     rules = windows.rules
     counts_padding = stock_windows.counts_padding(windows)
     if windows.divisor or (counts_padding and any(rule.ceil_mode for rule in rules)):
@@ -40,7 +43,8 @@ def _attributes(windows: Windows) -> dict[str, Any] | None:
         attributes["pads"] = tuple(cells for end in zip(*pads) for cells in end)
     elif all(rule.stride <= rule.window_size for rule in rules):
         attributes["auto_pad"] = "SAME_UPPER"
-    else:  # ONNX Runtime comes to negative padding where windows leave gaps
+    else:
+        # With `auto_pad`, ONNX Runtime computes negative padding if the stride exceeds the window.
         return None
     return attributes
 
@@ -57,14 +61,18 @@ POOLING = RuntimeOp(lambda work: _attributes(work.windows) is not None, _pooling
 
 
 def has_roi_align(xp: Arrays, bins: roi.Bins, x: Array) -> bool:
-    """With adaptive sampling, ONNX Runtime would take memory for every cell of any box."""
+    """Whether the export can use ONNX's `RoiAlign`.
+
+    It needs a fixed `sampling_ratio`. With adaptive sampling, ONNX Runtime would allocate memory
+    for every cell of a box, however large the box is.
+    """
     if not (xp.context.export and xp.context.export.has_roi_align) or bins.sampling_ratio is None:
         return False
     return x.ndim == 4 and xp.dtype(x) == "float32"
 
 
 def roi_align(xp: Arrays, bins: roi.Bins, x: Array, boxes: Array) -> Array:
-    """`RoiAlign` of `x`, whose channels are last. It takes a list of boxes, as "xyxy"."""
+    """Applies ONNX's `RoiAlign`, which takes a flat list of "xyxy" boxes, to channels-last `x`."""
     (batch, count, _), channels = xp.shape(boxes), xp.shape(x)[3]
     scales = np.tile(np.broadcast_to(bins.spatial_scale, 2), 2)
     corners = xp.reshape(roi.in_cells(xp, boxes, scales), (-1, 4))

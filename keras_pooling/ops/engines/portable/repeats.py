@@ -1,7 +1,8 @@
-"""Goes back from windows to cells where many windows may be the same single cell.
+"""The backward pass, from windows to cells, where many windows may be the same single cell.
 
-The windows over a cell are, in order: one that starts earlier, any number that hold only this cell,
-and one that ends later. Once equal windows are added up, a cell gathers at most three.
+The windows that hold a cell are, in order: one that starts earlier, any number that hold only this
+cell, and one that ends later. The values of equal windows are added up first, so each cell gathers
+from at most three windows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,10 @@ from keras_pooling.ops.geometry.transposed import transposed_table
 def windows_over(
     xp: Arrays, y: Array, indices: Sequence[Array], dim: int, axis: Axis, table: Table
 ) -> Iterator[list[Array]]:
-    """Yields the values and indices of the windows over each cell, in turn. A missing one is 0."""
+    """Yields up to three lists, each with the value and indices of one window for every cell.
+
+    A cell that lies in fewer windows gets zeros.
+    """
     parts = [xp.pad(part, dim, 0, 1, 0) for part in (_added_up(xp, y, dim, axis, table), *indices)]
     _, (first, count, _), held = transposed_table(xp, axis, table)
     ip = namespace(xp, first)
@@ -34,7 +38,7 @@ def _added_up(xp: Arrays, y: Array, dim: int, axis: Axis, table: Table) -> Array
     rows = [along(xp, row, dim, len(y.shape)) for row in (table.start, table.count)]
 
     def at(x: Array, offset: int) -> Array:
-        """Shifts `x` so that each window has the entry `offset` ahead, or 0 past either end."""
+        """Returns `x[i + offset]` for each window `i`, or 0 where that is out of range."""
         x = xp.pad(x, dim, max(-offset, 0), max(offset, 0), 0)
         return xp.slice(x, dim, max(offset, 0), axis.output_size)
 

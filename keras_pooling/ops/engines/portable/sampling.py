@@ -1,7 +1,8 @@
 """ROI align in stock ops. No shape depends on the boxes' values.
 
-A bin with few samples gathers the cells beside them. Any other reads all the cells that it covers:
-in tiles, whose number follows the boxes' sizes, or through a matrix for each axis.
+A bin with few sampling points gathers the cells next to each point. Any other bin reads all the
+cells that it covers, in one of two ways: in tiles, whose number depends on the boxes' sizes, or by
+multiplying the input by one weight matrix for each axis.
 """
 
 import math
@@ -16,15 +17,18 @@ from keras_pooling.ops.core.sampling import SamplingArrays
 from keras_pooling.ops.geometry import roi
 
 _MOST_GATHERS = 64
-"""A program grows with the cells that a bin gathers. This allows 2 samples in 3-D, and 4 in 2-D."""
+"""The most cells that a bin gathers, since the program grows with their number. This allows a
+`sampling_ratio` of 2 in 3-D, and of 4 in 2-D."""
 _FEWEST_LINES = 8
-"""The matrices take at least this many lines of the input in a step."""
-_MOST_CELLS_A_BIN = 128
-"""Matrices read the whole input for each box. On so few cells for each bin, that is faster."""
+"""Each step of `_product` reads at least this many lines of the input."""
+_MOST_CELLS_PER_BIN = 128
+"""Matrices read the whole input for each box. They are still faster than tiles if the input has at
+most this many cells per bin."""
 _TILE_SIZES = {1: 16, 2: 4, 3: 3}
 """A tile's cells along each axis, by the rank."""
-_STEPS_AN_INPUT = 16
-"""A step of tiles reads this fraction of the input, because its gradient writes all of it."""
+_STEPS_PER_INPUT = 16
+"""A step of `_by_tiles` reads about `1 / _STEPS_PER_INPUT` of the input. Much smaller steps would
+be wasteful, because the gradient of each step writes an array as large as the input."""
 
 
 class Source(NamedTuple):
@@ -33,16 +37,16 @@ class Source(NamedTuple):
     levels: Sequence[Array]
     boxes: Sequence[roi.Extent]
     offset: Array | None = None
-    """The first row of each box's own level among the rows of all."""
+    """For each box, the row at which its level starts when all levels are concatenated."""
 
 
 def by_rows(
     xp: SamplingArrays, bins: roi.Bins, boxes: Array, cells: Size
 ) -> Callable[..., Array] | None:
-    """The form that takes a `Source` of so many cells, or None if matrices have to serve."""
+    """Returns the function that samples a `Source` of `cells` cells, or None for `by_matrices`."""
     if bins.sampling_ratio and (2 * bins.sampling_ratio) ** len(bins.output_size) <= _MOST_GATHERS:
         return _by_gathers
-    is_small = type(cells) is int and cells <= _MOST_CELLS_A_BIN * math.prod(bins.output_size)
+    is_small = type(cells) is int and cells <= _MOST_CELLS_PER_BIN * math.prod(bins.output_size)
     is_symbolic = type(cells) is not int and not xp.context.dynamic_sizes
     if is_small or is_symbolic or 0 in boxes.shape:
         return None
@@ -57,7 +61,7 @@ def _by_gathers(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
 
 
 def _weighted(xp: SamplingArrays, source: Source, taps: Sequence[tuple[Array, Array]]) -> Array:
-    """The value of each bin, as a row, from each axis's cells and weights."""
+    """Returns one row of channels for each bin. `taps` has each axis's cells and weights."""
     cells, weights = taps[0]
     for box, (more_cells, more_weights) in zip(source.boxes[1:], taps[1:]):
         cells = _outer(xp, operator.add, cells * box.cells, more_cells)
@@ -81,10 +85,10 @@ def _outer(
 
 
 def _by_tiles(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
-    """Numbers the tiles of all of a sample's bins, and takes a fixed number in each step.
+    """Numbers the tiles of all the bins of a sample, and sums a fixed number of tiles per step.
 
-    A result is one bin of one box. `along` counts its tiles on each axis, and `stops` has the
-    number that follows its last tile's.
+    A result is one bin of one box. `along` has each result's number of tiles on each axis. `stops`
+    is the cumulative sum of the tile counts, so a result's tiles are numbered up to `stops - 1`.
     """
     joined = xp.concatenate(source.levels, 1) if len(source.levels) > 1 else source.levels[0]
     (batch, cells, channels), rank = xp.shape(joined), len(bins.output_size)
@@ -97,8 +101,9 @@ def _by_tiles(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
         tiles = _outer(xp, operator.mul, tiles, more)
     tiles = xp.reshape(tiles, (batch, results))
     stops = xp.cast(xp.cumsum(tiles), index)
-    # The tiles of one bin are summed in lanes, since one long sum would drift.
-    lanes = 1 + cells // (_STEPS_AN_INPUT * width**rank * (1 + xp.positive(results - 1)))
+    # The tiles of one bin are spread over `lanes` partial sums, since one long sum would accumulate
+    # rounding error.
+    lanes = 1 + cells // (_STEPS_PER_INPUT * width**rank * (1 + xp.positive(results - 1)))
     step_size, last = results * lanes, xp.asarray(results - 1, index)
 
     def step(number: Any, rows: Array, constants: Any) -> Array:
@@ -110,7 +115,7 @@ def _by_tiles(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
         owner = result // math.prod(bins.output_size)
 
         def taken(field: Any, at: Array = owner) -> Any:
-            """A table's entry for each tile of this step, by default that of the tile's box."""
+            """Gathers `field[at]` for each tile of this step. By default `at` is the tile's box."""
             if field is None or not len(field.shape):
                 return field
             flat = xp.reshape(field, (batch, math.prod(xp.shape(field)[1:])))
@@ -146,14 +151,19 @@ def by_matrices(xp: SamplingArrays, bins: roi.Bins, x: Array, boxes: Sequence[ro
     axes = zip(boxes, xp.shape(x)[1:], bins.output_size)
     matrices = [roi.matrix(xp, box, n, m, bins.sampling_ratio) for box, n, m in axes]
     dtype = xp.dtype(x)
-    if xp.context.runtime:  # in the boxes' type, since ONNX Runtime's int8 product may saturate
+    # An export multiplies in the boxes' type, since ONNX Runtime's int8 product may saturate.
+    if xp.context.runtime:
         return xp.cast(_product(xp, xp.cast(x, xp.dtype(matrices[0])), matrices), dtype)
     largest = float(np.finfo(dtype).max)
     finite = xp.module.abs(x) <= largest
     y = _product(xp, xp.where(finite, x, 0), matrices)
 
     def non_finite() -> Array:
-        """A product would spread these to every bin, so only their places are pooled."""
+        """Returns the infinity or NaN to add to each bin that reads one, and 0 elsewhere.
+
+        A matrix product would spread them to every bin, since `0 * inf` is NaN. So this multiplies
+        masks of their positions instead.
+        """
         reach = [xp.cast(matrix > 0, dtype) for matrix in matrices]
         above, below = (
             _product(xp, 1 - xp.cast(within, dtype), reach) > 0

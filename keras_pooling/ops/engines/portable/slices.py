@@ -1,7 +1,7 @@
 """Regular windows as strided slices of a padded axis.
 
-Compilers fuse slices, and a slice's gradient is a padding. A gather's is a scatter, which is slow
-and, on a GPU, not repeatable.
+Compilers fuse slices, and the gradient of a slice is a padding. The gradient of a gather is a
+scatter, which is slow and, on a GPU, not deterministic.
 """
 
 import math
@@ -24,12 +24,15 @@ holds only padding."""
 
 UNROLLED = 8
 """Windows up to this many cells are read cell by cell."""
-_MOST_GROWTH, _ALWAYS_MODEST = 4, 256
+_MOST_GROWTH, _SMALL_PADDING = 4, 256
 """Slices are used only if padding makes an axis at most 4 times as long, plus 256 cells."""
 
 
 class Slices(NamedTuple):
-    """Window `i` is the cells `i * stride + tap * dilation` of an axis with `before` in front."""
+    """Regular windows on an axis that starts with `before` cells of padding.
+
+    Window `i` holds the cells `i * stride + tap * dilation` of the padded axis.
+    """
 
     input_size: Size
     output_size: Size
@@ -44,7 +47,7 @@ class Slices(NamedTuple):
 
     @property
     def reach(self) -> Size:
-        """The cells from the first window's first to the last window's last."""
+        """The number of cells from the start of the first window to the end of the last."""
         return (self.output_size - 1) * self.stride + self.dilated_size
 
     @property
@@ -56,7 +59,8 @@ class Slices(NamedTuple):
 def prefers_slices(context: Context, static: bool = True) -> bool:
     """Whether to read regular windows as slices. `static` says whether the size is known."""
     if context.framework == "torch":
-        # In `torch.jit`, `take` ties the trace to its sizes. An export allows no new guard on one.
+        # In `torch.jit`, `take` fixes the trace to the input's sizes. `torch.export` allows no new
+        # guard on a dynamic size.
         return context.compiler != "torch.jit" and (static or context.compiler != "torch.export")
     # LiteRT would turn a padding of -inf into a number.
     return not context.may_be_converted if context.framework in ("TensorFlow", "Keras") else static
@@ -77,13 +81,13 @@ def takes_slices(context: Context, axis: Axis) -> bool:
     if not (isinstance(rule, Sliding) and prefers_slices(context, axis.static)):
         return False
     if not axis.static:
-        return max(rule.dilated_size, rule.stride) <= _ALWAYS_MODEST
-    return of_known_size(axis).reach <= _MOST_GROWTH * n + _ALWAYS_MODEST
+        return max(rule.dilated_size, rule.stride) <= _SMALL_PADDING
+    return of_known_size(axis).reach <= _MOST_GROWTH * n + _SMALL_PADDING
 
 
 def of_known_size(axis: Any) -> Slices:
     rule, n, m = axis.rule, axis.input_size, axis.output_size
-    # Taps that no window has inside the input are left out.
+    # A tap is a position within a window. Taps that are padding in every window are left out.
     before, _ = rule.padding(HOST, n, m)
     first = max(before - (m - 1) * rule.stride, 0) // rule.dilation
     taps = min(rule.window_size, (before + n - 1) // rule.dilation + 1) - first
@@ -122,14 +126,16 @@ def reduce(
 
     if axis.window_size <= UNROLLED:
         total = strided(runs, 0, axis.output_size, stride)
-        if axis.window_size == 1:  # a slice may be a view of the input, and padding makes a copy
+        # A slice may be a view of the input, so it is padded by zero cells to force a copy.
+        if axis.window_size == 1:
             return tuple(xp.pad(x, dim, 0, 0, fill) for x, fill in zip(total, fills))
         for tap in range(1, axis.window_size):
             later = strided(runs, tap * dilation, axis.output_size, stride)
             total = join(total, later, all_padding(axis.output_size, stride, (tap - 1) * dilation))
         return total
-    # Runs of 1, 2, 4... cells make up a window by the binary digits of its size, the short ones
-    # last. `runs` has those of `width` cells, at every `spacing` cells.
+    # A window is split into runs of 1, 2, 4... cells, one for each set bit of its size, with the
+    # longest run first. `runs` has the results for the runs of `width` cells that start at
+    # multiples of `spacing`.
     total, width, spacing = (), 1, 1
     while True:
         if axis.window_size & width:
@@ -166,7 +172,10 @@ def unfold(xp: Arrays, x: Array, dim: int, axis: Slices) -> Array:
 
 
 def windows_over(xp: Arrays, y: Array, dim: int, axis: Slices) -> Iterator[Array]:
-    """Yields the `overlap` windows that may hold each cell, in order. A missing one is 0."""
+    """Yields `axis.overlap` arrays, each with the value of one window for every cell.
+
+    They are the windows that may hold the cell, in order. A window that does not exist gives 0.
+    """
     shape, stride = xp.shape(y), axis.stride
     blocks = (axis.before + axis.input_size + (stride - 1)) // stride
     y = _padded_to(xp, y, dim, axis.overlap - 1, axis.output_size, blocks + axis.overlap - 1, 0)

@@ -21,7 +21,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows) -> Array:
 
 
 def winners(xp: Arrays, x: Array, y: Array, windows: Windows) -> Array:
-    """The first cell that equals each maximum `y`, or the first of all if that is NaN."""
+    """Finds the first cell that equals each maximum `y`. If `y` is NaN, the winner is cell 0."""
     hits = _flattened(xp, xp.equal(x, y), windows)
     return _as_windows(xp, xp.module.argmax(hits, windows.first), windows, x)
 

@@ -13,7 +13,8 @@ from keras_pooling.ops.geometry.transposed import transposed_table
 from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 _MOST_SLICES = 32
-"""If a cell lies in more windows of an axis, it gathers them, which keeps the program short."""
+"""If a cell lies in more windows of an axis than this, those windows are read with one gather
+instead of one slice each, which keeps the program short."""
 
 
 def corners(
@@ -86,7 +87,9 @@ def scatter_add(
 ) -> Array:
     """Adds each value to the cell that won, if there is one.
 
-    A scatter on a GPU adds in any order, so cells gather instead wherever their windows are known.
+    A scatter on a GPU adds in no fixed order, so its result is not deterministic. On a framework's
+    tensors each cell therefore gathers from the windows that hold it, except in unpooling, where
+    those windows are not known.
     """
     if xp is not HOST and not is_unpooling(windows):
         return _scatter_add_by_gathers(xp, y, windows, tables, winners)
@@ -99,10 +102,11 @@ def scatter_add(
 def _scatter_add_by_gathers(
     xp: Arrays, y: Array, windows: Windows, tables: Sequence[Table], winners: Array
 ) -> Array:
-    """Works on one axis at a time, from the first to the last.
+    """Computes `scatter_add` with gathers, one axis at a time, from the first to the last.
 
-    Windows that differ on this axis alone and whose winners lie in one row have the same winner. So
-    their values can be added, and their winner carried on to the next axis.
+    Take two windows that differ only on the current axis. If their winners have the same coordinate
+    on that axis, then they are the same cell. So the two values can be added, and the winner's
+    remaining coordinates passed on to the next axis.
     """
     ndim, dtype = len(y.shape), _position_type(xp, windows, winners)
     rest = xp.cast(winners, dtype)
@@ -119,7 +123,11 @@ def _scatter_add_by_gathers(
 def _sum_over_axis(
     xp: Arrays, parts: Sequence[Array], cells: Array, dim: int, axis: Axis, table: Table
 ) -> tuple[Array, Array]:
-    """For each cell, adds up the windows that it won, and keeps their index on the later axes."""
+    """For each cell, sums the values of the windows that it won on this axis.
+
+    `parts` has the values, the winners' coordinates on this axis, and the winners' indices on the
+    later axes. Returns the sums, and for each the index on the later axes.
+    """
     if axis.repeats:
         return _sum_window_by_window(
             xp, repeats.windows_over(xp, parts[0], parts[1:], dim, axis, table), cells

@@ -1,9 +1,9 @@
 """The small language that the native code is written in.
 
 A function here does not compute: it *writes* LLVM code, which Numba then compiles. An `Int` is an
-integer of the running program, and `loop` and `when` are its `for` and `if`. Python's own `for`
-and `if` act while the code is written, so they unroll and specialise it. That spares Numba's type
-inference, which took ten times as long as LLVM does.
+integer of the running program, and `loop` and `when` are its `for` and `if`. Python's own `for` and
+`if` run while the code is written, so they unroll and specialise it. Writing LLVM code directly
+avoids Numba's type inference, which took ten times as long as LLVM's compilation.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ def _comparison(sign: str) -> Any:
 
 
 class Int:
-    """A 64-bit integer or address. A comparison gives 0 or 1; `//` and `%` take no negatives."""
+    """A 64-bit integer or address. A comparison gives 0 or 1. `//` and `%` are unsigned."""
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -141,12 +141,12 @@ def as_long_as(condition: Callable[[], Word]) -> Iterator[None]:
     b.cbranch(truth(condition()), body, end)
     b.position_at_end(body)
     yield
-    b.branch(test).set_metadata("llvm.loop", _as_written(b.module, test.name))
+    b.branch(test).set_metadata("llvm.loop", _loop_hints(b.module, test.name))
     b.position_at_end(end)
 
 
-def _as_written(module: ir.Module, name: str) -> Value:
-    """Tells LLVM not to unroll or vectorise a loop. Ours are short, and vector code already."""
+def _loop_hints(module: ir.Module, name: str) -> Value:
+    """Tells LLVM not to unroll or vectorise a loop. Our loops are short and already use vectors."""
     hints = ["llvm.loop.unroll.disable"], ["llvm.loop.vectorize.enable", ir.IntType(1)(0)]
     node = module.add_metadata([name])
     node.operands = node, *map(module.add_metadata, hints)  # a loop's node starts with itself
@@ -215,7 +215,7 @@ class Record:
         Ints(self.address_of(name), 8 * getattr(self.kind, name).size)[0] = x
 
     def __getitem__(self, index: Word) -> Any:
-        """Indexes an array. For a structure, indexes the array of structures that it starts."""
+        """Indexes an array. A structure is treated as the first element of an array."""
         kind = getattr(self.kind, "_type_", self.kind)
         return _member(kind, self.address + index * ctypes.sizeof(kind))
 
@@ -250,7 +250,11 @@ def declared(name: str, result: ir.Type, *parameters: ir.Type) -> Value:
 
 
 def address_of(symbol: str) -> Int:
-    """The address of a symbol of `binding.add_symbol`. Unlike a number, it can be cached."""
+    """Returns the address of a symbol that was registered with `binding.add_symbol`.
+
+    Code that refers to a symbol can be cached on disk. Code with a literal address cannot, because
+    the address differs between processes.
+    """
     return Int(builder().ptrtoint(declared(symbol, WORD), WORD))
 
 
@@ -269,7 +273,10 @@ def call(function: str | Int, *arguments: Word) -> Int:
 
 
 def atomic(operation: str, address: Int, x: Word) -> Int:
-    """Does "add", "or" or "xchg" to a word, in one order for all threads. Returns the old word."""
+    """Applies "add", "or" or "xchg" to a word atomically, and returns the old word.
+
+    The operation is sequentially consistent.
+    """
     return Int(builder().atomic_rmw(operation, pointer(address, WORD), raw(x), "seq_cst"))
 
 

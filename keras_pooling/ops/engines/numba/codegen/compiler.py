@@ -43,8 +43,9 @@ def _source_digest() -> str:
 
 def address(body: Callable[..., Any], *variant: Any) -> int:
     """Compiles `body(*variant, *words)`, a function of one or two words. Returns its address."""
-    # Numba's cache notices changes to one source file only, and two processes can confuse the
-    # variants that share a name. A name of its own for each build avoids both.
+    # Numba's cache notices changes to one source file only, and two processes can confuse variants
+    # that share a function name. Both problems are avoided by putting a digest of the sources, the
+    # variant and the settings into the name.
     settings = numba.config.BOUNDSCHECK, int(numba.config.OPT)
     key = repr((body.__module__, variant, _source_digest(), settings))
     name = f"{body.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:20]}"

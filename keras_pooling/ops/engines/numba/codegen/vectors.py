@@ -1,7 +1,7 @@
 """LLVM vector code: loads, stores, conversions and an 8x8 transpose, for every element type.
 
 LLVM splits a vector of any width into the registers that the machine has, so a loop built from
-these is SIMD by construction and owes nothing to the auto-vectoriser.
+these functions always uses SIMD, and does not depend on the auto-vectoriser.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.Do
 
 
 def element(dtype: str) -> ir.Type:
-    """bfloat16 is handled as its bits, which every LLVM target can do."""
+    """Returns the LLVM type. bfloat16 is a 16-bit integer, which every LLVM target supports."""
     return _FLOATS.get(dtype) or ir.IntType(8 * dtypes.itemsize(dtype))
 
 
@@ -45,7 +45,10 @@ def splat(scalar: Value, source: str, target: str, lanes: int) -> Value:
 
 
 def convert(x: Value, source: str, target: str, exact: bool = False) -> Value:
-    """`exact` promises that the values fit, which saves rounding to bfloat16."""
+    """Converts a vector to the type `target`.
+
+    `exact` promises that `target` holds the values exactly, which skips the rounding to bfloat16.
+    """
     b, lanes = builder(), x.type.count
     kind = vector(target, lanes)
     if source == target:
@@ -73,7 +76,8 @@ def _to_bfloat16(x: Value, exact: bool) -> Value:
         return constant("int32", lanes, value)
 
     bits = b.bitcast(x, vector("int32", lanes))
-    if not exact:  # to nearest, ties to even; the carry must not turn a NaN into something else
+    # Round to nearest, ties to even. NaN is set separately, as the carry could make it a number.
+    if not exact:
         rounded = b.add(b.add(bits, word(0x7FFF)), b.and_(b.lshr(bits, word(16)), word(1)))
         bits = b.select(b.fcmp_unordered("uno", x, x), word(0x7FC00000), rounded)
     return b.trunc(b.lshr(bits, word(16)), vector("bfloat16", lanes))
@@ -101,7 +105,10 @@ def load(base: Int, index: Word, dtype: str, order: Sequence[int]) -> Value:
 
 
 def store(base: Int, index: Word, dtype: str, x: Value, streams: bool) -> None:
-    """With `streams`, a vector of whole cache lines is written past the cache."""
+    """Stores a vector. With `streams`, an aligned store is non-temporal: it bypasses the cache.
+
+    The vector must then consist of whole cache lines.
+    """
     b, pointer = builder(), _pointer(base, index, dtype, x.type.count)
     if not streams:
         b.store(x, pointer, align=1)

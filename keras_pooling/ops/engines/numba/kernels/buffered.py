@@ -1,7 +1,7 @@
 """The loop for small windows that overlap on the first axis. It reduces each slab only once.
 
-A slab is all the sources at one index of the first axis. Reduced slabs wait in a ring buffer that
-holds as many as one window spans.
+A slab is all the sources at one index of the first axis. Reduced slabs are kept in a ring buffer,
+which holds as many slabs as one window spans.
 """
 
 from keras_pooling.ops.engines.numba.codegen import code

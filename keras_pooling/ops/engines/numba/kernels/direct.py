@@ -21,10 +21,10 @@ from keras_pooling.ops.engines.numba.kernels.reductions import (
 ROW_WORDS = 3
 """The words that describe one row in the scratch memory: its offset, index and weight."""
 RATIO_BITS = 20
-"""`Launch.prefetch_ratio` has this many binary places."""
+"""`Launch.prefetch_ratio` is a fixed-point number with this many fractional bits."""
 _MOST_PREFETCHES = 32
-"""The most cache lines that one vector of targets prefetches. The processor follows larger windows
-by itself."""
+"""The most cache lines that one vector of targets prefetches. For larger windows, the processor's
+own prefetcher is enough."""
 
 
 class Rows(NamedTuple):
@@ -79,7 +79,7 @@ class RowLoop(NamedTuple):
     target: View
     tile: Tile
     columns: int
-    """The most sources that a target has on the last axis if they are unrolled, and else 0."""
+    """The most sources that a target has on the last axis, or 0 if their loop is not unrolled."""
     prefetches: bool = False
 
     def column(self, k: Int, t: Word, real: Word = 1) -> Column:
@@ -95,8 +95,13 @@ class RowLoop(NamedTuple):
         return Column(w * self.tile.channels, Tap(cell_index, weight, real, room))
 
     def _unrolled(self, k: Int) -> list[Column]:
-        """A target with fewer sources repeats its last, which costs less than a branch."""
-        if self.reduction.form.stride:  # the interior, where each has them all
+        """Returns the sources of target `k` on the last axis, for an unrolled loop.
+
+        A target with fewer than `columns` sources repeats its last one, which is cheaper than a
+        branch.
+        """
+        # Vectors along a row cover only the interior, where no target has fewer sources.
+        if self.reduction.form.stride:
             return [self.column(k, t) for t in range(self.columns)]
         count = self.tile.axes[2].count[k]
         last = code.maximum(count - 1, 0)
@@ -106,7 +111,7 @@ class RowLoop(NamedTuple):
         ]
 
     def _vectors(self) -> Iterator[Word]:
-        """The first channel of each vector. The last vector overlaps its neighbour."""
+        """Yields the first channel of each vector. The last vector may overlap the one before."""
         form, channels = self.reduction.form, self.tile.channels
         if form.stride or (isinstance(channels, int) and channels == form.lanes):
             yield 0
@@ -115,7 +120,10 @@ class RowLoop(NamedTuple):
                 yield code.minimum(channel, channels - form.lanes)
 
     def _prefetch(self, index: Int) -> None:
-        """Prefetches the input as one stream. The processor cannot follow a window's rows."""
+        """Prefetches the input in address order.
+
+        The processor's own prefetcher cannot predict the jumps between the rows of a window.
+        """
         launch, values = self.tile.launch, self.source.values
         size = self.reduction.form.lanes * dtypes.itemsize(values.dtype)
         first = values.at((index * launch.prefetch_ratio >> RATIO_BITS) + launch.prefetch_lead)
@@ -163,7 +171,8 @@ class RowLoop(NamedTuple):
     def _interior(self, rows: Rows, out: Int) -> tuple[Int, Int]:
         """Runs vectors along the row as far as they fit. Returns the range of targets done."""
         form, axis, launch = self.reduction.form, self.tile.axes[2], self.tile.launch
-        unit = form.stride if self.reduction.backward else 1  # targets this far apart are alike
+        # Targets that are `unit` apart read the same pattern of sources, shifted.
+        unit = form.stride if self.reduction.backward else 1
         touched = math.ceil(form.lanes / form.channels)
         hop = form.lanes // form.channels // unit * unit
         skipped = code.maximum(axis.first - launch.interior_start, 0)

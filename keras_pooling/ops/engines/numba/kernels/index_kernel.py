@@ -1,7 +1,9 @@
-"""The kernel that follows winners one by one. It gathers, and scatters where vectors do not pay.
+"""The kernel that reads one winner at a time, and goes to the cell that it names.
 
-A job is a band of the first pooled axis. To gather, it is a band of windows. To scatter, it is a
-band of cells, so that no two jobs add to the same one.
+It computes `GATHER`, and also `SCATTER_ADD` where it is faster than the vectorised window kernel.
+
+A job is a band of the first pooled axis. For `GATHER` it is a band of windows. For `SCATTER_ADD` it
+is a band of cells, so that no two jobs add to the same cell.
 """
 
 from collections.abc import Iterator
@@ -49,7 +51,7 @@ def _follow(
 ) -> Iterator[tuple[Int, Int]]:
     """Yields, for each element of these windows, its offset and its winner's offset in the plane.
 
-    The winner's may be out of range. The axes are those of the forward pass, so targets are
+    The winner's offset may be out of range. The axes are those of the forward pass, so targets are
     windows.
     """
     (outer, middle, inner), channels = tile.axes, tile.channels
@@ -67,7 +69,9 @@ def _follow(
                     winner = Int(vectors.first(winners.load(index, [0], "int64")))
                     if local:
                         yield index, first_cell + offsets[winner] + channel
-                    else:  # a caller's index, whose product could wrap round into range
+                    else:
+                        # The index may come from the user. It is checked first, because its
+                        # product with `channels` could overflow into the valid range.
                         cell = code.select(code.below(winner, cells), winner, -1)
                         yield index, cell * channels + channel
 

@@ -44,7 +44,11 @@ class Interleaver(NamedTuple):
                 yield at, (i * height + j) * length * LANES, length
 
     def _blocks(self) -> Iterator[tuple[list[Int], list[Int], Int]]:
-        """Yields squares of elements: their rows in the planes and in the tile, and first lane."""
+        """Yields the square blocks to transpose.
+
+        For each, it gives the offsets of its rows in the planes, their offsets in the tile, and its
+        first lane.
+        """
         for at, interleaved, length in self._runs():
             with code.either(length >= _BLOCK) as (long, short):
                 for size, branch in ((_BLOCK, long), (1, short)):

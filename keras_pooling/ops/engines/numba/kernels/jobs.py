@@ -76,7 +76,7 @@ class TileAxis:
         return whole
 
     def as_identity(self) -> "TileAxis":
-        """The axis as if it were not pooled: each target has one source, its own number."""
+        """The axis as if it were not pooled: the only source of target `i` is source `i`."""
         axis: Any = copy.copy(self)
         axis.start = _Computed(lambda i: i)
         axis.count = _Computed(lambda _: 1)
@@ -96,7 +96,7 @@ class TileAxis:
 
 
 class Tile(NamedTuple):
-    """One job. `call`, `plan` and `launch` are the records of those names, loaded."""
+    """One job. `call`, `plan` and `launch` are its `Call`, `PlanRecord` and `Launch`, loaded."""
 
     call: Any
     plan: Any
@@ -113,7 +113,7 @@ class Tile(NamedTuple):
 
 
 def tile_of(call_address: Int, job_address: Int, short_tables: bool, transposed: bool) -> Tile:
-    """Finds a job's tile. Jobs count through the last axis first and through the samples last."""
+    """Finds a job's tile. In job numbers, the last axis varies fastest and the sample slowest."""
     call, job = Record(records.Call, call_address), Record(records.Job, job_address)
     plan = Record(records.PlanRecord, call.plan).loaded()
     launch = Record(records.Launch, job.launch).loaded()

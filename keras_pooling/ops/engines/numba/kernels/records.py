@@ -29,7 +29,7 @@ class Status(enum.IntEnum):
     DONE = 0
     NO_MEMORY = 1
     OVERRUN = 2
-    """Found only under `NUMBA_BOUNDSCHECK`."""
+    """A kernel went out of bounds. This is detected only under `NUMBA_BOUNDSCHECK`."""
 
 
 class AxisRecord(Structure):
@@ -97,7 +97,7 @@ class Launch(Structure):
     source_shift: int
     target_shift: int
     index_shift: int
-    """How far these three move from one band to the next."""
+    """How much the source offset, target offset and winner's index grow from band to band."""
     prefetch_lead: int
     prefetch_ratio: int
     """The kernel prefetches the input at the target's offset times the ratio, plus the lead."""
@@ -134,7 +134,7 @@ class PlanRecord(Structure):
     """The addresses of C functions. Without runtime tables, `derive` is 0."""
     pool: int
     threads: int
-    """The most threads that the work is worth."""
+    """The most threads to use. A small call uses fewer, since waking one takes time."""
     launches: int
     """The address of an array of `Launch`."""
     jobs: int
@@ -142,11 +142,11 @@ class PlanRecord(Structure):
     samples: int
     channels: int
     local: int
-    """Whether indices count from each window's first cell."""
+    """Whether winners are offsets from each window's first cell, and not flat positions."""
     tables: int
     known_bytes: int
     table_bytes: int
-    """The tables' address, the bytes that are known in advance, and their bytes in all."""
+    """The tables' address, the size of those that are known in advance, and the size of all."""
     offsets: int
     """For the index kernel: each one-byte winner's offset from its window's first cell."""
     scratch_bytes: int
@@ -173,7 +173,7 @@ class Call(Structure):
     scratch: int
     threads_joined: int
     next_job: int
-    """Counters that hand each thread its scratch memory, and its jobs."""
+    """Atomic counters. The first assigns scratch memory to threads, and the second jobs."""
     status: int
 
 

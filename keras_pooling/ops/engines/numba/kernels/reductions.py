@@ -24,12 +24,13 @@ class Format(NamedTuple):
     """The types of the values and of the indices."""
     stride: int = 0
     channels: int = 0
-    """Without a stride, the lanes are channels of one target. With one, they are neighbouring
-    targets of a row, each with this many channels."""
+    """If `stride` is 0, the lanes are channels of one target. Otherwise they are neighbouring
+    targets of a row, each with `channels` channels."""
     streams: bool = False
-    """Whether results are written past the cache."""
+    """Whether results are written with non-temporal stores, which bypass the cache."""
     divides_once: bool = False
-    """Whether a loop that works axis by axis keeps exact sums until the last, as for integers."""
+    """Whether a loop that works axis by axis divides only after its final pass. This keeps the sums
+    of integers exact."""
 
 
 class Partial(NamedTuple):
@@ -46,9 +47,10 @@ class Tap(NamedTuple):
     weight: Value | None = None
     """A vector that `SumTranspose` multiplies by."""
     real: Word = 1
-    """0 if the source is a repeat that only fills up an unrolled loop."""
+    """0 if the source is a repeat that only pads an unrolled loop, and otherwise 1."""
     room: Word | None = None
-    """Backward along a row: how many cells the window has left, from the first lane's on."""
+    """For a backward pass with vectors along a row: the number of cells from the first lane's cell
+    to the end of the window."""
     own: Value | None = None
     """What `Reduction.own` has loaded for the target."""
 
@@ -62,11 +64,12 @@ class Reduction:
     """Whether a result is one of the sources."""
     weighs = False
     divides = False
-    """Whether the tables' scales multiply each source, or divide each result."""
+    """With `weighs`, the tables' scales multiply each source. With `divides`, they divide each
+    result."""
 
     def __init__(self, form: Format) -> None:
         self.form = form
-        # LLVM would turn the choices of a single lane into branches.
+        # LLVM would compile a `select` on one lane to a branch, so one lane is widened to four.
         self.width = 4 if form.lanes == 1 and self.selects else form.lanes
         self.places = [lane // form.channels if form.stride else 0 for lane in range(self.width)]
         """For each lane, how far its target is from the first lane's."""
@@ -95,7 +98,7 @@ class Reduction:
         return memory.load(index, self.order(), dtype)
 
     def own(self, cells: Memory, index: Word) -> Value | None:
-        """Loads what a target needs of the input at its own position. Only a norm needs any."""
+        """Loads the forward input at the target's own position. Only `NormGradient` needs it."""
         return None
 
     def later_stage(self) -> "Reduction":
@@ -114,7 +117,8 @@ class Reduction:
             phases = vectors.literal("int32", [place % self.form.stride for place in self.places])
             room = vectors.splat(code.raw(tap.room), "int64", "int32", self.width)
             x = b.select(b.icmp_signed("<", phases, room), x, self.constant(0))
-        if isinstance(tap.real, code.Int):  # as a mask, because a plain choice becomes a branch
+        # A repeated source is zeroed with a bit mask, because LLVM compiles a `select` to a branch.
+        if isinstance(tap.real, code.Int):
             bits = f"int{8 * dtypes.itemsize(self.form.values)}"
             mask = vectors.splat(code.raw(0 - tap.real), "int64", bits, self.width)
             x = b.bitcast(b.and_(b.bitcast(x, mask.type), mask), x.type)
@@ -144,7 +148,8 @@ class Reduction:
     ) -> None:
         """Stores a result, with its indices counted from `corner`."""
         b, lanes, x = builder(), range(self.form.lanes), result.values
-        if divisor is not None and self.form.values in dtypes.FLOATS:  # int64 holds plain sums
+        # Sums in int64 have a divisor of 1, so only floats are divided.
+        if divisor is not None and self.form.values in dtypes.FLOATS:
             x = b.fdiv(x, self.scales(divisor))
         x = self.finished(x) if final else x
         target.values.store(index, vectors.shuffle(x, x, lanes), self.form.values, self.selects)
@@ -183,7 +188,10 @@ class ScatterAdd(Reduction):
 
 
 class Extremum(Reduction):
-    """The first maximum or minimum, or the first NaN. A repeated source cannot beat itself."""
+    """Selects the first maximum or minimum, or the first NaN.
+
+    The comparison is strict, so a source that is read twice changes nothing and needs no mask.
+    """
 
     selects = True
 
@@ -194,7 +202,7 @@ class Extremum(Reduction):
         self.loser = dtypes.loser(form.values, smallest)
 
     def empty(self, cell_index: Word = 0) -> Partial:
-        """The result for no cells. It keeps `cell_index` until a cell beats the losing value."""
+        """The result for no cells. Its index stays `cell_index` until a cell beats `loser`."""
         indices = self.indices(cell_index) if self.form.indices else None
         return Partial(self.constant(self.loser), indices)
 
@@ -203,7 +211,8 @@ class Extremum(Reduction):
         if not self.form.indices:
             return Partial(x)
         indices = self.indices(tap.cell_index)
-        if source.indices:  # those of the axes that are already reduced
+        # Add the part of the index that comes from the axes that are already reduced.
+        if source.indices:
             indices = builder().add(self.load(source.indices, index, self.form.indices), indices)
         return Partial(x, indices)
 
@@ -238,7 +247,7 @@ class _Root(Reduction):
 
 
 class Norm(_Root):
-    """The 2-norm. No square of a float32 overflows or vanishes in float64."""
+    """The 2-norm. It is summed in float64, where no square of a float32 overflows or underflows."""
 
     def term(self, source: View, index: Word, tap: Tap) -> Value:
         x = super().term(source, index, tap)

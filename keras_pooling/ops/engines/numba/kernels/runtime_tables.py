@@ -65,14 +65,14 @@ def _derive_row(recipe: Recipe, call: Record, axis: Any, a: Int, sample: Int) ->
         number = Ints(call.tables + axis.count + 4 * sample * n, 32)
         ended, started = Variable(0), Variable(0)
         for cell in code.loop(0, n):
-            _pass(ended, m, lambda i, cell=cell: starts[i] + counts[i] <= cell)
-            _pass(started, m, lambda i, cell=cell: starts[i] <= cell)
+            _advance(ended, m, lambda i, cell=cell: starts[i] + counts[i] <= cell)
+            _advance(started, m, lambda i, cell=cell: starts[i] <= cell)
             first[cell] = code.minimum(ended.get(), m - 1)
             number[cell] = started.get() - ended.get()
 
 
-def _pass(window: Variable, windows: Int, passed: Any) -> None:
-    """Moves on to the first window that has not `passed`."""
+def _advance(window: Variable, windows: Int, passed: Any) -> None:
+    """Increments `window` for as long as `passed(window)` holds, up to `windows`."""
 
     def moves() -> Int:
         return (window.get() < windows) & passed(code.minimum(window.get(), windows - 1))
@@ -116,7 +116,11 @@ def _draw(draw: Draw, key: Int, n: Int, m: Int, starts: Ints, counts: Ints) -> N
 def _draw_starts(
     draw: Draw, key: Int, n: Int, m: Int, width: Int, starts: Ints, counts: Ints
 ) -> None:
-    """Windows of one width start at the edges of `m - 1` regions. The last ends with the axis."""
+    """Draws windows that all have `width` cells.
+
+    `_draw` cuts `n - width` cells into `m - 1` regions, and a window starts where each region
+    starts. The last window ends at the end of the axis.
+    """
     with code.when(m > 1):
         _draw(draw, key, n - width, m - 1, starts, counts)
     starts[m - 1] = n - width

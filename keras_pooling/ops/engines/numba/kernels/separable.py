@@ -8,7 +8,7 @@ from keras_pooling.ops.engines.numba.kernels.jobs import Tile, TileAxis
 from keras_pooling.ops.engines.numba.kernels.memory import View, scratch_view
 from keras_pooling.ops.engines.numba.kernels.reductions import Accumulator, Partial, Reduction, Tap
 
-_WORTH_A_STACK = 6
+_FEWEST_STACKED_CELLS = 6
 """A window with fewer cells is read cell by cell."""
 
 
@@ -29,10 +29,12 @@ def _slide(
     final: bool,
     earlier_divisor: Value | None = None,
 ) -> None:
-    """Reduces the windows of one axis, at about three merges a cell whatever their size.
+    """Reduces the windows of one axis, in about three merges per cell for any window size.
 
-    A window is a suffix of the cells before `pivot`, kept on a stack, joined to the run of cells
-    after it. Nothing is ever subtracted, so no infinity, NaN or rounding error outlives its window.
+    A window is split at `pivot`. A stack holds the result for each suffix of the cells before
+    `pivot`, and `ahead` holds the result for the cells from `pivot` on. One merge of the two gives
+    the window's result. Nothing is subtracted, so an infinity, NaN or rounding error affects only
+    the windows that hold its cell.
     """
     form, dilation = reduction.form, axis.dilation
     stack = scratch_view(tile.scratch, tile.launch.stack, form.values, form.indices)
@@ -56,7 +58,7 @@ def _slide(
             first, count = axis.start[i], axis.count[i]
             stop = first + count * dilation
             result = Accumulator(reduction, reduction.empty(first * axis.index_stride))
-            with code.either(count < _WORTH_A_STACK) as (short, long):
+            with code.either(count < _FEWEST_STACKED_CELLS) as (short, long):
                 with short:
                     with code.when(count > 0):
                         result.set(cell(first))
@@ -88,7 +90,8 @@ def separable(reduction: Reduction, source: View, target: View, tile: Tile, rank
     form, later, channels = reduction.form, reduction.later_stage(), tile.channels
     outer, middle, inner = tile.axes
     lanes, (low, high), (low_row, high_row) = form.lanes, outer.reach(), middle.reach()
-    # `partials` holds the rows of one slab of sources, and then a finished slab for each of those.
+    # `partials` first holds the rows of the current slab, reduced along the last axis. After them
+    # it holds, for each slab of sources, that slab reduced along the last two axes.
     partials = scratch_view(tile.scratch, tile.launch.partials, form.values, form.indices)
     row = (inner.stop - inner.first) * lanes
     slab, slabs_start = (middle.stop - middle.first) * row, (high_row - low_row) * row

@@ -1,4 +1,4 @@
-"""The kernel that reduces windows. Each target reads its own sources, so threads share none."""
+"""The kernel that reduces windows. Each target reads its sources, and one thread writes it."""
 
 from typing import NamedTuple
 

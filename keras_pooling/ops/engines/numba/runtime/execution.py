@@ -1,4 +1,4 @@
-"""Runs a plan with no Python: allocates its scratch memory, and shares its jobs among threads.
+"""Runs a plan in native code: allocates its scratch memory, and shares its jobs among threads.
 
 The worker threads are native too. They sleep on the locks of Python's C API, which need no GIL and
 exist on every platform.
@@ -24,14 +24,16 @@ from keras_pooling.ops.engines.numba.kernels.records import Status, Structure
 
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 _STANDARD_FLOATS = 0x1F80
-"""x86's MXCSR as a process starts: no flushing, no traps, and rounding to nearest."""
+"""The default of x86's MXCSR register: denormals are kept, nothing traps, and rounding is to
+nearest."""
 _HUGE = 2**22
 """A result of this many bytes or more asks for huge pages."""
 _IDLE, _RUNNING, _FINISHED = 0, 1, 2
-_LOOKS_FOR_WORK = 2**6
-_LOOKS_FOR_THE_END = 2**13
-"""How often a thread polls before it sleeps. A worker soon leaves its core to the framework. A
-caller polls for some hundred microseconds, since the worker is on its last job."""
+_POLLS_FOR_WORK = 2**6
+_POLLS_FOR_COMPLETION = 2**13
+"""How many times a thread polls before it sleeps. An idle worker polls briefly, so that the
+framework soon has the core again. A caller that waits for a worker polls for a few hundred
+microseconds, since the worker is already on its last job."""
 
 
 class Semaphore(Structure):
@@ -43,7 +45,7 @@ class Semaphore(Structure):
 
 class Worker(Structure):
     task: int
-    """`_IDLE`, the address of a call that is on offer, `_RUNNING` or `_FINISHED`."""
+    """`_IDLE`, `_RUNNING`, `_FINISHED`, or the address of a call that the worker may join."""
     offered: Semaphore
     finished: Semaphore
 
@@ -77,7 +79,7 @@ def python_api(name: str, *arguments: int) -> int:
 
 
 def start_workers(wanted: int) -> None:
-    """Starts workers until they and the caller are `wanted` threads, or the system refuses."""
+    """Starts workers until there are `wanted` threads with the caller, or one fails to start."""
     if _pool.size + 1 >= wanted:
         return
     serving = compiler.address(serve)
@@ -93,8 +95,8 @@ def start_workers(wanted: int) -> None:
             _pool.size += 1
 
 
-def _wait(semaphore: Record, ready: Callable[[], Int], looks: int) -> None:
-    left, sleeping = Variable(looks), semaphore.address_of("sleeping")
+def _wait(semaphore: Record, ready: Callable[[], Int], polls: int) -> None:
+    left, sleeping = Variable(polls), semaphore.address_of("sleeping")
     with code.as_long_as(lambda: ready() == 0):
         left.add(-1)
         if X86:
@@ -102,7 +104,9 @@ def _wait(semaphore: Record, ready: Callable[[], Int], looks: int) -> None:
         with code.when(left.get() < 0):
             code.atomic("xchg", sleeping, 1)
             sleeps = Variable(1)
-            with code.when(ready()):  # whoever has taken the flag is about to release the lock
+            # If `_signal` has already cleared `sleeping`, it is about to release the lock, so this
+            # thread must still acquire it.
+            with code.when(ready()):
                 sleeps.set(code.atomic("xchg", sleeping, 0) == 0)
             with code.when(sleeps.get()):
                 code.call("PyThread_acquire_lock", semaphore.lock, 1)
@@ -118,7 +122,7 @@ def serve(address: Int) -> None:
     worker = Record(Worker, address)
     task = worker.address_of("task")
     with code.as_long_as(lambda: 1):
-        _wait(worker.offered, lambda: code.atomic_load(task) > _FINISHED, _LOOKS_FOR_WORK)
+        _wait(worker.offered, lambda: code.atomic_load(task) > _FINISHED, _POLLS_FOR_WORK)
         call = code.atomic_load(task)
         with code.when(call > _FINISHED), code.when(code.replace(task, call, _RUNNING)):
             code.call(Record(records.PlanRecord, Record(records.Call, call).plan).work, call)
@@ -127,7 +131,10 @@ def serve(address: Int) -> None:
 
 
 def _share(call: Record, plan: Record, offers: Ints) -> None:
-    """Offers the call to idle workers, and works on it too. It does not wait for a late one."""
+    """Offers the call to idle workers, and works on it in this thread too.
+
+    When no job is left, it withdraws the offer from any worker that has not started yet.
+    """
     pool, offered = Record(Pool, plan.pool), Variable(0)
     for number in code.loop(0, pool.size):
         worker = pool.workers[number]
@@ -140,18 +147,21 @@ def _share(call: Record, plan: Record, offers: Ints) -> None:
             offered.add(1)
     code.call(plan.work, call.address)
     for number in code.loop(0, offered.get()):
-        _recall(Record(Worker, offers[number]), call)
+        _withdraw_or_wait(Record(Worker, offers[number]), call)
 
 
-def _recall(worker: Record, call: Record) -> None:
+def _withdraw_or_wait(worker: Record, call: Record) -> None:
     task = worker.address_of("task")
     with code.when(code.replace(task, call.address, _IDLE) == 0):
-        _wait(worker.finished, lambda: code.atomic_load(task) == _FINISHED, _LOOKS_FOR_THE_END)
+        _wait(worker.finished, lambda: code.atomic_load(task) == _FINISHED, _POLLS_FOR_COMPLETION)
         code.atomic("xchg", task, _IDLE)
 
 
 def _ask_for_huge_pages(address: Int, size: Int) -> None:
-    """Does as NumPy on Linux, since page faults on a new result can cost more than the pooling."""
+    """Requests huge pages for a large result, as NumPy does on Linux.
+
+    The page faults on a newly allocated result can cost more than the pooling.
+    """
     if advice := getattr(mmap, "MADV_HUGEPAGE", None):
         with code.when((size >= _HUGE) & (address != 0)):
             first = (address + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
@@ -186,7 +196,10 @@ def execute(address: Int) -> Word:
 
 @contextlib.contextmanager
 def _standard_floats() -> Iterator[None]:
-    """Turns denormals on. TensorFlow's and XLA's threads flush them, which would change results."""
+    """Turns denormals on inside the block.
+
+    TensorFlow's and XLA's threads flush denormals to zero, which would change results.
+    """
 
     def mxcsr(instruction: str, address: Int) -> None:
         slot = code.pointer(address, ir.IntType(8))
@@ -213,7 +226,8 @@ def work(address: Int) -> None:
         job, number, passed = Record.on_stack(records.Job), Variable(0), Variable(0)
         job.launch, job.scratch = plan.launches, call.scratch + thread * plan.scratch_bytes
 
-        def claim() -> Int:  # being atomic, it also flushes the last job's streamed stores
+        # The atomic add also acts as a fence for the previous job's non-temporal stores.
+        def claim() -> Int:
             number.set(code.atomic("add", call.address_of("next_job"), 1))
             return number.get() < plan.jobs
 

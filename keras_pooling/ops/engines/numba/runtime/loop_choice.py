@@ -26,40 +26,44 @@ from keras_pooling.ops.engines.numba.runtime.tiles import AxisMap, Bands
 from keras_pooling.ops.geometry.sliding import Sliding
 
 SMALL = 2**13
-"""Below this many reads any loop is quick, so one plain kernel serves and spares compilations."""
+"""Below this many reads any loop is fast enough, so all such calls use a plain kernel, and fewer
+kernels are compiled."""
 JOB = 2**16
-"""The fewest elements that are worth waking a thread for. A job has up to `_JOB_RANGE` times as
-many, as long as that leaves `_JOBS` jobs to balance the threads."""
+"""The fewest elements in a job, since fewer are not worth waking a thread for. A job has up to
+`_JOB_RANGE` times as many, as long as there are still `_JOBS` jobs to share among the threads."""
 _JOB_RANGE, _JOBS = 8, 32
 INTERLEAVED_TILE = 2**16
 SEPARABLE_TILE = 2**16
 BAND = 2**16
 """Elements in a tile, and in a band of the index kernel. They have to fit the L2 cache."""
 STREAMED = 2**23
-"""A result of this many bytes is written past the cache, where it would only evict the input."""
+"""A result of at least this many bytes is written with non-temporal stores, which bypass the cache.
+In the cache it would only evict the input."""
 _VECTOR_BYTES, _MOST_LANES = 128, 64
 """The widest vector. It fills several registers, which hides the latency of a merge."""
 _FEW_CHANNELS = 8
-"""Fewer channels do not fill a register, so vectors have to run across something else."""
+"""Fewer channels do not fill a register, so the vectors run along a row or across planes."""
 _MOST_COLUMNS = 5
 """Wider windows are not unrolled."""
 _MOST_STRIDE = 4
 """At a larger stride, a vector along a row would discard most of what it loads."""
 _SHORTEST_RUN = 256
-"""Elements of a row that a tile should keep together."""
+"""A tile's rows should be at least this many elements long."""
 _LEAD = 1024
 """Elements that are prefetched beyond the rows that a window needs."""
 _FARTHEST_PREFETCH = 2**17
 """The prefetch reaches at most this many bytes ahead."""
 _SEPARABLE_READ, _SEPARABLE_WRITE = 5, 5
-"""What the separable loop spends on each source and target of an axis, in plain reads."""
+"""The separable loop's cost for each source and each target of an axis. The unit is one read of the
+direct loop."""
 _RING_COST = 4
-"""What storing a target in the ring buffer and loading it again costs, in plain reads."""
+"""The cost of storing a target in the ring buffer and loading it again, in the same unit."""
 _END_COST = 32
-"""Along a row, an element at an end costs as much as this many in the interior."""
+"""With vectors along a row, an element outside `tiles.interior` costs as much as this many inside
+it."""
 _FOLLOWING_COST, _FOLLOWING_CHANNELS = 1.2, 16
-"""Following one winner costs as much as this many vector reads. With fewer channels than the second
-number, it is always the faster way."""
+"""In the index kernel, one winner costs as much as `_FOLLOWING_COST` vector reads. With fewer than
+`_FOLLOWING_CHANNELS` channels, the index kernel is always faster than the window kernel."""
 _INTERLEAVED_SCRATCH, _INTERLEAVED_SHARE = 2**21, 64
 """A thread's interleaved tiles may take this many bytes, or one 64th of a large input."""
 
@@ -111,7 +115,10 @@ def choose(problem: Problem) -> Choice:
 
 
 def _follows_winners(problem: Problem) -> bool:
-    """Whether following each winner beats comparing it with every cell of its window."""
+    """Whether to use the index kernel, which goes straight to the cell that each winner names.
+
+    The window kernel instead compares the winner with every cell of its window.
+    """
     if problem.primitive is not Primitive.SCATTER_ADD:
         return problem.primitive is Primitive.GATHER
     windows, channels = problem.windows, problem.layout.channels
@@ -122,7 +129,7 @@ def _follows_winners(problem: Problem) -> bool:
 
 
 def _buffered_reads(problem: Problem, axes: Sequence[AxisMap]) -> float:
-    """The buffered loop's cost, in the unit of `Problem.reads`; infinity if it cannot serve."""
+    """The buffered loop's cost, in the unit of `Problem.reads`, or infinity if it cannot run."""
     outer, windows = axes[0], problem.windows
     serves = problem.primitive in (Primitive.MAX, Primitive.ARGMAX, Primitive.SUM)
     if problem.small or not serves or windows.rank == 1 or outer.dilation > 1:
@@ -198,7 +205,11 @@ def _across_channels(problem: Problem, axes: list[AxisMap], separable: bool) -> 
 
 
 def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
-    """Whether the input is large and mostly read, and a window's rows stay in the cache."""
+    """Whether to prefetch the input.
+
+    That pays in a forward pass if the input is large, the windows read most of it, and the rows of
+    one window fit in the cache.
+    """
     cell = problem.layout.channels * dtypes.itemsize(problem.dtype)
     cells, first = math.prod(axis.sources for axis in axes), problem.windows.axes[0]
     large = problem.planes * cells * cell >= STREAMED and 2 * problem.reads > cells
@@ -232,11 +243,12 @@ def _along_rows(problem: Problem, axes: list[AxisMap]) -> Choice | None:
 
 
 def _interleaved(problem: Problem, axes: list[AxisMap], separable: bool) -> Choice | None:
-    """Runs vectors across planes. If there are too few, bands of a plane stand in for planes."""
+    """Runs vectors across planes. With few planes, each is cut into bands that count as planes."""
     if problem.primitive is Primitive.NORM_GRADIENT:  # interleaving takes only two operands
         return None
     planes, channels = problem.layout.planes, problem.layout.channels
-    plenty = planes >= 4 * interleaving.LANES  # then the last group's spare lanes hardly count
+    # With this many planes, the unused lanes of the last group are a small share of the work.
+    plenty = planes >= 4 * interleaving.LANES
     wanted = 1 if plenty else interleaving.LANES // math.gcd(planes, interleaving.LANES)
     bands = tiles.bands(problem.windows.axes[0], problem.primitive.backward, wanted)
     filled = planes * max(band.copies for band in bands) / interleaving.LANES
@@ -353,7 +365,7 @@ def _scratch(
 
 
 def _lay_out(launch: Launch, needs: dict[str, _RegionSize]) -> None:
-    """Puts the regions one after the other, so that the last one's end is the total."""
+    """Places the scratch regions one after another, so that `launch.stack.end` is their total."""
 
     def whole_lines(size: int) -> int:
         return math.ceil(size / CACHE_LINE) * CACHE_LINE
@@ -381,8 +393,9 @@ def _index_choice(problem: Problem) -> Choice:
     slab = math.prod(lengths[slot + 1 :]) * channels
     length = max(BAND // slab, 1)
     if scatters:
-        # A window on a band's edge is visited twice, so bands have to be several windows long.
-        # Padding puts dilated windows out of order, but only within the first band.
+        # A window that crosses a band's edge is visited by both bands, so a band has to be several
+        # windows long. With padding, the starts of dilated windows are not sorted, but only within
+        # the first band.
         dilation = axes[slot].dilation
         length = max(length, 4 * (dilated_size - 1), dilated_size + dilation if dilation > 1 else 0)
     lengths[slot] = min(length, lengths[slot])

@@ -1,10 +1,11 @@
-"""Lets a compiled program find and run its plans, with no Python on a warm call.
+"""Lets a compiled program find and run its plans, without calling Python once a plan exists.
 
 A program holds only a *name*: a digest of the primitive, its windows and types. When it runs, its
 framework's handler looks the name and the shapes up in a directory of plans.
 
-Only a missing plan calls Python, and on a thread of its own. Signal handlers run on the main
-thread alone, so Ctrl-C cannot raise between the handler's C frames.
+Python is called only to make a missing plan, and then on a new thread. Python runs signal handlers
+only on the main thread, so Ctrl-C cannot raise `KeyboardInterrupt` while the C frames of the
+framework's handler are on the stack.
 """
 
 import atexit
@@ -29,11 +30,13 @@ from keras_pooling.ops.engines.numba.kernels.records import Structure
 from keras_pooling.ops.engines.numba.runtime import execution, planning
 
 MOST_ARGUMENTS = 6
-"""Three operands, or two and three runtime tables; and the sizes."""
+"""The most arguments of a call: three operands, or two operands and three runtime tables, plus one
+argument for the dynamic sizes."""
 MOST_PLANS, MOST_BYTES = 512, 2**25
-"""Beyond these, the oldest plans leave the directory."""
+"""When the directory exceeds either limit, its oldest plans are removed."""
 _KEY_WORDS = 32
-"""The name; each operand's and runtime table's rank and shape; and any dynamic sizes."""
+"""The length of a key. A key holds the name, the rank and shape of each operand and runtime table,
+and any dynamic sizes."""
 _Key: Any = ctypes.c_int64 * _KEY_WORDS
 _Shape: Any = ctypes.c_int64 * 5
 _Pair: Any = ctypes.c_int64 * 2
@@ -44,7 +47,7 @@ class Entry(Structure):
 
     key: _Key
     error: int
-    """The address of a message, if there is no plan."""
+    """The address of an error message if planning failed, and otherwise 0."""
     plan: int
     threads: int
     operands: int
@@ -62,7 +65,7 @@ class _Directory(Structure):
     make_plan: int
     """The address of `_make_plan`, or 0 once Python is shutting down."""
     waiting: int
-    """How many calls may be waiting for it."""
+    """How many calls may be waiting for `make_plan`."""
 
 
 class _Order(Structure):
@@ -85,7 +88,8 @@ class _Named(NamedTuple):
 _names: dict[int, _Named] = {}
 _entries: list[Entry] = []
 _retired: list[object] = []
-"""What the directory has pointed to, until no call can be using it."""
+"""Arrays and entries that are not in the directory any more. They are kept alive until no call can
+be using them."""
 
 
 def name_of(
@@ -126,9 +130,10 @@ def _planned(key: Any) -> Entry:
 
 
 def _publish(entry: Entry) -> None:
-    """Puts a new array in the directory, since other threads may be reading the old one."""
+    """Adds an entry. The array of entries is replaced, since other threads may be reading it."""
     with caching.preparing:
-        if _directory.users == 1:  # only the call that waits for this entry
+        # The only user is the call that waits for this entry, so nothing reads the retired objects.
+        if _directory.users == 1:
             _retired.clear()
         _retired.append(vars(_directory).get("owned"))
         if entry.error:
@@ -165,9 +170,13 @@ def _failure(text: str) -> Entry:
 
 
 class _Closer:
-    """Stops the planning at exit. Python would halt the thread, and the framework wait for it.
+    """Disables `_make_plan` at exit, and waits for the plans that are being made.
 
-    `atexit` drops its arguments after the last handler has run, so a user's can still pool.
+    Otherwise Python would halt a planning thread at shutdown, and the framework would wait for it
+    forever.
+
+    This is done in `__del__`, because `atexit` releases its arguments only after the last exit
+    handler has run. A user's exit handler can therefore still pool.
     """
 
     process = os.getpid()
@@ -191,11 +200,11 @@ binding.add_symbol("keras_pooling_failure", _NO_MEMORY.error)
 binding.add_symbol("keras_pooling_no_planner", ctypes.addressof(_NO_PLANNER))
 atexit.register(id, _Closer())
 # A framework's thread may still be in a kernel while Python shuts down.
-_FOR_GOOD = _directory, _entries, _retired, _make_plan, _NO_MEMORY, _NO_PLANNER
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_FOR_GOOD))
+_NEVER_FREED = _directory, _entries, _retired, _make_plan, _NO_MEMORY, _NO_PLANNER
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_NEVER_FREED))
 
 
-def _ordered_entry(directory: Record, key: Int) -> Int:
+def _newly_planned_entry(directory: Record, key: Int) -> Int:
     """Writes the code that starts `_make_plan` on a new thread, and waits for its entry."""
     order = Record.on_stack(_Order)
     order.key, order.entry = key, code.address_of("keras_pooling_no_planner")
@@ -222,7 +231,10 @@ class Request:
         self.add(name)
 
     def add(self, word: Word) -> None:
-        """Appends a word to the key. A key that overflows is garbled, and matches no plan."""
+        """Appends a word to the key. A key that is too long overwrites its last word.
+
+        Such a key matches no plan.
+        """
         Ints(self._key)[code.minimum(self._length.get(), _KEY_WORDS - 1)] = word
         self._length.add(1)
 
@@ -251,7 +263,7 @@ class Request:
             found.set(code.select(self._is_for(candidate), candidate, 0))
             number.add(1)
         with code.when(found.get() == 0):
-            found.set(_ordered_entry(directory, self._key))
+            found.set(_newly_planned_entry(directory, self._key))
         entry = Record(Entry, found.get())
         with code.either(entry.error) as (refused, planned):
             with refused:

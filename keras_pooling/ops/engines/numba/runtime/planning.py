@@ -25,13 +25,13 @@ Shape = tuple[int, ...]
 
 
 class _Tables:
-    """A plan's tables, end to end: first those that are known, then room for the runtime ones."""
+    """A plan's tables in one buffer: first the known ones, then room for the runtime tables."""
 
     def __init__(self) -> None:
         self.known, self.size = bytearray(), 0
 
     def reserve(self, count: int, dtype: str) -> int:
-        """Reserves room for a table, on a whole word, and returns its offset."""
+        """Reserves room for a table, aligned to 8 bytes, and returns its offset."""
         offset = self.size
         self.size += math.ceil(count * dtypes.itemsize(dtype) / 8) * 8
         return offset

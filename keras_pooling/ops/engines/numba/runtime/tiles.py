@@ -12,23 +12,27 @@ from keras_pooling.ops.geometry.sliding import Sliding
 from keras_pooling.ops.geometry.tables import host_table, transposed_on_host
 
 LONG_AXIS = 2**14
-"""A regular axis of this many cells or more gets the table of a shorter one."""
+"""A regular axis of this many cells or more is stored as a `ShortAxis`."""
 _MOST_GROWTH = 1.35
-"""A tile is not halved if that makes each source be read this many times as often."""
+"""A tile is not halved along an axis if that multiplies its reads per target by this or more."""
 _ROW_BIAS = 0.05
 """A small penalty for halving the last axis, so that rows stay long where all else is equal."""
 
 
 class ShortAxis(NamedTuple):
-    """A long regular axis has the table of a short one, since its middle windows are all alike."""
+    """A shorter axis whose table replaces that of a long regular axis.
+
+    The middle windows of a regular axis differ only by a shift, so the table leaves most out.
+    """
 
     short: Axis
     removed: int = 0
-    """How many windows the short axis lacks. Each stands for `stride` cells."""
+    """How many windows are left out. The axis is `stride` cells shorter for each."""
     stride: int = 0
     window: int = 0
     cell: int = 0
-    """The window, and the first of `stride` cells, whose entries serve for the missing ones."""
+    """The windows that are left out reuse the table entry of `window`. The cells that are left out
+    reuse the entries of the `stride` cells from `cell` on."""
 
     def start(self, window: int) -> int:
         skipped = min(max(window - self.window, 0), self.removed)
@@ -39,7 +43,8 @@ def shorten(axis: Axis) -> ShortAxis:
     rule = axis.rule
     if not isinstance(rule, Sliding) or axis.input_size < LONG_AXIS:
         return ShortAxis(axis)
-    # This many windows from either end, neither a window nor one that it overlaps is clipped.
+    # A window that is `margin` or more windows from both ends is not clipped, and overlaps no
+    # clipped window.
     margin = 2 * math.ceil(rule.dilated_size / rule.stride) + 1
     removed = axis.output_size - 2 * margin - 1
     if removed <= 0:
@@ -138,9 +143,11 @@ def longest_reach(axis: AxisMap, first: int, stop: int, length: int, backward: b
 
 
 def fit(axes: Sequence[AxisMap], lengths: Sequence[int], cells: float, run: float) -> list[int]:
-    """Halves a tile until it holds about `cells` sources and targets, or neighbours share too many.
+    """Halves a tile until it has at most about `cells` sources, and as many targets.
 
-    Rows stay at least `run` cells long while another axis can give way.
+    It stops early if smaller tiles would share too many sources with their neighbours.
+
+    It does not cut rows to fewer than `run` cells while another axis can be halved.
     """
     lengths = list(lengths)
     while max(math.prod(map(reach, axes, lengths)), math.prod(lengths)) > cells:
@@ -167,10 +174,10 @@ def _unclipped(axis: Axis) -> tuple[int, int]:
 
 
 def interior(axis: Axis, backward: bool) -> range:
-    """The targets that no end of the axis affects, which one vector along a row can serve.
+    """Returns the targets that no end of the axis affects. Vectors along a row compute these.
 
-    Targets that are the range's step apart have the same taps, shifted. The range is empty unless
-    the windows are regular and undilated.
+    Targets that are `step` apart, for the range's `step`, read the same pattern of sources,
+    shifted. The range is empty unless the windows are regular and undilated.
     """
     rule = axis.rule
     if not isinstance(rule, Sliding) or rule.dilation > 1:
@@ -186,7 +193,7 @@ def interior(axis: Axis, backward: bool) -> range:
 
 
 class Bands(NamedTuple):
-    """Targets from `first` to `stop`, and `copies` of them that have the same table."""
+    """`copies` consecutive bands with the same table. The first has targets `first` to `stop`."""
 
     first: int
     stop: int
@@ -196,7 +203,7 @@ class Bands(NamedTuple):
 
 
 def bands(axis: Axis, backward: bool, wanted: int) -> list[Bands]:
-    """Covers an axis with bands, which for regular windows repeat about `wanted` times."""
+    """Cuts an axis into bands. Regular windows give about `wanted` bands with the same table."""
     targets, rule = axis.input_size if backward else axis.output_size, axis.rule
     if wanted == 1 or not isinstance(rule, Sliding):
         return [Bands(0, targets)]
