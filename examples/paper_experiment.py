@@ -178,7 +178,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's IDX files (default: download)")
     parser.add_argument("--epochs", type=int, help="default: 60 on little data, 5 on all")
-    parser.add_argument("--little", action="store_true", help="leave out all of Fashion-MNIST")
+    parser.add_argument("--little", action="store_true", help="skip the runs on 60,000 images")
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default="out", help="default: %(default)s")
     args = parser.parse_args(argv)

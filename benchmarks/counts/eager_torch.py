@@ -61,7 +61,7 @@ class _Downloads(TorchFunctionMode):
 
 def _counting_copies():
     """A copy from pinned memory is a launch, and no wait. Between two CPUs it would be nothing."""
-    return mock.patch.object(constants, "sent", lambda table, _: table.clone())
+    return mock.patch.object(constants, "upload", lambda table, _: table.clone())
 
 
 def as_on_a_gpu(device="cuda"):

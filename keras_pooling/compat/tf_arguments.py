@@ -57,7 +57,7 @@ def window(name: str, value: Any, layout: Layout) -> tuple[tuple[int, ...], int]
             "or one for every axis"
         )
         raise refusal(name, rule, value)
-    read: tuple[Any, ...] = tuple(map(arguments.whole, entries))
+    read: tuple[Any, ...] = tuple(map(arguments.as_int, entries))
     if None in read:
         raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
     if len(read) <= layout.rank:
@@ -75,7 +75,7 @@ def padding(value: Any, layout: Layout) -> str | Pads:
     if isinstance(value, str):
         return choice("padding", value, ("VALID", "SAME")).lower()
     pairs: tuple[Any, ...] = tuple(
-        tuple(arguments.whole(amount, 0) for amount in arguments.items(pair) or ())
+        tuple(arguments.as_int(amount, 0) for amount in arguments.items(pair) or ())
         for pair in arguments.items(value) or ()
     )
     if len(pairs) != layout.rank + 2 or any(len(pair) != 2 or None in pair for pair in pairs):
@@ -113,7 +113,7 @@ def index_type(value: Any) -> str:
 
 
 def _seed(name: str, value: Any) -> int:
-    read = 0 if value is None else arguments.plain(value)
+    read = 0 if value is None else arguments.as_python(value)
     if type(read) is not int or not -(2**63) <= read < 2**63:
         raise refusal(name, "must be an int of 64 bits", value)
     return read

@@ -302,7 +302,7 @@ def _size_as_int(size: Any) -> int:
 
     torch then compiles once for each size. JAX cannot do that, so a symbolic size raises.
     """
-    if (number := arguments.whole(size, 1, arguments.AXIS_LIMIT)) is None:
+    if (number := arguments.as_int(size, 1, arguments.AXIS_LIMIT)) is None:
         raise refusal("value", "needs fixed spatial sizes for this pooling on JAX", size)
     return number
 

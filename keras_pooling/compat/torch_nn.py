@@ -75,7 +75,7 @@ def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) 
         if outside.size:
             raise refusal("_random_samples", "must lie in [0, 1]", outside[0].item())
     ip = HOST if known is not None and type(batch) is type(channels) is int else xp
-    rows = xp.constant(samples) if known is None else ip.asarray(known)
+    rows = xp.stop_gradient(samples) if known is None else ip.asarray(known)
     # A trace may drop the checks above. This reshape then still fails on a wrong number of rows.
     return ip.reshape(ip.cast(rows[:batch], dtype), (shape[0] * channels, rank))
 
@@ -128,7 +128,7 @@ class _Overlap:
         if self.dtype in dtypes.HALVES:
             # Beyond 2**15 cells, 16-bit positions may overflow, and all windows may then overlap.
             most = most + input_size // (2**15 + 1) * output_size
-        return most - xp.positive(most - output_size)
+        return most - xp.non_negative(most - output_size)
 
 
 def _pool(
@@ -149,7 +149,9 @@ def _pool(
             f"shorter than 2**31. Received: input.shape={tuple(x.shape)}"
         )
     batch, channels = (1, *lead)[-2:]
-    sizes = sizes if xp.context.dynamic_sizes else tuple(map(arguments.plain, map(xp.fixed, sizes)))
+    sizes = (
+        sizes if xp.context.dynamic_sizes else tuple(map(arguments.as_python, map(xp.fixed, sizes)))
+    )
     widths = arguments.sizes("kernel_size", kernel_size, rank)
     output_sizes = _output_sizes(xp, sizes, output_size, output_ratio)
     indexed = arguments.flag("return_indices", return_indices)

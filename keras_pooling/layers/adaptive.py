@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Shape, bound, saveable
+from keras_pooling.layers.base import Shape, bind_op, saveable
 from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
@@ -24,7 +24,7 @@ class AdaptivePooling(WindowPooling):
     ) -> None:
         super().__init__(data_format, **kwargs)
         self.output_size = arguments.optional_sizes("output_size", output_size, self.rank)
-        self.follow_mask = adaptive.follows(self.rank, follow_mask, self.output_size)
+        self.follow_mask = adaptive.read_follow_mask(self.rank, follow_mask, self.output_size)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "follow_mask": self.follow_mask}
@@ -33,20 +33,20 @@ class AdaptivePooling(WindowPooling):
         return [m or n for n, m in zip(sizes, self.output_size)]
 
     def _bound(self, training: Any) -> Pool:
-        return bound(self._op, **self._arguments())
+        return bind_op(self._op, **self._arguments())
 
     def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
         if not self.follow_mask:
             return pool(x, mask=mask)
         options = self._arguments()
         (size,) = options.pop("output_size")
-        return adaptive.stretch_pool(x, size, self._selects, mask=mask, **options)
+        return adaptive.stretch_pool(x, size, self._keeps_input_dtype, mask=mask, **options)
 
 
 class AdaptiveMaxPooling(AdaptivePooling):
     _op = staticmethod(ops.adaptive_max_pool)
     _keywords = ("output_size", "return_indices", "propagate_nans")
-    _selects = True
+    _keeps_input_dtype = True
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_pooling.layers.base import saveable
-from keras_pooling.layers.seeding import Pass, during, positions_in
+from keras_pooling.layers.seeding import Pass, pass_scope, positions_in
 from keras_pooling.ops.core import arguments, dtypes
 from keras_pooling.ops.core.windows import SEED_LIMIT
 from keras_pooling.ops.inputs import seeds
@@ -63,7 +63,7 @@ class Averaged(keras.Model):
         return [Pass(draw, positions) for draw in self.draws]
 
     def _run(self, inputs: Any, this_pass: Pass) -> Any:
-        with during(this_pass):
+        with pass_scope(this_pass):
             return self.model(inputs, training=False)
 
     def call(self, inputs: Any) -> Any:

@@ -21,12 +21,12 @@ if keras.backend.backend() == "tensorflow":
 
     _training_step = context.training_step
 
-bound: Any = functools.partial
+bind_op: Any = functools.partial
 """Binds an op to a layer's arguments. Do not use it for arrays, or for arguments that change."""
 if keras.backend.backend() == "torch":
     from keras_pooling.ops.backends.torch import call_cache
 
-    bound = call_cache.bound
+    bind_op = call_cache.bind_op
 
 
 def step(training: Any) -> contextlib.AbstractContextManager[None]:
@@ -44,7 +44,7 @@ class Pooling(keras.layers.Layer):
     _keywords: ClassVar[tuple[str, ...]] = ()
     _newer_keywords: ClassVar[tuple[str, ...]] = ()
     """Keywords added in later versions. The constructor of a user's subclass may not take them."""
-    _selects = False
+    _keeps_input_dtype = False
     """Whether each output is one of the input's values. The output then keeps the input's type."""
     _smallest = False
     """Whether it selects minima."""
@@ -94,7 +94,7 @@ class Pooling(keras.layers.Layer):
             )
         if dtype in dtypes.FLOATS and self.autocast:
             return self.compute_dtype
-        return dtype if self._selects else dtypes.averaged(dtype)
+        return dtype if self._keeps_input_dtype else dtypes.averaged(dtype)
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         shape = self.compute_output_shape(inputs.shape)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Shape, bound, saveable
+from keras_pooling.layers.base import Shape, bind_op, saveable
 from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops.core.arguments import Sizes
 from keras_pooling.ops.core.arrays import Array
@@ -65,7 +65,7 @@ class BlurPooling(WindowPooling):
         ]
 
     def _bound(self, training: Any) -> Pool:
-        return bound(ops.blur_pool, **self._arguments())
+        return bind_op(ops.blur_pool, **self._arguments())
 
     def _without_padding(self, windows: Array, kept: Array) -> Array:
         min_lengths = [rule.window_size - 2 * rule.margin for rule in self._rules()]

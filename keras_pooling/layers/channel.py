@@ -6,7 +6,7 @@ from typing import Any, ClassVar, SupportsIndex
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Pooling, Shape, bound, saveable, step
+from keras_pooling.layers.base import Pooling, Shape, bind_op, saveable, step
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import sliding
@@ -54,7 +54,7 @@ class ChannelPooling(Pooling):
 
     def call(self, inputs: Array, training: Any = None) -> Array:
         with step(training):
-            return bound(self._op, **self._arguments())(inputs)
+            return bind_op(self._op, **self._arguments())(inputs)
 
 
 @saveable
@@ -63,7 +63,7 @@ class ChannelMaxPooling(ChannelPooling):
 
     _op = staticmethod(ops.channel_max_pool)
     _keywords = (*ChannelPooling._keywords, "propagate_nans")
-    _selects = True
+    _keeps_input_dtype = True
 
     def __init__(
         self,

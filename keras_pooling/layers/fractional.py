@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Shape, bound, saveable
+from keras_pooling.layers.base import Shape, bind_op, saveable
 from keras_pooling.layers.retracing import note_tracing_models
 from keras_pooling.layers.seeding import SeededPooling, current_pass
 from keras_pooling.ops.core import arguments
@@ -65,7 +65,7 @@ class FractionalPooling(SeededPooling):
         fractional.check_compatible(target, self.overlapping, self.per_sample)
 
     @property
-    def _draws(self) -> bool:  # type: ignore[override]
+    def _draws_regions(self) -> bool:  # type: ignore[override]
         return not self.boundaries
 
     def get_config(self) -> dict[str, Any]:
@@ -90,19 +90,19 @@ class FractionalPooling(SeededPooling):
 
     def _bound(self, training: Any) -> Pool:
         options = self._arguments()
-        if training and self._varies:
-            seed = seeds.advanced(self.seed_generator)
-            bind = bound if type(seed) is NextDraw else functools.partial
+        if training and self._windows_vary:
+            seed = seeds.next_draw(self.seed_generator)
+            bind = bind_op if type(seed) is NextDraw else functools.partial
             return bind(self._op, seed=seed, **options)
         note_tracing_models()
         seed, options["per_sample"] = self._fixed_draw(current_pass.get()), False
-        return bound(self._op, seed=seed, training=seed is not None, **options)
+        return bind_op(self._op, seed=seed, training=seed is not None, **options)
 
 
 class FractionalMaxPooling(FractionalPooling):
     _op = staticmethod(ops.fractional_max_pool)
     _keywords = (*FractionalPooling._keywords, "return_indices", "propagate_nans")
-    _selects = True
+    _keeps_input_dtype = True
 
     def __init__(
         self,

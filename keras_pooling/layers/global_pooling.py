@@ -31,12 +31,12 @@ class GlobalPooling(masking.WholePooling):
     def call(self, inputs: Array, mask: Array | None = None, training: Any = None) -> Array:
         inputs, mask = self._padded(inputs, mask)
         with step(training):
-            return self._pool(inputs, masking.of_cells(mask))
+            return self._pool(inputs, masking.spatial_mask(mask))
 
 
 class GlobalExtremumPooling(GlobalPooling):
     _keywords = ("keepdims", "propagate_nans")
-    _selects = True
+    _keeps_input_dtype = True
 
     def __init__(
         self,

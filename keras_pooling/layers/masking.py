@@ -16,19 +16,19 @@ def rank_of(mask: Any) -> int:
     return np.ndim(mask) if isinstance(mask, list) else len(getattr(mask, "shape", ()))
 
 
-def covers_cells(mask: Array | None) -> bool:
+def has_spatial_axes(mask: Array | None) -> bool:
     """Whether a mask has spatial axes. `TimeDistributed` passes one with only the batch axis."""
     return rank_of(mask) > 1
 
 
-def of_cells(mask: Array | None) -> Array | None:
+def spatial_mask(mask: Array | None) -> Array | None:
     """Casts a Keras mask to bool for the ops. Returns None if the mask has no spatial axes."""
-    return keras.ops.cast(mask, "bool") if covers_cells(mask) else None
+    return keras.ops.cast(mask, "bool") if has_spatial_axes(mask) else None
 
 
 def cells(layer: SpatialPooling, inputs: Array, mask: Array) -> Array:
     """Expands the mask to as many axes as the input has."""
-    return masks.cells(inputs, of_cells(mask), layer.data_format)
+    return masks.cells(inputs, spatial_mask(mask), layer.data_format)
 
 
 # In Keras's public API, only a layer can attach a mask, read a mask, or read the `training` flag of
@@ -151,7 +151,7 @@ class PoolingWithMaskRule(SpatialPooling):
         self._mask_rule, self.supports_masking = rule, rule is not None
 
     def _reads(self, mask: Array | None) -> bool:
-        return mask is not None and self.mask_rule is not None and covers_cells(mask)
+        return mask is not None and self.mask_rule is not None and has_spatial_axes(mask)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "mask_rule": self.mask_rule}

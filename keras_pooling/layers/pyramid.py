@@ -52,10 +52,12 @@ class SpatialPyramidPooling(masking.PoolingWithMaskRule):
         super().__init__(data_format, mask_rule=mask_rule, **kwargs)
         self.levels, self.mode = pyramid.read_levels(levels, self.rank), pyramid.read_mode(mode)
         self.propagate_nans = arguments.flag("propagate_nans", propagate_nans)
-        self.follow_mask = adaptive.follows(self.rank, follow_mask, [n for n, *_ in self.levels])
+        self.follow_mask = adaptive.read_follow_mask(
+            self.rank, follow_mask, [n for n, *_ in self.levels]
+        )
 
     @property
-    def _selects(self) -> bool:  # type: ignore[override]
+    def _keeps_input_dtype(self) -> bool:  # type: ignore[override]
         return self.mode == "max"
 
     @classmethod
@@ -78,7 +80,7 @@ class SpatialPyramidPooling(masking.PoolingWithMaskRule):
             options["follow_mask"] |= is_ragged(inputs)
             inputs, mask = self._padded(inputs, mask)
         with step(training):
-            return ops.spatial_pyramid_pool(inputs, mask=masking.of_cells(mask), **options)
+            return ops.spatial_pyramid_pool(inputs, mask=masking.spatial_mask(mask), **options)
 
 
 @saveable

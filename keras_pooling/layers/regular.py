@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import keras
 
 from keras_pooling import ops
-from keras_pooling.layers.base import Shape, bound, saveable
+from keras_pooling.layers.base import Shape, bind_op, saveable
 from keras_pooling.layers.windowed import WindowPooling
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.core.arguments import Padding, Sizes
@@ -51,7 +51,7 @@ class RegularPooling(WindowPooling):
         return [n and sliding.static_axis(rules, a, n).output_size for a, n in enumerate(sizes)]
 
     def _bound(self, training: Any) -> Pool:
-        return bound(self._op, **self._arguments())
+        return bind_op(self._op, **self._arguments())
 
     def _without_padding(self, windows: Array, kept: Array) -> Array:
         has_extra_window = self.ceil_mode and max(self.strides) > 1
@@ -74,7 +74,7 @@ class RegularPooling(WindowPooling):
 
 class ExtremumPooling(RegularPooling):
     _keywords = (*_WINDOWS, "propagate_nans", "return_indices")
-    _selects = True
+    _keeps_input_dtype = True
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ _traced: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictio
 
 def note_tracing_models() -> None:
     """Remembers each model on the call stack, if this code is being traced."""
-    if _BACKEND != "torch" and backends.tracer([_BACKEND]):
+    if _BACKEND != "torch" and backends.tracing_namespace([_BACKEND]):
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if issubclass(type(model := frame.f_locals.get("self")), keras.Model):
                 _traced[id(model)] = model

@@ -58,14 +58,14 @@ class BoxPooling(SpatialPooling):
         return keras.KerasTensor(self._shape(inputs), self._dtype(inputs[0]))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return masking.of_cells(mask[-1]) if mask is not None else None
+        return masking.spatial_mask(mask[-1]) if mask is not None else None
 
     def _pool(self, maps: list[Array], boxes: Array) -> Array:
         raise NotImplementedError
 
     def call(self, inputs: Sequence[Array], mask: Any = None) -> Array:
         self._shape(inputs)
-        *map_masks, box_mask = map(masking.of_cells, mask or [None] * len(inputs))
+        *map_masks, box_mask = map(masking.spatial_mask, mask or [None] * len(inputs))
         maps, boxes = [], inputs[-1]
         for x, kept in zip(inputs, map_masks):
             x = keras.ops.cast(x, self._dtype(x))

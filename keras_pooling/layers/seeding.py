@@ -35,7 +35,7 @@ current_pass: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass
 
 
 @contextlib.contextmanager
-def during(this_pass: Pass) -> Iterator[None]:
+def pass_scope(this_pass: Pass) -> Iterator[None]:
     token = current_pass.set(this_pass)
     try:
         yield
@@ -50,7 +50,7 @@ def positions_in(model: keras.Layer) -> dict[int, int]:
 
 
 class SeededPooling(WindowPooling):
-    _draws = True
+    _draws_regions = True
     """False if the layer was given `boundaries`, and so draws no regions."""
     _inference_of_file: str | None
     """The value of `inference` that a loaded file implies: "even", "drawn" or None."""
@@ -105,12 +105,12 @@ class SeededPooling(WindowPooling):
         self.seed_generator.state.assign([self._training_seed(), 0])
 
     @property
-    def _varies(self) -> bool:  # type: ignore[override]
-        return self._draws and not self.deterministic
+    def _windows_vary(self) -> bool:  # type: ignore[override]
+        return self._draws_regions and not self.deterministic
 
     def _fixed_draw(self, in_pass: Pass | None) -> tuple[int, int] | None:
         """Returns `(seed, draw number)` for use outside training, or None for even regions."""
-        if in_pass is not None and self._varies:
+        if in_pass is not None and self._windows_vary:
             # A layer that the model calls but does not hold, such as one inside a `Lambda`, is not
             # in `positions`. It gets the position after the last one.
             position = in_pass.positions.get(id(self), len(in_pass.positions))
@@ -139,8 +139,10 @@ class SeededPooling(WindowPooling):
         return _EVEN_REGIONS if draw is None else draw[0]
 
     def _load_seed(self, saved: Any) -> None:
-        seed = None if arguments.plain(saved) == _EVEN_REGIONS else seeds.number(saved)
-        if not self._draws or self._saved_seed() == (_EVEN_REGIONS if seed is None else seed):
+        seed = None if arguments.as_python(saved) == _EVEN_REGIONS else seeds.number(saved)
+        if not self._draws_regions or self._saved_seed() == (
+            _EVEN_REGIONS if seed is None else seed
+        ):
             return
         fits = seed is None or seed == self.seed or not self._seed_is_given
         if self.inference is None and fits:

@@ -37,7 +37,7 @@ class StepPooling(masking.WholePooling):
 
     def _steps_and_mask(self, inputs: Any, mask: Any) -> tuple[Array, Array | None]:
         x, mask = self._padded(inputs, mask)
-        return x, masking.of_cells(mask)
+        return x, masking.spatial_mask(mask)
 
 
 @saveable
@@ -65,7 +65,7 @@ class SequencePooling1D(StepPooling):
             (None, 160)
         """
         super().__init__(mode, data_format, **kwargs)
-        self._selects = set(self._modes) <= set(sequence.SELECTING)
+        self._keeps_input_dtype = set(self._modes) <= set(sequence.SELECTING)
 
     def call(self, inputs: Array, mask: Array | None = None, training: Any = None) -> Array:
         x, mask = self._steps_and_mask(inputs, mask)

@@ -16,8 +16,8 @@ from keras_pooling.layers.traversal import (
     leaves,
     library_class,
     mapped,
+    overridden_predict_methods,
     overrides,
-    own_predict,
 )
 
 _COPIED_TYPES = (bool, int, float, str, type(None), keras.Metric, keras.Layer)
@@ -27,7 +27,7 @@ Keras's own private attributes hold other types.
 """
 
 
-def take_class(source: keras.Model, made: keras.Model, is_twin: bool = False) -> None:
+def copy_class(source: keras.Model, made: keras.Model, is_twin: bool = False) -> None:
     """Changes the class of `made`, so that it keeps the source's methods, such as `train_step`."""
     kind, base = type(source), library_class(made)
     if not overrides(source):
@@ -36,7 +36,7 @@ def take_class(source: keras.Model, made: keras.Model, is_twin: bool = False) ->
         kind = kind.__bases__[1]
     if _saves_its_graph(kind, base):
         made.__class__ = kind
-    elif is_twin and not own_predict(source):
+    elif is_twin and not overridden_predict_methods(source):
         # The new class has the name and module of Keras's class. So a saved twin loads without this
         # package and without the user's code.
         members = {name: getattr(base, name) for name in ("__init__", "get_config", "__module__")}
@@ -104,7 +104,7 @@ class Rebuilt:
         made = base.from_config(config["graph"])
         source = keras.saving.deserialize_keras_object(config["source"])
         layers = depth_first(made)
-        take_class(source, made)
+        copy_class(source, made)
         for name, positions in keras.saving.deserialize_keras_object(config["positions"]).items():
             setattr(made, name, mapped(layers.__getitem__, positions))
         for name, value in attributes(source, made):

@@ -75,14 +75,14 @@ def is_graph(layer: Any) -> bool:
     return isinstance(layer, keras.Sequential) or is_functional(layer)
 
 
-def is_users(kind: type) -> bool:
+def is_user_class(kind: type) -> bool:
     return kind.__module__.partition(".")[0] not in ("keras", "keras_pooling")
 
 
 def library_class(layer: Any) -> Any:
     """The first class in the layer's MRO that Keras or this package defines."""
     kinds = (kind for kind in type(layer).__mro__ if issubclass(kind, keras.Layer))
-    return next(kind for kind in kinds if not is_users(kind))
+    return next(kind for kind in kinds if not is_user_class(kind))
 
 
 def overrides(layer: Any) -> set[str]:
@@ -95,7 +95,7 @@ def overrides(layer: Any) -> set[str]:
     return found - {*_HARMLESS_OVERRIDES}
 
 
-def own_predict(layer: Any) -> list[str]:
+def overridden_predict_methods(layer: Any) -> list[str]:
     """Names the prediction methods that the user's code overrides."""
     return sorted(overrides(layer) & {"predict", "predict_step", "predict_on_batch"})
 

@@ -16,7 +16,7 @@ from keras_pooling.ops.inputs import masks
 
 class MaxUnpooling(SpatialPooling):
     _keywords = ("output_size",)
-    _selects = True
+    _keeps_input_dtype = True
 
     def __init__(
         self, data_format: str | None = None, *, output_size: Sizes | None = None, **kwargs: Any
@@ -78,7 +78,7 @@ class MaxUnpooling(SpatialPooling):
     def call(self, inputs: Sequence[Array], training: Any = None, mask: Any = None) -> Array:
         self._shape(inputs)
         values, indices, *like = inputs
-        if mask is not None and self.rank == 1 and masking.covers_cells(mask[0]):
+        if mask is not None and self.rank == 1 and masking.has_spatial_axes(mask[0]):
             values = masks.filled(values, masking.cells(self, values, mask[0]))
         with step(training):
             size = self.output_size or tuple(keras.ops.shape(like[0]))[self._spatial]

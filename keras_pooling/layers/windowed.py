@@ -46,7 +46,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
 
     To write a subclass:
 
-    - Set `_keywords`. If the layer takes maxima, set `_selects` too.
+    - Set `_keywords`. If the layer takes maxima, set `_keeps_input_dtype` too.
     - Define `_output_sizes` and `_bound`. If the windows have a stride, define `_without_padding`.
     - Define an `__init__` that takes `data_format=None` and `mask_rule`, and passes them on.
     - For each number of spatial axes, add a `@saveable` subclass that sets `rank`.
@@ -55,7 +55,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
 
     follow_mask = False
     """Whether the windows depend on the mask."""
-    _varies = False
+    _windows_vary = False
     """Whether the windows change between training steps, and between an ensemble's passes."""
 
     def __init__(self, data_format: str | None, **kwargs: Any) -> None:
@@ -63,7 +63,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
         self._calls = _Calls()
 
     def _bound(self, training: Any) -> Pool:
-        """Returns the bound op for this call, usually `bound(op, **self._arguments())`."""
+        """Returns the bound op for this call, usually `bind_op(op, **self._arguments())`."""
         raise NotImplementedError
 
     def _masked(self, pool: Pool, x: Array, mask: Array) -> Any:
@@ -94,8 +94,8 @@ class WindowPooling(masking.PoolingWithMaskRule):
         with step(training):
             if not self._reads(mask):
                 return pool(inputs)
-            outputs = self._masked(pool, inputs, masking.of_cells(mask))
-            if self._varies:
+            outputs = self._masked(pool, inputs, masking.spatial_mask(mask))
+            if self._windows_vary:
                 calls.latest_inputs, calls.latest_pool = weakref.ref(inputs), pool
             if training:
                 # The mask is pooled here so that its ops also run inside `step(training)`. Keras
@@ -118,7 +118,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
         calls = self._calls
         if calls.latest_inputs is not None and calls.latest_inputs() is inputs:
             return calls.latest_pool
-        if self._varies and masking.is_training(inputs):
+        if self._windows_vary and masking.is_training(inputs):
             raise self._regions_differ_error()
         return self._bound(training=False)
 
@@ -138,7 +138,9 @@ class WindowPooling(masking.PoolingWithMaskRule):
         kept = keras.ops.cast(masking.cells(self, inputs, mask), "float32")
         flags = -kept if self._smallest else kept
         found, *_ = keras.tree.flatten(
-            self._masked(pool, flags, masking.of_cells(mask)) if self.follow_mask else pool(flags)
+            self._masked(pool, flags, masking.spatial_mask(mask))
+            if self.follow_mask
+            else pool(flags)
         )
         windows = found < 0 if self._smallest else found > 0
         if self.mask_rule == "unpadded":
@@ -157,7 +159,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
             mask = kwargs.get("mask", unstable.symbolic_mask(inputs))
             if early.mask is mask and kwargs.keys() <= {"inputs", "mask"}:
                 return early.outputs
-            if self._varies:
+            if self._windows_vary:
                 raise self._regions_differ_error()
         masks = calls.masks_from_keras = []
         try:
@@ -179,7 +181,7 @@ class WindowPooling(masking.PoolingWithMaskRule):
         on_inputs = [call for call in reversed(calls.symbolic) if call.inputs is inputs]
         outputs = next((call.outputs for call in on_inputs if call.mask is mask), None)
         if outputs is None:
-            if on_inputs and self._varies:
+            if on_inputs and self._windows_vary:
                 raise self._regions_differ_error()
             outputs = self(inputs, mask=mask)
             calls.early = calls.symbolic[-1]

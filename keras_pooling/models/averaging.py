@@ -9,7 +9,7 @@ import keras
 from keras_pooling.layers.averaged import Averaged
 from keras_pooling.layers.base import Pooling
 from keras_pooling.layers.seeding import SeededPooling
-from keras_pooling.layers.traversal import layers_within, own_predict
+from keras_pooling.layers.traversal import layers_within, overridden_predict_methods
 from keras_pooling.ops import routing
 from keras_pooling.ops.core import arguments
 from keras_pooling.ops.inputs import seeds
@@ -21,7 +21,7 @@ _CACHE_ATTRIBUTE = "_keras_pooling_ensemble"
 def _check(model: Any) -> None:
     if not isinstance(model, keras.Layer):
         raise arguments.refusal("model", "must be a Keras model", model, TypeError)
-    if own := own_predict(model):
+    if own := overridden_predict_methods(model):
         rule = (
             f"has a `{own[0]}` of its own, which an ensemble would skip. Do that work yourself, "
             "and pass `keras.Model(x, model(x))` with a `keras.Input` as `x`"
@@ -32,7 +32,9 @@ def _check(model: Any) -> None:
 def _warn_unless_it_draws(model: keras.Layer) -> None:
     within = layers_within(model)
     may_gain_layers = not (model.built or isinstance(model, keras.Sequential))
-    if not (may_gain_layers or any(isinstance(x, SeededPooling) and x._varies for x in within)):
+    if not (
+        may_gain_layers or any(isinstance(x, SeededPooling) and x._windows_vary for x in within)
+    ):
         warnings.warn(
             f"Model {model.name!r} holds no fractional layer that draws its regions, so all passes "
             "give the same result. Use a fractional layer of `keras_pooling.layers`, without "

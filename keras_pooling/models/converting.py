@@ -113,7 +113,7 @@ def from_keras(
         made = copying.as_class(ours[kind], layer)
         if made._replaces == "windowed":
             made.mask_rule = None
-        copying.carry(("activity_regularizer", "autocast", "dtype_policy"), layer, made)
+        copying.copy_attributes(("activity_regularizer", "autocast", "dtype_policy"), layer, made)
         return made
 
     rebuilding.check_model(model)
@@ -189,7 +189,7 @@ class _ByFunction:
             self._named.add(id(new))
             new.name = layer.name
             if not unstable.has_remat_scope(new):
-                copying.carry(unstable.REMAT, layer, new)
+                copying.copy_attributes(unstable.REMAT, layer, new)
             if not (layer.trainable or new.weights):
                 new.trainable = False
         return new

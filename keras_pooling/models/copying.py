@@ -66,7 +66,9 @@ def _is_constant(value: Any) -> bool:
     return plain and not holds_state(value)
 
 
-def remade(source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda layer: layer) -> Any:
+def recreate(
+    source: Any, copy_of: Callable[[keras.Layer], keras.Layer] = lambda layer: layer
+) -> Any:
     """Recreates a Keras object from its config.
 
     Where the config holds functions, settings objects or layers, the source's own objects are used
@@ -107,7 +109,7 @@ def as_class(kind: Any, layer: keras.Layer) -> keras.Layer:
     return kind(**{name: getattr(layer, name) for name in names})
 
 
-def carry(names: tuple[str, ...], source: Any, made: Any) -> None:
+def copy_attributes(names: tuple[str, ...], source: Any, made: Any) -> None:
     for name in names:
         if hasattr(source, name) and getattr(made, name) != getattr(source, name):
             setattr(made, name, getattr(source, name))
@@ -138,14 +140,14 @@ class Copier:
         """Copies a layer or a graph's op without its state, which `fill` adds later."""
         if id(source) not in self._made:
             try:
-                made = remade(source, self._copy_of)
+                made = recreate(source, self._copy_of)
             except Exception as error:  # the user's own code may raise anything
                 cause = " ".join(str(error).split())[:300]
                 raise not_copied(source, f"its config does not rebuild it ({cause})") from error
             self._made[id(source)], made.name = made, source.name
-            carry(REMAT, source, made)
+            copy_attributes(REMAT, source, made)
             if isinstance(source, keras.Layer):
-                carry(LAYER_SETTINGS, source, made)
+                copy_attributes(LAYER_SETTINGS, source, made)
                 self._roots.append((source, made))
                 for held, own in zip(layers_within(source), layers_within(made)):
                     self._before_build.setdefault(id(own), dict(vars(own)))
@@ -181,7 +183,7 @@ class Copier:
             raise not_copied(root, "its config does not give it the same layers")
         for held, own in zip(sublayers(source), sublayers(made)):
             self._fill(held, own, root)
-        carry(LAYER_SETTINGS, source, made)
+        copy_attributes(LAYER_SETTINGS, source, made)
         same_input = source.get_build_config() == made.get_build_config()
         if source.built == made.built:
             _check_variables(source, made, root, same_input)
@@ -192,7 +194,7 @@ class Copier:
             for variable, own in zip(source.variables, made.variables):
                 if self._pair(variable, own, root):
                     own.assign(_values(variable))
-                    carry(_VARIABLE_SETTINGS, variable, own)
+                    copy_attributes(_VARIABLE_SETTINGS, variable, own)
         self._carry_attributes(source, made, root, same_input)
 
     def _carry_attributes(self, source: Any, made: Any, root: Any, same_input: bool) -> None:

@@ -146,9 +146,9 @@ class Rebuilder:
         key = id(layer), *map(id, new)
         if key not in self.made.rebuilt:
             new_by_id = dict(zip(map(id, old), new))
-            wrapper = copying.remade(layer, lambda part: new_by_id[id(part)])
+            wrapper = copying.recreate(layer, lambda part: new_by_id[id(part)])
             wrapper.name = self.name_for(layer)
-            copying.carry(copying.LAYER_SETTINGS, layer, wrapper)
+            copying.copy_attributes(copying.LAYER_SETTINGS, layer, wrapper)
             self.made.rebuilt[key], self.made.sources[id(wrapper)] = wrapper, layer
         return self.made.rebuilt[key]
 
@@ -179,7 +179,7 @@ class Rebuilder:
         else:
             layers, outputs = self._chain(model.layers, new_inputs[0] if new_inputs else inputs)
             new = keras.Sequential([*new_inputs, *layers], name=self.name_for(model))
-        subclasses.take_class(model, new, is_twin=self.flow is not None)
+        subclasses.copy_class(model, new, is_twin=self.flow is not None)
         settings.carry_over(model, new, functools.partial(self._for_attribute, model))
         self.made.sources[id(new)] = model
         if self.flow:

@@ -15,7 +15,7 @@ def carry_over(source: keras.Model, made: keras.Model, counterpart: Callable[[An
 
     `counterpart` maps a layer or variable of `source` to the one that the new model uses.
     """
-    copying.carry(copying.LAYER_SETTINGS, source, made)
+    copying.copy_attributes(copying.LAYER_SETTINGS, source, made)
     if source.compiled:
         _compile(source, made)
 
@@ -42,7 +42,7 @@ def _fresh(value: Any) -> Any:
     classes = {type(each).__name__: type(each) for each in vars(value).values()}
     try:
         with keras.saving.custom_object_scope(classes):
-            return copying.remade(value)
+            return copying.recreate(value)
     except Exception as error:  # the user's own code may raise anything
         if isinstance(value, keras.Metric):  # Keras resets a metric before each use
             return value
@@ -83,7 +83,7 @@ def keep_paths(model: keras.Model, sources: dict[int, Any]) -> None:
     way to set one.
     """
     for each in (*layers_within(model), *model.variables):
-        copying.carry(unstable.PATHS, sources.get(id(each), each), each)
+        copying.copy_attributes(unstable.PATHS, sources.get(id(each), each), each)
     if keras.backend.backend() == "torch":
         for layer in [*filter(unstable.lists_torch_parameters, model.modules())]:
             layer.torch_params.clear()

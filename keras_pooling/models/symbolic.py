@@ -97,7 +97,7 @@ class SymbolicArrays(NumPySampling):
     def at_most(self, a: Size, b: Size) -> bool:
         return self.fixed(a) <= self.fixed(b)
 
-    def positive(self, size: Size) -> Size:
+    def non_negative(self, size: Size) -> Size:
         return max(self.fixed(size), 0)
 
     def fixed(self, size: Size) -> int:

@@ -43,7 +43,9 @@ def _twin(
     tracer = symbolic.Tracer(facts.indexed)
     # Keras's layers would misread a mask that has only the batch axis, and they cannot take maxima
     # of integers.
-    suits_keras = facts.mask_rank != 1 and (x.dtype in dtypes.FLOATS or not layer._selects)
+    suits_keras = facts.mask_rank != 1 and (
+        x.dtype in dtypes.FLOATS or not layer._keeps_input_dtype
+    )
     # They cannot skip NaN either.
     suits_keras = suits_keras and getattr(layer, "propagate_nans", True)
     if isinstance(layer, AveragePooling):
@@ -62,7 +64,7 @@ def _twin(
     model = keras.Model(inputs if others else inputs[0], outputs)
     _, *operations = model.operations
     is_one_layer = len(operations) == 1 and "Pooling" in type(operations[0]).__name__
-    return copying.remade(operations[0]) if is_one_layer else model, tracer.returned
+    return copying.recreate(operations[0]) if is_one_layer else model, tracer.returned
 
 
 def _cast(x: Any, dtype: str) -> Any:
@@ -75,7 +77,7 @@ def _by_keras_layer(layer: Pooling, x: Any) -> Any:
     A 16-bit average is computed in float32, because its sum would round or overflow in 16 bits.
     """
     result_dtype = layer._dtype(x)
-    work_dtype = result_dtype if layer._selects else dtypes.widened(result_dtype)
+    work_dtype = result_dtype if layer._keeps_input_dtype else dtypes.widened(result_dtype)
     keras_layer = copying.as_class(getattr(keras.layers, library_class(layer).__name__), layer)
     keras_layer.dtype_policy = (
         layer.dtype_policy if work_dtype == layer.compute_dtype else work_dtype
@@ -158,7 +160,7 @@ class TwinReplacer:
         key = id(layer), id(rebuilder.copier), repr(form)
         if key not in self._twins:
             twin.name, self._twins[key] = rebuilder.name_for(layer), twin
-            copying.carry(("activity_regularizer", "trainable"), layer, twin)
+            copying.copy_attributes(("activity_regularizer", "trainable"), layer, twin)
             if indexed:
                 self._flow.returns(twin, [None, indexed])
         return self._twins[key]
@@ -177,7 +179,7 @@ class TwinReplacer:
 
         inner_inputs, passes = keras.tree.map_structure(enter, inputs), []
         for this_pass in layer.each_pass():
-            with seeding.during(this_pass):
+            with seeding.pass_scope(this_pass):
                 if is_graph(layer.model) and not has_own_call(layer.model):
                     twin = rebuilder.graph(layer.model, inner_inputs, None)
                 else:

@@ -106,7 +106,7 @@ def adaptive_average_pool(
     return masked.average(_axes(masked.source, output_size), propagate_nans=propagate_nans)
 
 
-def follows(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
+def read_follow_mask(rank: int, follow_mask: Any, output_sizes: Sequence[int | None]) -> bool:
     """Reads `follow_mask`, for a pooling to these sizes."""
     if not arguments.flag("follow_mask", follow_mask):
         return False

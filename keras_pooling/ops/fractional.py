@@ -33,7 +33,7 @@ def _windows(
         raise refusal("per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample)
     if training := _is_training(training):
         unused = goal.boundaries is not None and seed is None
-        seed = 0 if unused else seeds.advanced(seed)
+        seed = 0 if unused else seeds.next_draw(seed)
         pair, draw = seeds.pair(source.xp, seed), draw._replace(once=type(seed) is NextDraw)
     if goal.boundaries is not None:
         return fractional.given(source.xp, goal, source.sizes, overlapping)
@@ -233,7 +233,7 @@ def fractional_boundaries(
     if not 1 <= rank <= 3:
         raise refusal("input_size", "must have 1 to 3 entries", input_size)
     training = _is_training(training)
-    seed = seeds.advanced(seed) if training else None
+    seed = seeds.next_draw(seed) if training else None
     given = [
         *arguments.per_axis("input_size", input_size, rank),
         *arguments.per_axis("output_size", output_size, rank),
@@ -244,7 +244,7 @@ def fractional_boundaries(
             backend, value = backends.adopt(value)
             xp = backend.arrays(value)
     if training and seed is None:
-        xp = backends.tracer() or xp
+        xp = backends.tracing_namespace() or xp
     sizes = entry.dynamic_sizes(xp, "input_size", input_size, rank, arguments.AXIS_LIMIT - 1)
     wanted = entry.dynamic_sizes(xp, "output_size", output_size, rank, arguments.AXIS_LIMIT - 1)
     goal = fractional.Target(None, wanted, None)
@@ -254,4 +254,4 @@ def fractional_boundaries(
         edges = edges_of(xp, seeds.pair(xp, seed), sizes, lengths, pseudo_random)
     else:
         edges = tuple(fractional.even_edges(xp, n, m) for n, m in zip(sizes, lengths))
-    return tuple(xp.imported(row, "int32") for row in edges)
+    return tuple(xp.asarray_uncached(row, "int32") for row in edges)

@@ -133,7 +133,7 @@ def generalized_mean_pool(
     x = xp.at_least(x if kept is None else xp.where(kept, x, epsilon), epsilon)
     # Cells are divided by the largest one before the power is taken. So no power overflows, and the
     # largest is 1 and cannot underflow.
-    unit = xp.constant(x)
+    unit = xp.stop_gradient(x)
     for dim in reversed(dims):
         unit = xp.max(unit, dim)
     # The divisor must be finite, so that an infinite cell gives infinity and not NaN.
@@ -162,7 +162,7 @@ def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:
         entries = arguments.items(p)
         numbers = [arguments.positive("p", value) for value in entries or (p,)]
         p = np.array(numbers if entries else numbers[0])
-    p = source.companion("p", p, dtype)
+    p = source.array_argument("p", p, dtype)
     shape = source.xp.shape(p)
     if len(shape) > 1 or all(entry.sizes_differ(shape, (n,)) for n in (1, source.channels)):
         raise ValueError(

@@ -25,7 +25,7 @@ def _exponent(p: Any) -> float:
     """Reads `p` as a number. It raises for a tensor whose gradient is being recorded."""
     if hasattr(p, "dtype") and getattr(p, "trainable", True):
         backend, tensor = backends.adopt(p)
-        if backend.arrays(tensor).records(tensor):
+        if backend.arrays(tensor).needs_gradient(tensor):
             rule = "gets no gradient, so it must be a number while one is being recorded"
             raise arguments.refusal("p", rule, p, TypeError)
     return arguments.exponent(p)

@@ -61,7 +61,7 @@ def spatial_pyramid_pool(
     source = entry.spatial(inputs, data_format, "SpatialPyramidPooling")
     xp, x, data_format = source.xp, source.x, arguments.data_format(data_format)
     levels, selects = read_levels(levels, source.rank), read_mode(mode) == "max"
-    follows = adaptive.follows(source.rank, follow_mask, [level[0] for level in levels])
+    follows = adaptive.read_follow_mask(source.rank, follow_mask, [level[0] for level in levels])
     options = {"propagate_nans": arguments.flag("propagate_nans", propagate_nans)}
 
     def pool(x: Array, level: Sequence[Any]) -> Array:
@@ -80,7 +80,9 @@ def spatial_pyramid_pool(
     with arguments.renamed(output_size="levels"):
         if selects and mask is None and (width := _shared_width(levels, source.sizes[-1])):
             x = pool(x, (*[None] * (source.rank - 1), width))
-        return exported.joined(xp, [functools.partial(flattened, level) for level in levels], x)
+        return exported.concatenated(
+            xp, [functools.partial(flattened, level) for level in levels], x
+        )
 
 
 def _shared_width(levels: Levels, width: Any) -> int | None:

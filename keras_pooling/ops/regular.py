@@ -15,7 +15,7 @@ from keras_pooling.ops.inputs import dask_arrays, entry, masks
 
 
 def _pool(
-    layer: str,
+    layer: str | None,
     reduce: Callable[..., Any],
     inputs: Any,
     data_format: Any,
@@ -312,4 +312,4 @@ def mode_pool(
         return masked.restored(*found)
 
     windows = pool_size, strides, padding, 1, ceil_mode
-    return _pool("MaxPooling", reduce, inputs, data_format, axes, mask, *windows)
+    return _pool(None, reduce, inputs, data_format, axes, mask, *windows)

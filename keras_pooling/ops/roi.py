@@ -190,7 +190,7 @@ def _read_boxes(source: entry.Input, boxes: Any) -> list[Array]:
         elif given in dtypes.INTEGERS and dtypes.itemsize(given) >= 4:
             boxes = own.cast(boxes, "int64") if given.startswith("u") else boxes
             parts = [boxes - (low := boxes % _LOW_BITS), low]
-    return [source.xp.constant(source.companion("boxes", part, dtype)) for part in parts]
+    return [source.xp.stop_gradient(source.array_argument("boxes", part, dtype)) for part in parts]
 
 
 def _rows(xp: Arrays, x: Array) -> Array:

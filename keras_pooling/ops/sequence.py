@@ -71,14 +71,14 @@ def sequence_pool(
         own = steps if x is source.x else _Steps(source._replace(x=x), kept, weights)
         return xp.cast(getattr(own, name), dtype)
 
-    return exported.joined(xp, [functools.partial(pooled, name) for name in modes], source.x)
+    return exported.concatenated(xp, [functools.partial(pooled, name) for name in modes], source.x)
 
 
 def _read_weights(source: entry.Input, weights: Any) -> Array | None:
     """Checks the weights, and gives them a channel axis of length 1."""
     if weights is None:
         return None
-    weights = source.companion("weights", weights, dtypes.widened(source.mean_dtype))
+    weights = source.array_argument("weights", weights, dtypes.widened(source.mean_dtype))
     shape = source.xp.shape(weights)
     if len(shape) != 2 or entry.sizes_differ(shape, (source.shape[0], *source.sizes)):
         raise ValueError(
@@ -138,7 +138,7 @@ class _Steps:
     def _unit(self, x: Array) -> Array:
         """The largest magnitude among the steps, or 1 if it is 0 or not finite. No gradient."""
         xp = self.xp
-        largest = xp.expand_dims(xp.max(abs(xp.constant(x)), self.dim), self.dim)
+        largest = xp.expand_dims(xp.max(abs(xp.stop_gradient(x)), self.dim), self.dim)
         return xp.where(xp.both(largest > 0, exported.is_finite(xp, largest)), largest, 1.0)
 
     def _weighted_mean(self, x: Array) -> Array:
@@ -202,7 +202,7 @@ class _Steps:
         # the input to the range of that step.
         takes_first = self.given_weights is None and not xp.context.runtime
         origin = xp.cast(self.first, self.dtype) if takes_first else self.mean
-        return xp.cast(x, self.dtype) - xp.expand_dims(xp.constant(origin), self.dim)
+        return xp.cast(x, self.dtype) - xp.expand_dims(xp.stop_gradient(origin), self.dim)
 
     @property
     def sum_over_sqrt_length(self) -> Array:

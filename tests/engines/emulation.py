@@ -163,7 +163,7 @@ def main(seed, count):
         engine().check(case)
     # What a tensor of more than 2**31 elements gets: several launches and 64-bit offsets.
     # A table is transposed an axis at a time, so a launch has room for the longest, of 70 cells.
-    planning.MOST_THREADS, planning.NARROW_OFFSETS = 70, 0
+    planning.MOST_THREADS, planning.UINT32_OFFSET_LIMIT = 70, 0
     cuda._plan.cache_clear()
     for case in conformance.random_cases(seed + 1, count // 3, ops=SINGLE_PRIMITIVE_OPS):
         engine().check(case)

@@ -198,3 +198,12 @@ def test_unpooling_checks_its_three_inputs(symbolic):
 def test_op_on_a_symbolic_tensor_names_the_layer():
     with pytest.raises(TypeError, match="`FractionalMaxPooling3D`"):
         ops.fractional_max_pool(keras.Input((4, 4, 4, 1)), 2, seed=0)
+
+
+def test_an_op_without_a_layer_is_sent_to_a_lambda_which_then_works():
+    labels = keras.Input((6, 1), dtype="int32")
+    with pytest.raises(TypeError, match=r"is symbolic.*use `keras.layers.Lambda`"):
+        ops.mode_pool(labels, 3)
+    model = keras.Model(labels, keras.layers.Lambda(lambda x: ops.mode_pool(x, 3))(labels))
+    x = np.array([7, 2, 7, 9, 4, 5], "int32").reshape(1, 6, 1)
+    assert model.predict(x, verbose=0).ravel().tolist() == [7, 4]

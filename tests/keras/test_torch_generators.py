@@ -98,7 +98,7 @@ def test_a_captured_step_draws_on_the_device_and_so_does_every_later_one(kind):
     refuse = mock.Mock(side_effect=AssertionError("a graph can neither upload nor read"))
     with (
         mock.patch.object(constants, "is_capturing", lambda: True),
-        mock.patch.object(constants, "sent", refuse),
+        mock.patch.object(constants, "upload", refuse),
         mock.patch.object(np, "frombuffer", refuse),  # with which a constant is uploaded
         mock.patch.object(torch.Tensor, "tolist", refuse),
     ):

@@ -28,7 +28,7 @@ MORE_THAN_KERNELS = [
 
 
 def warm(case):
-    pool = call_cache.bound(getattr(ops, case.op), **case.options)
+    pool = call_cache.bind_op(getattr(ops, case.op), **case.options)
     pool(torch.tensor(case.x))
     return pool
 

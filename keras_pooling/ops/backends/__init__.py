@@ -83,7 +83,7 @@ def adopt(x: Any) -> tuple[Backend, Array]:
     return backend, backend.adopt(x)
 
 
-def with_its_mask(x: Any) -> Any:
+def read_keeping_mask(x: Any) -> Any:
     """Converts an array-like to a NumPy array, or to a `MaskedArray` if it has a mask.
 
     Tensors and Keras objects are returned unchanged.
@@ -93,7 +93,7 @@ def with_its_mask(x: Any) -> Any:
     return read(x) if read else x
 
 
-def tracer(packages: Sequence[str] = ("jax", "tensorflow", "torch")) -> Arrays | None:
+def tracing_namespace(packages: Sequence[str] = ("jax", "tensorflow", "torch")) -> Arrays | None:
     """Returns the namespace of the framework that is tracing right now, or None.
 
     This is for calls that have no tensor argument from which to tell the framework.

@@ -51,7 +51,7 @@ def renamed(**names: str) -> Iterator[None]:
         raise
 
 
-def plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """The Python numbers in a NumPy value or an eager tensor; anything else as it is."""
     # Converting a symbolic value makes torch compile again for each value that it takes.
     if type(value).__name__ in ("SymInt", "SymFloat", "SymBool"):
@@ -66,7 +66,7 @@ def plain(value: Any) -> Any:
 
 def items(value: Any) -> tuple[Any, ...] | None:
     """The entries of a sequence, or None for a single value."""
-    value = plain(value)
+    value = as_python(value)
     if isinstance(value, tuple | list):
         return tuple(value)
     if isinstance(value, str | bytes | Mapping | Set) or not hasattr(value, "__len__"):
@@ -78,13 +78,13 @@ def items(value: Any) -> tuple[Any, ...] | None:
 
 
 def real(value: Any) -> float | None:
-    value = plain(value)
+    value = as_python(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
     return float(min(max(value, -1e308), 1e308)) if isinstance(value, int) else float(value)
 
 
-def whole(value: Any, least: int = 1, most: int = SIZE_LIMIT) -> int | None:
+def as_int(value: Any, least: int = 1, most: int = SIZE_LIMIT) -> int | None:
     """`value` as an int, or None unless it is a whole number from `least` to `most`."""
     if type(value) is not int:
         number = real(value)
@@ -116,7 +116,7 @@ def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
         return (value,) * rank
     if type(value) is tuple and len(value) == rank and all(map(_is_size, value)):
         return value
-    read: tuple[Any, ...] = tuple(map(whole, per_axis(name, value, rank)))
+    read: tuple[Any, ...] = tuple(map(as_int, per_axis(name, value, rank)))
     if None in read:
         raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
     return read
@@ -127,15 +127,15 @@ def optional_sizes(name: str, value: Any, rank: int) -> tuple[int | None, ...]:
     entries = items(value) or ()
     if not any(entry is None for entry in entries):
         return sizes(name, value, rank)
-    if not all(entry is None or whole(entry) for entry in per_axis(name, value, rank)):
+    if not all(entry is None or as_int(entry) for entry in per_axis(name, value, rank)):
         raise refusal(name, "must hold whole numbers from 1 to 2**24, or None", value)
-    return tuple(map(whole, entries))
+    return tuple(map(as_int, entries))
 
 
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if isinstance(read := plain(value), int) and read in (0, 1):
+    if isinstance(read := as_python(value), int) and read in (0, 1):
         return bool(read)
     raise refusal(name, "must be True or False", value)
 
@@ -174,7 +174,7 @@ def padding(value: Any, rank: int) -> str | Pads:
     pads: list[Any] = []
     for entry in (value,) if bare_pair else per_axis("padding", value, rank):
         pair = items(entry)
-        amounts = tuple(whole(amount, 0) for amount in ((entry, entry) if pair is None else pair))
+        amounts = tuple(as_int(amount, 0) for amount in ((entry, entry) if pair is None else pair))
         if len(amounts) != 2 or None in amounts:
             rule = "must be a name, or for each axis a whole number from 0 to 2**24 or two of them"
             raise refusal("padding", rule, value)

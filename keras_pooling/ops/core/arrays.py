@@ -57,7 +57,7 @@ class Arrays(Protocol):
     def key_words(self, x: Array) -> Array:
         """The integers in a random key of this framework; any other array as it is."""
 
-    def records(self, x: Array) -> bool:
+    def needs_gradient(self, x: Array) -> bool:
         """Whether a gradient with respect to `x` may be wanted."""
 
     def small_index_dtype(self) -> str:
@@ -75,7 +75,7 @@ class Arrays(Protocol):
     def at_most(self, a: Size, b: Size) -> Any:
         """`a <= b`. For symbolic sizes torch decides now, and compiles again if that changes."""
 
-    def positive(self, size: Size) -> Size:
+    def non_negative(self, size: Size) -> Size:
         """`max(size, 0)`, as a size."""
 
     def fixed(self, size: Size) -> Size:
@@ -90,7 +90,7 @@ class Arrays(Protocol):
     def asarray(self, x: Any, dtype: str | None = None) -> Array:
         """Converts a NumPy array, a number or one of this namespace's arrays to this namespace."""
 
-    def imported(self, x: Array, dtype: str | None = None) -> Array:
+    def asarray_uncached(self, x: Array, dtype: str | None = None) -> Array:
         """As `asarray`, but for the caller's data: the copy on the device is not cached."""
         return self.asarray(x, dtype)
 
@@ -104,7 +104,7 @@ class Arrays(Protocol):
 
     def arange(self, stop: Size) -> Array: ...
 
-    def constant(self, x: Array) -> Array:
+    def stop_gradient(self, x: Array) -> Array:
         """`x` with no gradient."""
 
     def opaque(self, x: Array) -> Array:
@@ -195,7 +195,7 @@ class Arrays(Protocol):
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
         """Pads the spatial axes, from `first` on, by `margins`, as NumPy's "reflect" mode does."""
 
-    def rank_in(self, ordered: Array, values: Array) -> Array:
+    def searchsorted(self, ordered: Array, values: Array) -> Array:
         """As NumPy's `searchsorted` with `side="right"`, for each row of `ordered`."""
 
     def gather(self, x: Array, cells: Array) -> Array:

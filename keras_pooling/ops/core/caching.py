@@ -16,16 +16,16 @@ _OVERHEAD = 2**13
 """About the bytes that an entry's key and Python objects take."""
 _kept: Any = cachetools.FIFOCache(MOST_BYTES, getsizeof=lambda entry: _OVERHEAD + entry[1])
 
-preparing = threading.RLock()
+compile_lock = threading.RLock()
 """Held while anything is imported, compiled or cached. A fork waits for this lock. Otherwise the
 child would inherit the locks that such work holds, but not the thread that releases them."""
-# A fork must acquire `preparing` before the lock of `logging`. `before` hooks run in reverse order
-# of registration, so `logging` is imported above to register its hook first.
+# A fork must acquire `compile_lock` before the lock of `logging`. `before` hooks run in reverse
+# order of registration, so `logging` is imported above to register its hook first.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=preparing.acquire,
-        after_in_parent=preparing.release,
-        after_in_child=preparing.release,
+        before=compile_lock.acquire,
+        after_in_parent=compile_lock.release,
+        after_in_child=compile_lock.release,
     )
 
 
@@ -41,7 +41,7 @@ def cached(size: Callable[[Any], int]) -> Callable[[F], F]:
             except KeyError:
                 result = function(*args)
             if _OVERHEAD + (nbytes := size(result)) <= MOST_BYTES:
-                with preparing:
+                with compile_lock:
                     _kept[key] = result, nbytes
             return result
 

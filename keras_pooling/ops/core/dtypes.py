@@ -44,7 +44,7 @@ def sum_bits(name: str, terms: int) -> int:
     return ((1 if name == "bool" else 2 ** (8 * itemsize(name)) - 1) * terms).bit_length()
 
 
-def loser(name: str, smallest: bool = False) -> float | int:
+def identity(name: str, smallest: bool = False) -> float | int:
     """The value that never beats another in a maximum or, with `smallest`, in a minimum."""
     if name in FLOATS:
         return np.inf if smallest else -np.inf

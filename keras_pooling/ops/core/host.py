@@ -35,7 +35,7 @@ class NumPyLike(Arrays):
     def key_words(self, x: Array) -> Array:
         return x
 
-    def records(self, x: Array) -> bool:
+    def needs_gradient(self, x: Array) -> bool:
         return False
 
     def small_index_dtype(self) -> str:
@@ -57,7 +57,7 @@ class NumPyLike(Arrays):
     def at_most(self, a: Size, b: Size) -> Any:
         return a <= b
 
-    def positive(self, size: Size) -> Size:
+    def non_negative(self, size: Size) -> Size:
         return max(size, 0) if type(size) is int else self.maximum(self.asarray(size), 0)
 
     def fixed(self, size: Size) -> Size:
@@ -81,7 +81,7 @@ class NumPyLike(Arrays):
     def arange(self, stop: Size) -> Array:
         return self.module.arange(stop, dtype=self.index)
 
-    def constant(self, x: Array) -> Array:
+    def stop_gradient(self, x: Array) -> Array:
         return x
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
@@ -159,9 +159,9 @@ class NumPyLike(Arrays):
         amounts = [0] * first + [*margins] + [0] * (2 - first)
         return self.module.pad(x, [(cells, cells) for cells in amounts], mode="reflect")
 
-    def rank_in(self, ordered: Array, values: Array) -> Array:
+    def searchsorted(self, ordered: Array, values: Array) -> Array:
         if ordered.ndim == 2:
-            return self.stack([self.rank_in(row, values) for row in ordered], 0)
+            return self.stack([self.searchsorted(row, values) for row in ordered], 0)
         return self.module.searchsorted(ordered, values, "right")
 
     def gather(self, x: Array, cells: Array) -> Array:

@@ -14,7 +14,7 @@ from keras_pooling.ops.engines import threads as threads
 @functools.cache
 def load(name: str) -> Engine[Any]:
     """Imports an engine on first use, because Numba and CuPy are slow to import."""
-    with caching.preparing:
+    with caching.compile_lock:
         if name == "numba":
             from keras_pooling.ops.engines import numba
 

@@ -10,7 +10,7 @@ import joblib
 from keras_pooling.ops.core.arguments import refusal
 
 _VARIABLE = "KERAS_POOLING_NUM_THREADS"
-MOST = 4096
+MOST_THREADS = 4096
 _PROCESS = os.getpid()
 
 
@@ -20,7 +20,7 @@ def _cores(process: int) -> int:
 
     Reading those is slow, so the count is cached for each process ID.
     """
-    return min(joblib.cpu_count(), MOST)
+    return min(joblib.cpu_count(), MOST_THREADS)
 
 
 def count() -> int:
@@ -29,9 +29,9 @@ def count() -> int:
         # Dask, joblib and torchrun set this for each worker. It may be a list, with one count for
         # each level of nested parallelism.
         shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        return min(_cores(os.getpid()), (shared.isdecimal() and int(shared)) or MOST)
-    if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST):
-        raise refusal(_VARIABLE, f"must be a whole number from 1 to {MOST}", value)
+        return min(_cores(os.getpid()), (shared.isdecimal() and int(shared)) or MOST_THREADS)
+    if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST_THREADS):
+        raise refusal(_VARIABLE, f"must be a whole number from 1 to {MOST_THREADS}", value)
     return int(value)
 
 

@@ -49,7 +49,7 @@ class Blur(NamedTuple):
         An axis of one cell may need an extra copy to fill a window.
         """
         lacking = self.window_size - 2 * self.margin - 1
-        return self.margin, self.margin + (xp.positive(lacking + 1 - n) if lacking > 0 else 0)
+        return self.margin, self.margin + (xp.non_negative(lacking + 1 - n) if lacking > 0 else 0)
 
     @property
     def copied(self) -> int:

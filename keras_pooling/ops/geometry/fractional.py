@@ -71,12 +71,12 @@ def _boundaries(value: Any, rank: int) -> tuple[Array, ...]:
     if len(rows) != rank:
         raise refusal("boundaries", f"must hold one sequence for each of {rank} pooled axes", value)
     read = []
-    for row in map(arguments.plain, rows):
+    for row in map(arguments.as_python, rows):
         if hasattr(row, "dtype") and len(row.shape) == 1 and row.shape[0] not in (0, 1):
             read.append(row)  # traced
             continue
         edges: list[Any] = [
-            arguments.whole(edge, 0, arguments.AXIS_LIMIT) for edge in arguments.items(row) or ()
+            arguments.as_int(edge, 0, arguments.AXIS_LIMIT) for edge in arguments.items(row) or ()
         ]
         if len(edges) < 2 or None in edges or edges[0] != 0 or np.diff(edges).min() < 1:
             raise refusal("boundaries", "must be whole numbers that rise strictly from 0", value)
@@ -292,7 +292,7 @@ def given(xp: Arrays, goal: Target, sizes: tuple[Size, ...], overlapping: bool) 
     assert goal.boundaries is not None
     axes, runtime_tables = [], []
     if not xp.context.dynamic_sizes:  # given edges fit only one input size
-        sizes = tuple(map(arguments.plain, map(xp.fixed, sizes)))
+        sizes = tuple(map(arguments.as_python, map(xp.fixed, sizes)))
     for a, (edges, n) in enumerate(zip(goal.boundaries, sizes)):
         ip, checked = namespace(xp, edges), output_size(xp, goal, a, n)
         m = ip.shape(edges)[0] - 1

@@ -36,7 +36,7 @@ class Bins(NamedTuple):
 
 
 def bins(rank: int, output_size: Any, spatial_scale: Any, ratio: Any, aligned: Any) -> Bins:
-    samples = 0 if ratio is None else arguments.whole(ratio, -1)
+    samples = 0 if ratio is None else arguments.as_int(ratio, -1)
     if samples is None:
         rule = "must be a whole number from 1 to 2**24, or None, 0 or -1 to follow each box's size"
         raise refusal("sampling_ratio", rule, ratio)

@@ -50,7 +50,7 @@ class Sliding(NamedTuple):
     def padding(self, xp: Arrays, n: Size, output_size: Size) -> tuple[Size, Size]:
         if self.pads is not None:
             return self.pads
-        total = xp.positive((output_size - 1) * self.stride + self.dilated_size - n)
+        total = xp.non_negative((output_size - 1) * self.stride + self.dilated_size - n)
         return total // 2, total - total // 2
 
     def table(self, xp: Arrays, input_size: Size, output_size: Size) -> Table:

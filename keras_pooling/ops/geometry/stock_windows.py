@@ -25,7 +25,7 @@ class StockAxis(NamedTuple):
     after: int
 
 
-def ordinary(windows: Windows, dilated: bool = False) -> list[Sliding] | None:
+def small_regular_rules(windows: Windows, dilated: bool = False) -> list[Sliding] | None:
     """Returns the rules if all are regular and small enough for a stock pooling op, else None."""
     found = []
     for axis in windows.axes:
@@ -44,7 +44,7 @@ def explicit(windows: Windows, dilated: bool = False) -> list[StockAxis] | None:
 
     `dilated` says whether the op takes a dilation.
     """
-    found = ordinary(windows, dilated)
+    found = small_regular_rules(windows, dilated)
     if found is None or not all(axis.static for axis in windows.axes):
         return None
     made = []
@@ -76,7 +76,7 @@ def is_global(windows: Windows) -> bool:
 
 def named_padding(windows: Windows) -> str | None:
     """Which of "valid" and "same" gives these windows, if either does."""
-    found = ordinary(windows)
+    found = small_regular_rules(windows)
     if found is None:
         return None
 

@@ -62,14 +62,14 @@ def room_and_steps(xp: Arrays, size: Size, output_size: Size, width: Any) -> tup
 
     The windows start at the edges that cut `room` cells into `steps` regions.
     """
-    return size - width, xp.positive(output_size - 2) + 1
+    return size - width, xp.non_negative(output_size - 2) + 1
 
 
 def starting_at(xp: Arrays, edges: Array, output_size: Size, width: Any) -> Table:
     """The table of windows of one width. A single window starts at the second of its two edges."""
     ip = namespace(xp, edges)
     edges = ip.asarray(edges, ip.small_index_dtype())
-    start = ip.slice(edges, len(edges.shape) - 1, xp.positive(2 - output_size), output_size)
+    start = ip.slice(edges, len(edges.shape) - 1, xp.non_negative(2 - output_size), output_size)
     # Every count is `width`. LiteRT's converter would lose the size of a plain `start * 0 + width`.
     count = ip.minimum(start + width, width)
     return Table(start, count, count)

@@ -57,9 +57,9 @@ def transposed_table(xp: Arrays, axis: Axis, table: Table) -> tuple[Axis, Table,
         dtype = ip.small_index_dtype()
         cells = ip.cast(ip.arange(axis.input_size), dtype)
         first, stop = (ip.cast(row, dtype) for row in (table.start, table.start + table.count))
-        ended = ip.rank_in(stop, cells)
+        ended = ip.searchsorted(stop, cells)
         start = ip.minimum(ended, ip.asarray(axis.output_size - 1, ip.dtype(ended)))
-        transposed_axis, count = axis.transposed(), ip.rank_in(first, cells) - ended
+        transposed_axis, count = axis.transposed(), ip.searchsorted(first, cells) - ended
         if axis.overlap is not None:
             transposed_axis = transposed_axis._replace(
                 window_size=axis.overlap.most(xp, axis.input_size, axis.output_size)

@@ -10,7 +10,9 @@ from keras_pooling.ops.core.arrays import Array, Arrays, Size
 def read_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     """Validates `axes`, and returns them as non-negative numbers."""
     entries = arguments.items(axes)
-    given = [arguments.whole(a, -ndim, ndim - 1) for a in ((axes,) if entries is None else entries)]
+    given = [
+        arguments.as_int(a, -ndim, ndim - 1) for a in ((axes,) if entries is None else entries)
+    ]
     read = [axis % ndim for axis in given if axis is not None]
     if not 1 <= len(given) == len(read) <= 3 or read != sorted(set(read)):
         rule = f"must be 1 to 3 of the input's {ndim} axes, in rising order"

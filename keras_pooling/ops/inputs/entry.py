@@ -53,7 +53,7 @@ def op(function: F) -> F:
 
             if "seed" in kwargs:  # a graph can hold a generator's state, but no generator
                 is_read = kwargs.get("training", True)
-                kwargs["seed"] = seeds.advanced(kwargs["seed"]) if is_read else None
+                kwargs["seed"] = seeds.next_draw(kwargs["seed"]) if is_read else None
             return dynamo.call(name, *args, **kwargs)
         if (fx := sys.modules.get("torch.fx")) is not None:
             for value in (*args, *kwargs.values()):
@@ -64,7 +64,7 @@ def op(function: F) -> F:
     return cast(F, wrapper)
 
 
-def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays, Array]:
+def read(inputs: Any, layer: str | None, name: str = "inputs") -> tuple[Backend, Arrays, Array]:
     """Returns the backend, the namespace and the array of an argument."""
     if type(inputs).__name__ == "OpenVINOKerasTensor":
         rule = "is of Keras's OpenVINO backend. There, run `keras_pooling.to_keras(model)` instead"
@@ -74,8 +74,8 @@ def read(inputs: Any, layer: str, name: str = "inputs") -> tuple[Backend, Arrays
     elif tracer := backends.of_symbolic.get():
         backend, x = tracer, inputs
     else:
-        rule = f"is symbolic. To build a model, use {layer} from `keras_pooling.layers`"
-        raise refusal(name, rule, inputs, TypeError)
+        remedy = f"{layer} from `keras_pooling.layers`" if layer else "`keras.layers.Lambda`"
+        raise refusal(name, f"is symbolic. To build a model, use {remedy}", inputs, TypeError)
     xp = backend.arrays(x)
     if xp.dtype(x) not in dtypes.SUPPORTED:
         raise TypeError(
@@ -121,17 +121,17 @@ class Input(NamedTuple):
             return tuple(map(self.restored, results))
         return self.arrangement.restored(self.xp, results)
 
-    def companion(self, name: str, value: Any, dtype: str | None = None) -> Array:
+    def array_argument(self, name: str, value: Any, dtype: str | None = None) -> Array:
         """Converts another array argument, such as a mask, to the input's framework and device."""
         with arguments.renamed(inputs=name):
             _, own, value = read(value, "a layer")
         if own.module is not self.xp.module:
-            known = None if own.records(value) else own.host(value, wait=True)
+            known = None if own.needs_gradient(value) else own.host(value, wait=True)
             if known is None:
                 rule = "must be of the input's framework if it is traced or needs a gradient"
                 raise refusal(name, rule, value, TypeError)
             value = HOST.cast(known, dtype or HOST.dtype(known))
-        return self.xp.imported(value, dtype)
+        return self.xp.asarray_uncached(value, dtype)
 
     def run(
         self,
@@ -221,7 +221,7 @@ def _may_fit(context: Context, nbytes: int) -> bool:
     return True
 
 
-def _checked(inputs: Any, layer: str) -> tuple[Backend, Arrays, Array, tuple[Size, ...]]:
+def _checked(inputs: Any, layer: str | None) -> tuple[Backend, Arrays, Array, tuple[Size, ...]]:
     backend, xp, x = read(inputs, layer)
     shape = xp.shape(x)
     for size in shape:
@@ -240,15 +240,16 @@ def sizes_differ(some: Sequence[Size], others: Sequence[Size]) -> bool:
 
 
 def spatial(
-    inputs: Any, data_format: Any, layer: str, axes: Any = None, rank: int | None = None
+    inputs: Any, data_format: Any, layer: str | None, axes: Any = None, rank: int | None = None
 ) -> Input:
     """Checks an input to pool over `axes`, or else over its spatial axes.
 
     `layer` names the layer that an error suggests for a symbolic input, without a suffix such as
-    "2D". `rank` is set by an op that accepts only that number of spatial axes.
+    "2D". It is None for an op that has no layer. `rank` is set by an op that accepts only that
+    number of spatial axes.
     """
     first = 1 if arguments.data_format(data_format) == "channels_last" else 2
-    if type(inputs).__name__ == "KerasTensor":
+    if layer and type(inputs).__name__ == "KerasTensor":
         layer = f"`{layer}{rank or min(max(len(inputs.shape) - 2, 1), 3)}D`"
     backend, xp, x, shape = _checked(inputs, layer)
     if axes is not None:
@@ -289,7 +290,7 @@ def dynamic_sizes(
     read = []
     for given in arguments.per_axis(name, value, rank):
         size = xp.dynamic_size(given)
-        size = arguments.whole(given, 1, most) if size is None else size
+        size = arguments.as_int(given, 1, most) if size is None else size
         if size is None:
             limit = "2**24" if most == arguments.SIZE_LIMIT else most
             raise refusal(name, f"must hold whole numbers from 1 to {limit}", value)

@@ -146,9 +146,9 @@ class Masked(NamedTuple):
         return (y, self.source.restored(indices[0])) if indices else y
 
 
-def spatial(inputs: Any, data_format: Any, layer: str, axes: Any, mask: Any) -> Masked:
+def spatial(inputs: Any, data_format: Any, layer: str | None, axes: Any, mask: Any) -> Masked:
     """As `entry.spatial`, for an op that takes a mask and NumPy's masked arrays."""
-    inputs = backends.with_its_mask(inputs)
+    inputs = backends.read_keeping_mask(inputs)
     if not isinstance(inputs, np.ma.MaskedArray):
         source = entry.spatial(inputs, data_format, layer, axes)
         return Masked(source, read(source, mask, with_axes=axes is not None))
@@ -166,7 +166,7 @@ def read(source: entry.Input, mask: Any, with_axes: bool | None = None) -> Array
     """
     if mask is None:
         return None
-    xp, mask = source.xp, source.companion("mask", _as_bools(mask))
+    xp, mask = source.xp, source.array_argument("mask", _as_bools(mask))
     whole = (source.arrangement or source).shape
     added = missing_axes(xp.shape(mask), whole, source.first, with_axes)
     mask = functools.reduce(xp.expand_dims, added, mask)
@@ -281,10 +281,10 @@ def _fill_value(source: entry.Input, kept: Array, smallest: bool) -> Any:
     """
     xp, dtype = source.xp, source.xp.dtype(source.x)
     if dtype not in dtypes.FLOATS:
-        return xp.asarray(dtypes.loser(dtype, smallest), dtype)
+        return xp.asarray(dtypes.identity(dtype, smallest), dtype)
     if xp.context.mode is not Mode.EXPORTABLE:
-        return dtypes.loser(dtype, smallest)
-    x = xp.constant(source.x)
+        return dtypes.identity(dtype, smallest)
+    x = xp.stop_gradient(source.x)
     if not xp.context.runtime:
         x = xp.where(xp.isnan(x), 0.0, x)
     magnitudes = exported.zeroed(xp, abs(x), kept)
@@ -311,21 +311,21 @@ def _extrema(
     too, because a framework's own op may give it to any cell.
     """
     xp, x, smallest = source.xp, source.x, options.get("smallest", False)
-    loser, floating = _fill_value(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
-    found = pool(xp.where(kept, x, loser), **{"smallest": smallest, **options})
+    fill, floating = _fill_value(source, kept, smallest), xp.dtype(x) in dtypes.FLOATS
+    found = pool(xp.where(kept, x, fill), **{"smallest": smallest, **options})
     y, *indices = found if isinstance(found, tuple) else (found,)
     if floating and xp.context.runtime and not indices:
         reached = pool(xp.cast(kept, xp.dtype(x))) > 0
         return [exported.zeroed(xp, y, reached)], reached
     first, reached = _first_kept(source, kept, pool)
     if indices:
-        tied = xp.both(xp.equal(y, xp.asarray(loser, xp.dtype(y))), reached)
+        tied = xp.both(xp.equal(y, xp.asarray(fill, xp.dtype(y))), reached)
         indices = [xp.where(tied, xp.cast(first, xp.dtype(indices[0])), indices[0])]
     if floating:
         taken = xp.reshape(_values_at(source, _as_rows(source, first)), xp.shape(y))
         if not xp.context.runtime:
-            taken = taken + xp.constant(xp.where(xp.isnan(y), y, 0.0))
-        y = xp.where(y < loser if smallest else y > loser, y, taken)
+            taken = taken + xp.stop_gradient(xp.where(xp.isnan(y), y, 0.0))
+        y = xp.where(y < fill if smallest else y > fill, y, taken)
     return [filled(y, reached), *indices], reached
 
 

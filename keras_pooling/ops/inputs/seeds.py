@@ -22,13 +22,13 @@ def fresh() -> int:
 
 def number(seed: Any) -> int:
     """A seed that has to be a plain int."""
-    read = arguments.whole(seed, 0, SEED_LIMIT - 1)
+    read = arguments.as_int(seed, 0, SEED_LIMIT - 1)
     if read is None:
         raise refusal("seed", "must be an int in [0, 2**31)", seed)
     return read
 
 
-def advanced(seed: Any) -> Any:
+def next_draw(seed: Any) -> Any:
     """The next state of a Keras `SeedGenerator`; any other seed as it is."""
     # Ints are tested first, because `torch.compile` cannot trace `hasattr` on an int.
     if isinstance(seed, int) or not (hasattr(seed, "next") and hasattr(seed, "state")):
@@ -37,7 +37,7 @@ def advanced(seed: Any) -> Any:
     if torch and not torch.compiler.is_dynamo_compiling() and torch.is_tensor(seed.state.value):
         from keras_pooling.ops.backends.torch import generators
 
-        return generators.advanced(seed)
+        return generators.next_draw(seed)
     return seed.next()
 
 
@@ -74,7 +74,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
             part = xp.asarray(size)
         part = _as_python_if_known(xp, part, seed)
         if not hasattr(part, "dtype"):
-            part = arguments.whole(part, 0, SEED_LIMIT - 1)
+            part = arguments.as_int(part, 0, SEED_LIMIT - 1)
         if part is None or tuple(getattr(part, "shape", ())) != ():
             raise refusal("seed", _RULE, seed)
         read.append(part)

@@ -24,7 +24,7 @@ from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry import grids, stock_windows
 
 
-def of_one(function: Callable[[Call, Array], Array]) -> Callable[[Call], Pool]:
+def bind_unary(function: Callable[[Call, Array], Array]) -> Callable[[Call], Pool]:
     """Makes a form's `bind` from a function of the call and one operand, with one result."""
     return lambda call: lambda x: [function(call, x)]
 
@@ -55,7 +55,7 @@ def for_runtimes(op: exported.RuntimeOp, applies: Callable[[Context], object]) -
             y = function(op, call, xp.cast(x, dtypes.summed(dtype)))
             return xp.cast(y, dtypes.averaged(dtype))
 
-        return Form(name, serves, of_one(pool))
+        return Form(name, serves, bind_unary(pool))
 
     return [
         form("export: reduction", exported.is_reduction, exported.reduction),
@@ -110,7 +110,7 @@ def _skipping_nans(
     is_nan, fill = xp.isnan(x), cast(Any, -np.inf)
     # A quantiser cannot handle `-inf`, so the fill value lies just below the data instead.
     if xp.context.may_be_converted:
-        lowest = exported.reduced(xp.min, xp.constant(xp.where(is_nan, 0.0, x)), windows)
+        lowest = exported.reduced(xp.min, xp.stop_gradient(xp.where(is_nan, 0.0, x)), windows)
         fill = xp.minimum(lowest, -float(np.finfo(np.float16).tiny)) * exported.JUST_ABOVE_ONE
     y, *winners = pool(xp.where(is_nan, fill, x), *others)
     has_number, *firsts = pool(1 - xp.cast(is_nan, xp.dtype(x)), *others)

@@ -14,11 +14,11 @@ from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
 from keras_pooling.ops.core.work import Call, Form, Pool, Work
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.engines.portable import by_axis, onnx_nodes, whole
+from keras_pooling.ops.engines.portable import by_axis, global_maxima, onnx_nodes
 from keras_pooling.ops.geometry.stock_windows import explicit
 from keras_pooling.ops.geometry.tables import divided, tables_of
 from keras_pooling.ops.routing import forms
-from keras_pooling.ops.routing.forms import of_one
+from keras_pooling.ops.routing.forms import bind_unary
 
 
 def _for_accelerator(context: Context, work: Work) -> bool:
@@ -52,11 +52,11 @@ def _is_reduction(context: Context, work: Work) -> bool:
 def _reduction(call: Call) -> Pool:
     xp, (_, primitive, windows, *_), _ = call
     if primitive is Primitive.SCATTER_ADD:
-        return lambda y, found: [whole.scatter_add(xp, y, found, windows)]
+        return lambda y, found: [global_maxima.scatter_add(xp, y, found, windows)]
 
     def pool(x: Array) -> Sequence[Array]:
-        y = portable.with_nans(xp, lambda x: whole.maxima(xp, x, windows), x)
-        found = xp.cast(whole.winners(xp, x, y, windows), windows.winner_dtype)
+        y = portable.with_nans(xp, lambda x: global_maxima.maxima(xp, x, windows), x)
+        found = xp.cast(global_maxima.winners(xp, x, y, windows), windows.winner_dtype)
         return [y, found] if primitive is Primitive.ARGMAX else [y]
 
     return pool
@@ -109,14 +109,14 @@ FORMS = [
     Form(
         "fused reduce_window",
         _needs_no_nans,
-        of_one(lambda call, x: reductions.maxima(x, call.work.windows)),
+        bind_unary(lambda call, x: reductions.maxima(x, call.work.windows)),
         ("cpu",),
         skips_nans=True,
     ),
     Form(
         "fused maximum and sum",
         _is_fused,
-        of_one(lambda call, x: reductions.fusible_maxima(x, call.work.windows)),
+        bind_unary(lambda call, x: reductions.fusible_maxima(x, call.work.windows)),
         ("cpu",),
     ),
     Form("reduction", _is_reduction, _reduction),
@@ -131,17 +131,19 @@ FORMS = [
     Form(
         "reduce_window with NaN",
         lambda c, w: _for_accelerator(c, w) and w.is_maximum and bool(explicit(w.windows)),
-        of_one(_maxima_with_nans),
+        bind_unary(_maxima_with_nans),
     ),
     Form(
         "gathers",
         lambda c, w: _for_accelerator(c, w) and w.is_maximum and by_axis.has_maxima(w.windows),
-        of_one(_gathered_maxima),
+        bind_unary(_gathered_maxima),
     ),
     Form(
-        "summed windows", lambda c, w: w.is_average and bool(explicit(w.windows)), of_one(_average)
+        "summed windows",
+        lambda c, w: w.is_average and bool(explicit(w.windows)),
+        bind_unary(_average),
     ),
-    Form("transposed average", _transposes_wide_windows, of_one(_transposed_average)),
+    Form("transposed average", _transposes_wide_windows, bind_unary(_transposed_average)),
     Form(
         "derivative of a norm",
         lambda c, w: w.primitive in (Primitive.NORM_GRADIENT, Primitive.NORM_TANGENT),

@@ -80,7 +80,7 @@ class JaxArrays(NumPyLike):
             x, y = (np.array(a, dtype) if type(a) is int else a for a in (x, y))
         return jnp.where(condition, x, y)
 
-    def constant(self, x: Array) -> Array:
+    def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
     def mean(self, x: Array, axes: Sequence[int]) -> Array:
@@ -127,9 +127,9 @@ class JaxArrays(NumPyLike):
             x = self.take(x, jnp.minimum(cells, 2 * (n - 1) - cells), axis)
         return x
 
-    def rank_in(self, ordered: Array, values: Array) -> Array:
+    def searchsorted(self, ordered: Array, values: Array) -> Array:
         if ordered.ndim == 2:
-            return jax.vmap(self.rank_in, (0, None))(ordered, values)
+            return jax.vmap(self.searchsorted, (0, None))(ordered, values)
         return jnp.searchsorted(ordered, values, "right", method="scan_unrolled")
 
     def scatter(self, x: Array, cells: Array, size: Size) -> Array:

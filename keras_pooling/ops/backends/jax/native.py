@@ -88,7 +88,7 @@ def handle(version: tuple[int, int], address: Int) -> Int:
         ours = Record(_Metadata, extension.metadata).version
         ours.struct_size = ctypes.sizeof(_Version)
         ours.major, ours.minor = version
-        code.leave(0)
+        code.return_(0)
 
     def fail(message: Int) -> None:
         details = Record.on_stack(_Error)

@@ -29,14 +29,16 @@ def apply(
         winners.extend(found)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            dy = tapes.shaped(dy, y.shape)
+            dy = tapes.dense_with_shape(dy, y.shape)
             if engine == "cuda":  # a gradient may arrive on the CPU
                 with tf.device(y.backing_device):
                     dy = tf.identity(dy)
             kept = found
             if forward is Primitive.MAX:
                 _, *kept = buffers.run(engine, Primitive.ARGMAX, windows, x, others)
-            return apply(engine, primitive.transpose, windows, dy, tapes.local([*kept, *others]))[0]
+            return apply(
+                engine, primitive.transpose, windows, dy, tapes.in_current_graph([*kept, *others])
+            )[0]
 
         return y, gradient
 
@@ -54,26 +56,24 @@ def norms(windows: Windows, x: tf.Tensor) -> tf.Tensor:
         return portable.run(stock_gradients.arrays(), Primitive.NORM, windows, [x], ())[0]
 
     def gradient_by_formula(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        return tapes.pulled_back(formula, [x], dy)[0]
+        return tapes.vjp(formula, [x], dy)[0]
 
     @tapes.custom_gradient
     def pool(x: tf.Tensor) -> Any:
         (y,) = buffers.run("numba", Primitive.NORM, windows, x, ())
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            cells, norms = tapes.local([outer, y])
+            cells, norms = tapes.in_current_graph([outer, y])
 
             @tapes.custom_gradient
             def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> Any:
                 (dx,) = buffers.run("numba", Primitive.NORM_GRADIENT, windows, dy, (norms, x))
-                return dx, lambda direction: tapes.pulled_back(
-                    gradient_by_formula, [x, dy], direction
-                )
+                return dx, lambda direction: tapes.vjp(gradient_by_formula, [x, dy], direction)
 
-            return kernel_gradient(cells, tapes.shaped(dy, y.shape))
+            return kernel_gradient(cells, tapes.dense_with_shape(dy, y.shape))
 
         return y, gradient
 
     # `gradient` reads `outer`, since an enclosing tape watches it and a branch can capture it.
-    (outer,) = tapes.local([x])
+    (outer,) = tapes.in_current_graph([x])
     return pool(outer)

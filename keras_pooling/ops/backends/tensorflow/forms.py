@@ -6,19 +6,19 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from keras_pooling.ops.backends.tensorflow import maxima, pooling_ops, stock_gradients
-from keras_pooling.ops.backends.tensorflow.stock_gradients import Gradient, attached
-from keras_pooling.ops.backends.tensorflow.tapes import pulled_back
+from keras_pooling.ops.backends.tensorflow.stock_gradients import Gradient, with_gradient
+from keras_pooling.ops.backends.tensorflow.tapes import vjp
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.work import Call, Form, Pool, Work
 from keras_pooling.ops.engines import portable
-from keras_pooling.ops.engines.portable import by_axis, exported, whole
+from keras_pooling.ops.engines.portable import by_axis, exported, global_maxima
 from keras_pooling.ops.engines.portable.slices import UNROLLED
 from keras_pooling.ops.geometry.stock_windows import are_disjoint
 from keras_pooling.ops.geometry.tables import tables_of
 from keras_pooling.ops.routing import forms
-from keras_pooling.ops.routing.forms import of_one
+from keras_pooling.ops.routing.forms import bind_unary
 
 
 def _maximum(
@@ -59,17 +59,17 @@ def _maximum(
         return tf.cast(gradient(call, widened(call, x), widened(call, dy)), x.dtype)
 
     any_order = functools.partial(stock_gradients.of_maxima, backward)
-    bind = functools.partial(attached, of_one(forward), any_order)
+    bind = functools.partial(with_gradient, bind_unary(forward), any_order)
     return Form(name, serves, bind, devices, skips_nans)
 
 
 def _reduced(call: Call, x: tf.Tensor) -> tf.Tensor:
-    return whole.maxima(call.xp, x, call.work.windows)
+    return global_maxima.maxima(call.xp, x, call.work.windows)
 
 
 def _reduced_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-    found = whole.winners(call.xp, x, _reduced(call, x), call.work.windows)
-    return whole.scatter_add(call.xp, dy, found, call.work.windows)
+    found = global_maxima.winners(call.xp, x, _reduced(call, x), call.work.windows)
+    return global_maxima.scatter_add(call.xp, dy, found, call.work.windows)
 
 
 def _by_op_or_selects(call: Call, x: tf.Tensor) -> tf.Tensor:
@@ -85,7 +85,7 @@ def _op_gradient(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
     This runs the forward op again, but Grappler merges that op with the one in the forward pass.
     """
     on_cpu = not call.xp.context.sees_accelerator
-    (dx,) = pulled_back(functools.partial(maxima.by_op, call), [x], dy)
+    (dx,) = vjp(functools.partial(maxima.by_op, call), [x], dy)
     # If no cell of a window is above the lowest float, oneDNN sends its gradient to the padding.
     return maxima.if_finite(x, dx, lambda: stock_gradients.general(call, x, dy)) if on_cpu else dx
 
@@ -126,14 +126,14 @@ def _average(call: Call) -> Pool:
         return tf.cast(y, dtypes.averaged(work.dtype))
 
     def in_16_bits(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        return pulled_back(functools.partial(pooling_ops.plain, call.xp, call.work), [x], dy)[0]
+        return vjp(functools.partial(pooling_ops.plain, call.xp, call.work), [x], dy)[0]
 
     # With disjoint windows, each cell gets its gradient from one window and nothing is summed. So
     # on a GPU the gradient can stay in 16 bits.
     gradient_has_no_sums = xp.context.sees_accelerator and are_disjoint(work.windows, UNROLLED)
     if gradient_has_no_sums and work.dtype in dtypes.HALVES:
-        return attached(of_one(forward), in_16_bits, call)
-    return of_one(forward)(call)
+        return with_gradient(bind_unary(forward), in_16_bits, call)
+    return bind_unary(forward)(call)
 
 
 def _general(call: Call) -> Pool:
@@ -144,7 +144,7 @@ def _general(call: Call) -> Pool:
     )
     if is_plain or not (reduces and work.dtype in dtypes.FLOATS):
         return forms.general(call)
-    return attached(forms.general, stock_gradients.general, call)
+    return with_gradient(forms.general, stock_gradients.general, call)
 
 
 _RUNTIME_OP = exported.RuntimeOp(pooling_ops.supports, pooling_ops.plain)

@@ -77,7 +77,7 @@ class TensorFlowArrays(NumPyLike):
     def random_seed(self) -> Array:
         return tf.random.uniform((2,), 0, 2**31 - 1, "int32")
 
-    def records(self, x: Array) -> bool:
+    def needs_gradient(self, x: Array) -> bool:
         return x.dtype.is_floating and self.context.wants_gradient
 
     def small_index_dtype(self) -> str:
@@ -116,7 +116,7 @@ class TensorFlowArrays(NumPyLike):
     def arange(self, stop: Size) -> Array:
         return with_shape(tf.cast(tf.range(*_dimensions([stop])), self.index), [stop])
 
-    def constant(self, x: Array) -> Array:
+    def stop_gradient(self, x: Array) -> Array:
         return tf.stop_gradient(x)
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
@@ -279,7 +279,7 @@ class TensorFlowArrays(NumPyLike):
                 x = tf.concat([head, x, tail], axis)
         return x
 
-    def rank_in(self, ordered: Array, values: Array) -> Array:
+    def searchsorted(self, ordered: Array, values: Array) -> Array:
         *rows, _ = self.shape(ordered)
         shape = (*rows, *self.shape(values))
         ranks = tf.searchsorted(ordered, self.broadcast(values, shape), "right", ordered.dtype)

@@ -90,7 +90,7 @@ def _allocate(context: Int, number: Int, entry: Record, status: Int) -> Int:
 
 def register() -> None:
     """Compiles the op's kernel, and registers both with TensorFlow unless it has them already."""
-    with caching.preparing:
+    with caching.compile_lock:
         _register()
 
 

@@ -80,12 +80,14 @@ class TensorFlowSampling(TensorFlowArrays, SamplingArrays):
         def total(x: Array) -> tuple[Array, Callable[[Array], Array]]:
             def transposed(number: Any, dy: Array, kept: Any) -> Array:
                 zeros = tf.zeros_like(kept[0])
-                return tapes.pulled_back(lambda x: term(number, x, kept[1]), [zeros], dy)[0]
+                return tapes.vjp(lambda x: term(number, x, kept[1]), [zeros], dy)[0]
 
             def gradient(dy: Array) -> Array:
                 given = count, (x, constants)
-                steps, kept = tf.nest.pack_sequence_as(given, tapes.local(tf.nest.flatten(given)))
-                return self.linear_sum(transposed, steps, tapes.shaped(dy, y.shape), kept)
+                steps, kept = tf.nest.pack_sequence_as(
+                    given, tapes.in_current_graph(tf.nest.flatten(given))
+                )
+                return self.linear_sum(transposed, steps, tapes.dense_with_shape(dy, y.shape), kept)
 
             fixed, steps = tf.stop_gradient(x), self.cast(count, self.index)
             y = self.sum_of(lambda number: term(number, fixed, constants), steps)
@@ -173,7 +175,9 @@ def _product(rows: Array, *matrix: Array, transposed: bool) -> Array:
     @tapes.custom_gradient
     def product(rows: Array, *matrix: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
         def gradient(dy: Array) -> list[Array]:
-            dx = _product(tf.convert_to_tensor(dy), *tapes.local(matrix), transposed=not transposed)
+            dx = _product(
+                tf.convert_to_tensor(dy), *tapes.in_current_graph(matrix), transposed=not transposed
+            )
             return [tf.ensure_shape(dx, rows.shape), *[None] * len(matrix)]
 
         return _multiplied(transposed, *map(tf.stop_gradient, (rows, *matrix))), gradient

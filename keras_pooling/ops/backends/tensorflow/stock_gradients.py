@@ -7,7 +7,12 @@ import tensorflow as tf
 
 from keras_pooling.ops.backends.tensorflow import context
 from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays
-from keras_pooling.ops.backends.tensorflow.tapes import custom_gradient, local, pulled_back, shaped
+from keras_pooling.ops.backends.tensorflow.tapes import (
+    custom_gradient,
+    dense_with_shape,
+    in_current_graph,
+    vjp,
+)
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.work import Call, Pool
@@ -25,7 +30,7 @@ def arrays() -> TensorFlowArrays:
     return TensorFlowArrays(tf, context.of_call(None)._replace(wants_gradient=True))
 
 
-def attached(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Pool:
+def with_gradient(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Pool:
     """Returns `bind(call)` with `gradient` attached as its custom gradient."""
     traced = [t for t in call.runtime_tables if tf.is_tensor(t)]
 
@@ -35,8 +40,10 @@ def attached(bind: Callable[[Call], Pool], gradient: Gradient, call: Call) -> Po
         own = [next(given) if tf.is_tensor(t) else t for t in call.runtime_tables]
 
         def backward(dy: tf.Tensor, *_: Any) -> list[tf.Tensor | None]:
-            xp, windows, (cells, *tables) = arrays(), call.work.windows, local([x, *own])
-            dy = shaped(dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes))
+            xp, windows, (cells, *tables) = arrays(), call.work.windows, in_current_graph([x, *own])
+            dy = dense_with_shape(
+                dy, windows.shape(x.shape, windows.without_dynamic_sizes().output_sizes)
+            )
             # The forward pass's dynamic sizes may belong to another graph, so read them again.
             if not windows.static:
                 sizes = (xp.shape(each)[windows.first : windows.stop] for each in (cells, dy))
@@ -58,7 +65,7 @@ def of_maxima(first_order: Gradient, call: Call, x: tf.Tensor, dy: tf.Tensor) ->
     @custom_gradient
     def to_winners(dy: tf.Tensor) -> Any:
         def from_winners(dx: tf.Tensor) -> tf.Tensor:
-            return _linear(call, Primitive.GATHER, shaped(dx, x.shape), _winners(call, x))
+            return _linear(call, Primitive.GATHER, dense_with_shape(dx, x.shape), _winners(call, x))
 
         return first_order(call, x, dy), from_winners
 
@@ -74,7 +81,7 @@ def general(call: Call, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         def pool(x: tf.Tensor) -> tf.Tensor:
             return portable.run(xp, work.primitive, work.windows, [x], tables)[0]
 
-        return pulled_back(pool, [tf.stop_gradient(x)], dy)[0]
+        return vjp(pool, [tf.stop_gradient(x)], dy)[0]
     return _linear(call, work.primitive.transpose, dy, () if work.is_average else _winners(call, x))
 
 
@@ -95,8 +102,10 @@ def _linear(call: Call, primitive: Primitive, x: tf.Tensor, winners: Sequence[Ar
         (y,) = portable.run(xp, primitive, work.windows, [x, *winners], tables)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            here = call._replace(runtime_tables=local(tables))
-            return _linear(here, primitive.transpose, shaped(dy, y.shape), local(winners))
+            here = call._replace(runtime_tables=in_current_graph(tables))
+            return _linear(
+                here, primitive.transpose, dense_with_shape(dy, y.shape), in_current_graph(winners)
+            )
 
         return y, gradient
 

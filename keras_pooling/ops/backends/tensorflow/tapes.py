@@ -47,7 +47,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def local(arrays: Sequence[Any]) -> list[Any]:
+def in_current_graph(arrays: Sequence[Any]) -> list[Any]:
     """Copies tensors, with `tf.identity`, into the graph in which a gradient is being built.
 
     The gradient of that gradient cannot read tensors from a graph further out.
@@ -56,14 +56,14 @@ def local(arrays: Sequence[Any]) -> list[Any]:
     return [tf.identity(x) if in_graph and tf.is_tensor(x) else x for x in arrays]
 
 
-def shaped(dy: Any, shape: Any) -> tf.Tensor:
+def dense_with_shape(dy: Any, shape: Any) -> tf.Tensor:
     """Converts `dy` to a dense tensor of static shape `shape`, and raises if its shape differs."""
     dy = tf.convert_to_tensor(dy)
     dy.shape.assert_is_compatible_with(shape)
     return dy if dy.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(dy, shape)
 
 
-def pulled_back(
+def vjp(
     function: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], dy: tf.Tensor
 ) -> list[tf.Tensor]:
     """The gradients of `function(*inputs)`, for use inside a custom gradient."""

@@ -10,7 +10,7 @@ import torch
 
 from keras_pooling.ops.backends.torch import call_cache, derivatives
 from keras_pooling.ops.backends.torch.forms import BETWEEN_EDGES, FORMS, ONNX
-from keras_pooling.ops.backends.torch.namespace import TorchArrays, pinned
+from keras_pooling.ops.backends.torch.namespace import TorchArrays, with_fixed_sizes
 from keras_pooling.ops.backends.torch.namespace import arrays as arrays
 from keras_pooling.ops.backends.torch.sampling import TorchSampling
 from keras_pooling.ops.core import caching
@@ -37,7 +37,7 @@ def sampling_arrays(xp: TorchArrays) -> TorchSampling:
 
     In a TorchScript trace it keeps all sizes dynamic, because the number of boxes varies.
     """
-    needs_dynamic_sizes = xp.pins and not xp.context.export
+    needs_dynamic_sizes = xp.fixes_sizes and not xp.context.export
     facts = (
         xp.context._replace(export=Export(open_sizes=True)) if needs_dynamic_sizes else xp.context
     )
@@ -59,8 +59,8 @@ def run(
         if is_eager:
             windows, runtime_tables = tables.drawn_ahead(xp, windows, runtime_tables)
         form, pool = shared.plan(FORMS, xp, primitive, windows, x, runtime_tables, route)
-        if xp.pins and form not in ONNX and not stock_windows.fits_any_size(windows):
-            x = pinned(x)
+        if xp.fixes_sizes and form not in ONNX and not stock_windows.fits_any_size(windows):
+            x = with_fixed_sizes(x)
         if form is not shared.GENERAL and is_eager and not runtime_tables:
             return call_cache.recorded(pool, x)
         if form is not shared.GENERAL or not _attaches_gradient(xp, primitive, windows, x):
@@ -100,7 +100,7 @@ def _on_next_draw(
     def pool(x: torch.Tensor, seeds: np.ndarray) -> Sequence[Array]:
         if on_host and next(calls):
             return on_host(x, seeds)
-        on_device = seeds if xp.context.device == "cpu" else xp.imported(seeds)
+        on_device = seeds if xp.context.device == "cpu" else xp.asarray_uncached(seeds)
         return run(xp, route, primitive, as_usual, [x], [on_device])
 
     return call_cache.recorded_draw(pool, x, seeds)

@@ -69,7 +69,7 @@ def rows_of_one_draw(
     count = min(max(_MOST_ENTRIES // entries, 1), _MOST_DRAWS)
     first = draw - draw % count
     table, lengths = _drawn(windows, seed, first, count, samples, averages, xp.device)
-    return constants.sent(table[draw - first], xp.device).split_with_sizes(lengths, -1)
+    return constants.upload(table[draw - first], xp.device).split_with_sizes(lengths, -1)
 
 
 @caching.cached(lambda made: made[0].nbytes)
@@ -90,7 +90,7 @@ def _drawn(
     tables = tables_of(HOST, windows, [seeds.reshape(-1, len(words))])
     rows = _rows(HOST, windows, tables, averages)
     table = np.concatenate(rows, -1).reshape(*seeds.shape[:-1], -1)
-    return constants.ready_to_send(table, device), [row.shape[-1] for row in rows]
+    return constants.host_tensor(table, device), [row.shape[-1] for row in rows]
 
 
 def _along(row: torch.Tensor, dim: int, ndim: int) -> torch.Tensor:

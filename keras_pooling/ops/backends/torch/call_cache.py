@@ -66,7 +66,7 @@ def _record_step(step: Step) -> Made:
     return step.made
 
 
-def bound(op: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
+def bind_op(op: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
     """As `functools.partial`, with this cache. The op's steps must not depend on tensor values."""
     return functools.partial(_pool, op, arguments)
 

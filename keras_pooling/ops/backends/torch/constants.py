@@ -14,14 +14,14 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def ready_to_send(x: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Converts a table to a CPU tensor, which is pinned for CUDA so that `sent` does not block."""
+def host_tensor(x: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Converts a table to a CPU tensor. For CUDA it is pinned, so `upload` does not block."""
     with torch.inference_mode(False):  # autograd cannot save an inference tensor for backward
         table = torch.from_numpy(x)
         return table.pin_memory() if device.type == "cuda" else table
 
 
-def sent(table: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(table: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Uploads a table for one use, on the current stream."""
     return table.to(device, non_blocking=device.type == "cuda")
 

@@ -33,7 +33,7 @@ def _stamp(state: torch.Tensor) -> tuple[int, int]:
     return unstable.writes_to(state), state.data_ptr()
 
 
-def advanced(generator: Any) -> NextDraw | torch.Tensor:
+def next_draw(generator: Any) -> NextDraw | torch.Tensor:
     """As `generator.next()`, but without uploading the increment at each call."""
     state = generator.state.value
     xp = arrays(state)

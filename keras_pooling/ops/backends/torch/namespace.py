@@ -42,12 +42,12 @@ class TorchArrays(NumPyLike):
         return self.context.compiler == "torch.jit"
 
     @property
-    def pins(self) -> bool:
+    def fixes_sizes(self) -> bool:
         """Whether a TorchScript trace takes all sizes but the batch's as fixed."""
         return self.jit_tracing and not self.context.dynamic_sizes
 
     def shape(self, x: Array) -> tuple[Size, ...]:
-        if self.pins:  # in a TorchScript trace, sizes are tensors
+        if self.fixes_sizes:  # in a TorchScript trace, sizes are tensors
             return (*x.shape[:1], *map(int, x.shape[1:]))
         return tuple(x.shape)
 
@@ -57,7 +57,7 @@ class TorchArrays(NumPyLike):
     def random_seed(self) -> Array:
         return torch.randint(2**31, (2,), device=self.device)
 
-    def records(self, x: Array) -> bool:
+    def needs_gradient(self, x: Array) -> bool:
         return x.requires_grad and torch.is_grad_enabled()
 
     def host(self, x: Array, wait: bool = False) -> np.ndarray | None:
@@ -76,7 +76,7 @@ class TorchArrays(NumPyLike):
             return size.clamp(min=1)
         return super().require_size(size, error)
 
-    def positive(self, size: Size) -> Size:
+    def non_negative(self, size: Size) -> Size:
         return size.clamp(min=0) if isinstance(size, torch.Tensor) else torch.sym_max(size, 0)
 
     def fixed(self, size: Size) -> Size:
@@ -93,9 +93,9 @@ class TorchArrays(NumPyLike):
         keeps = self.context.device != "cpu" and not (self.tracing() or self.context.transformed)
         if keeps and not isinstance(x, torch.Tensor):
             return constants.on_device(np.asarray(x), dtype, self.device)
-        return self.imported(x, dtype)
+        return self.asarray_uncached(x, dtype)
 
-    def imported(self, x: Any, dtype: str | None = None) -> Array:
+    def asarray_uncached(self, x: Any, dtype: str | None = None) -> Array:
         if isinstance(x, torch.SymInt):
             x = torch.full((), x, dtype=torch.int64, device=self.device)
         elif not isinstance(x, torch.Tensor):
@@ -121,7 +121,7 @@ class TorchArrays(NumPyLike):
     def arange(self, stop: Size) -> Array:
         return torch.arange(stop, dtype=torch.int64, device=self.device)
 
-    def constant(self, x: Array) -> Array:
+    def stop_gradient(self, x: Array) -> Array:
         return x.detach()
 
     def opaque(self, x: Array) -> Array:
@@ -130,7 +130,7 @@ class TorchArrays(NumPyLike):
         return torch.where(x < 0, x, x) if self.context.compiler == "torch.compile" else x
 
     def reshape(self, x: Array, shape: Sequence[Size]) -> Array:
-        return torch.reshape(pinned(x) if self.pins else x, tuple(shape))
+        return torch.reshape(with_fixed_sizes(x) if self.fixes_sizes else x, tuple(shape))
 
     def expand_dims(self, x: Array, axis: int) -> Array:
         return x.unsqueeze(axis)
@@ -187,8 +187,8 @@ class TorchArrays(NumPyLike):
         # used when all samples share the same cells.
         narrow = cells.ndim == 1 and not self.context.transformed
         cells = self.asarray(cells, "int32" if narrow else "int64")
-        if self.pins:
-            x = pinned(x)
+        if self.fixes_sizes:
+            x = with_fixed_sizes(x)
         # The example input of the trace may be too small for these indices.
         elif self.context.dynamic_sizes:
             cells = cells.clamp(min=0).clamp(max=x.shape[axis] - 1)
@@ -231,7 +231,7 @@ class TorchArrays(NumPyLike):
         # The gradient of torch's `pad` is a scatter. On a CPU that is deterministic and twice as
         # fast as the concatenation below, so only other devices concatenate.
         if self.context.device != "cpu" and (
-            self.records(x) or self.context.device not in TESTED_DEVICES
+            self.needs_gradient(x) or self.context.device not in TESTED_DEVICES
         ):
             for axis, margin in enumerate(margins, first):
                 head, tail = (x.narrow(axis, at, margin).flip(axis) for at in (1, -margin - 1))
@@ -244,7 +244,7 @@ class TorchArrays(NumPyLike):
         mode = "reflect" if self.shape(x)[1] else "constant"
         return torch.nn.functional.pad(x, amounts, mode).movedim(1, channels)
 
-    def rank_in(self, ordered: Array, values: Array) -> Array:
+    def searchsorted(self, ordered: Array, values: Array) -> Array:
         values = values.expand(*ordered.shape[:-1], -1).contiguous()
         return torch.searchsorted(ordered.contiguous(), values, right=True)
 
@@ -264,7 +264,7 @@ def arrays(x: torch.Tensor | None) -> TorchArrays:
     return TorchArrays(torch.device("cpu") if x is None else x.device, context.of_call(x))
 
 
-def pinned(x: torch.Tensor) -> torch.Tensor:
+def with_fixed_sizes(x: torch.Tensor) -> torch.Tensor:
     """Makes a `torch.jit.trace` of `x` fail at other sizes, instead of misreading them."""
     # Each axis gets its own reshape. A single one would accept 4 x 12 in place of 8 x 6.
     for axis in range(1, x.ndim):

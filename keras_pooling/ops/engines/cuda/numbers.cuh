@@ -60,7 +60,7 @@ DEVICE bool greater(float a, float b) {
 }
 #endif
 
-// `opaque` returns `x`, and `advanced` returns `pointer + count`. Both hide from the compiler how
+// `opaque` returns `x`, and `next_draw` returns `pointer + count`. Both hide from the compiler how
 // the result was computed. It would otherwise recompute the value at each use, or reorder a sum of
 // offsets so that a thread's targets no longer share a partial sum.
 template <class T>

@@ -21,7 +21,7 @@ from keras_pooling.ops.geometry.unpooling import is_unpooling
 
 MOST_THREADS = 2**31
 """The most threads in one launch, so that a thread's number can be split up in 32 bits."""
-NARROW_OFFSETS = 2**31
+UINT32_OFFSET_LIMIT = 2**31
 """Tensors with fewer elements are indexed in 32 bits."""
 # The constants below have not been tuned on a GPU.
 _MOST_REREADS, _MOST_SOURCES = 12, 256
@@ -270,7 +270,7 @@ class Planner:
         elements = layout.samples * cells * max(layout.planes * layout.channels, 2)
         return variant._replace(
             rank=len(axes),
-            offset="uint32" if elements < NARROW_OFFSETS else "uint64",
+            offset="uint32" if elements < UINT32_OFFSET_LIMIT else "uint64",
             local=self.windows.winners_are_offsets,
             per_sample=layout.samples > 1,
             dilated=any(axis.dilation > 1 for axis in self.windows.axes),

@@ -66,7 +66,7 @@ def _order_reversed(xp: Arrays, x: Array) -> Array:
     """
     dtype = xp.dtype(x)
     if dtype in dtypes.INTEGERS:
-        ends = dtypes.loser(dtype) + dtypes.loser(dtype, smallest=True)
+        ends = dtypes.identity(dtype) + dtypes.identity(dtype, smallest=True)
         return xp.module.subtract(xp.asarray(ends, dtype), x)
     return ~x if dtype == "bool" else -x
 
@@ -76,7 +76,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     ndim, floating = len(x.shape), xp.dtype(x) in dtypes.FLOATS
     floating = floating and not xp.context.runtime
     skips = floating and windows.skip_nans
-    fill = np.nan if skips else dtypes.loser(xp.dtype(x))
+    fill = np.nan if skips else dtypes.identity(xp.dtype(x))
     # On an unfolded axis, `_first_maximum` finds the winners but not their exact values. The values
     # are then gathered from `x` at the end.
     sliced_axes = [slices.as_slices(xp, axis) for axis in windows.axes]
@@ -99,7 +99,7 @@ def maxima(xp: Arrays, x: Array, windows: Windows, tables: list[Table], winners:
     def join(earlier: State, later: State, all_padding: Array | None) -> State:
         return merge(earlier, later, all_padding=all_padding)
 
-    state: State = (xp.constant(x) if gathered else x,)
+    state: State = (xp.stop_gradient(x) if gathered else x,)
     for a in reversed(range(windows.rank)):
         axis, table, dim = windows.axes[a], tables[a], windows.first + a
         if winners or gathered:

@@ -49,7 +49,7 @@ def reduced(reduce: Callable[..., Array], x: Array, windows: Windows) -> Array:
 
 
 def has_op(op: RuntimeOp, context: Context, work: Work) -> bool:
-    if not (work.has_usual_axes and stock_windows.ordinary(work.windows)):
+    if not (work.has_usual_axes and stock_windows.small_regular_rules(work.windows)):
         return False
     can_repeat_ends = work.is_maximum and all(rule.pads for rule in work.windows.rules)
     return op.supports(work) or (can_repeat_ends and op.supports(_after_padding(work)))
@@ -175,7 +175,7 @@ def is_finite(xp: Arrays, magnitudes: Array) -> Array:
     return magnitudes - magnitudes >= 0 if xp.context.may_be_converted else magnitudes < np.inf
 
 
-def joined(xp: Arrays, pools: Sequence[Callable[[Array], Array]], x: Array) -> Array:
+def concatenated(xp: Arrays, pools: Sequence[Callable[[Array], Array]], x: Array) -> Array:
     """Applies each of `pools` to `x`, and concatenates the results along axis 1."""
     if len(pools) == 1:
         return pools[0](x)

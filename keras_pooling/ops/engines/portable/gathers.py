@@ -54,7 +54,7 @@ def side_by_side(xp: Arrays, x: Array, dim: int, axis: Axis, table: Table) -> Ar
         longest = ip.max(ip.reshape(table.count, (-1,)), 0)  # an empty batch has no count
         window_size = ip.cast(ip.maximum(longest, 1), ip.index)
     elif is_loose and isinstance(axis.rule, TransposedSliding):
-        window_size = window_size - xp.positive(window_size - axis.input_size)
+        window_size = window_size - xp.non_negative(window_size - axis.input_size)
     start, count = (ip.cast(row, ip.index)[..., None] for row in (table.start, table.count))
     taps = ip.arange(window_size)
     *samples, length = ip.shape(table.start)

@@ -93,5 +93,5 @@ def _of_slab(
     # A cell that is not kept may equal a kept one, and so get the same count. Choosing it does no
     # harm, since it has the same value.
     most = xp.max(counts, 0)
-    largest = xp.asarray(dtypes.loser(xp.dtype(x), smallest=True), xp.dtype(x))
+    largest = xp.asarray(dtypes.identity(xp.dtype(x), smallest=True), xp.dtype(x))
     return xp.min(xp.where(xp.equal(counts, most), cells, largest), 0), most

@@ -36,7 +36,7 @@ def norms(
     Each cell is divided by its window's largest magnitude, the *unit*, before it is raised to `p`.
     """
     onnx_nodes.check_sizes(xp, x, windows.static)
-    scale, unit, total = abs(xp.constant(x)), x, None
+    scale, unit, total = abs(xp.stop_gradient(x)), x, None
     for a, table in reversed(list(enumerate(tables_of(xp, windows, ())))):
         axis, dim, old_scale = windows.axes[a], windows.first + a, scale
         scale = maxima(scale, Windows(dim, (axis,)))

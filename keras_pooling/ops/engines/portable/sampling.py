@@ -103,14 +103,14 @@ def _by_tiles(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
     stops = xp.cast(xp.cumsum(tiles), index)
     # The tiles of one bin are spread over `lanes` partial sums, since one long sum would accumulate
     # rounding error.
-    lanes = 1 + cells // (_STEPS_PER_INPUT * width**rank * (1 + xp.positive(results - 1)))
+    lanes = 1 + cells // (_STEPS_PER_INPUT * width**rank * (1 + xp.non_negative(results - 1)))
     step_size, last = results * lanes, xp.asarray(results - 1, index)
 
     def step(number: Any, rows: Array, constants: Any) -> Array:
         all_boxes, offset, reaches, along, tiles, stops, last = constants
         slots = xp.cast(xp.arange(step_size), index)
         numbers = slots + xp.asarray(number * step_size, index)
-        found = xp.cast(xp.rank_in(stops, numbers), index)
+        found = xp.cast(xp.searchsorted(stops, numbers), index)
         result = xp.minimum(found, last)
         owner = result // math.prod(bins.output_size)
 
@@ -140,7 +140,7 @@ def _by_tiles(xp: SamplingArrays, bins: roi.Bins, source: Source) -> Array:
         return xp.sum(xp.reshape(y, (batch, results, lanes, channels)), 2)
 
     most = xp.maximum(xp.max(xp.reshape(stops, (-1,)), 0), 1)  # an empty batch has no maximum
-    steps = (most - 1) // xp.asarray(1 + xp.positive(step_size - 1), index) + 1
+    steps = (most - 1) // xp.asarray(1 + xp.non_negative(step_size - 1), index) + 1
     constants = source.boxes, source.offset, reaches, along, tiles, stops, last
     y = xp.linear_sum(step, steps, joined, constants)
     return xp.reshape(y, (batch, count, *bins.output_size, channels))

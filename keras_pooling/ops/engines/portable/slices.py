@@ -99,7 +99,7 @@ def _padded_to(
     xp: Arrays, x: Array, dim: int, before: Size, size: Size, total: Size, fill: Any
 ) -> Array:
     """Puts `before` cells of padding in front of `size` cells, and pads or cuts to `total`."""
-    after = xp.positive(total - before - size)
+    after = xp.non_negative(total - before - size)
     if not all(type(amount) is int and amount == 0 for amount in (before, after)):
         x = xp.pad(x, dim, before, after, fill)
     return xp.slice(x, dim, 0, total)

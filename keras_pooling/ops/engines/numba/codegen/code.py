@@ -33,7 +33,7 @@ def write_function(function: ir.Function, body: Callable[..., "Word | None"]) ->
     token = _builder.set(ir.IRBuilder(function.append_basic_block()))
     try:
         result = body(*map(Int, function.args))
-        leave(0 if result is None else result)
+        return_(0 if result is None else result)
     finally:
         _builder.reset(token)
 
@@ -162,7 +162,7 @@ def loop(start: Word, stop: Word, stride: Word = 1) -> Iterator[Int]:
         counter.set(i + stride)
 
 
-def leave(result: Word) -> None:
+def return_(result: Word) -> None:
     builder().ret(raw(result))
 
 
@@ -284,7 +284,7 @@ def atomic_load(address: Int) -> Int:
     return Int(builder().load_atomic(pointer(address, WORD), "seq_cst", 8))
 
 
-def replace(address: Int, old: Word, new: Word) -> Int:
+def compare_and_swap(address: Int, old: Word, new: Word) -> Int:
     """Atomically writes `new` if the word is `old`. Returns whether it was."""
     b = builder()
     outcome = b.cmpxchg(pointer(address, WORD), raw(old), raw(new), "seq_cst")

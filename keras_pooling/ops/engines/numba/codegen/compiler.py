@@ -49,7 +49,7 @@ def address(body: Callable[..., Any], *variant: Any) -> int:
     settings = numba.config.BOUNDSCHECK, int(numba.config.OPT)
     key = repr((body.__module__, variant, _source_digest(), settings))
     name = f"{body.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:20]}"
-    with caching.preparing:
+    with caching.compile_lock:
         if name not in _compiled:
             _bodies[name] = functools.partial(body, *variant)
             _compiled[name] = _compile(name)

@@ -44,7 +44,7 @@ def _merge_slabs(
     reduction, tile, lanes = row_loop.reduction, row_loop.tile, row_loop.reduction.form.lanes
     outer = tile.axes[0]
     first, count, slots = outer.start[i], outer.count[i], tile.launch.dilated_size
-    cell_index = first * outer.index_stride * (1 - tile.plan.local)
+    cell_index = first * outer.index_stride * (1 - tile.plan.winners_are_offsets)
     begin, end, row = columns[0] * tile.channels, columns[1] * tile.channels, ring.row(0, j)
     first_slot, out = first % slots, row_loop.target.row(i, j)
     for start in code.loop(begin, end, lanes):

@@ -54,7 +54,10 @@ def list_rows(reduction: Reduction, source: View, tile: Tile, i: Int, j: Int) ->
             if reduction.backward:
                 cell = i - outer.origin[u], j - middle.origin[v]
             else:
-                cell = u - outer.start[i] * tile.plan.local, v - middle.start[j] * tile.plan.local
+                cell = (
+                    u - outer.start[i] * tile.plan.winners_are_offsets,
+                    v - middle.start[j] * tile.plan.winners_are_offsets,
+                )
             entries[at + 1] = cell[0] * outer.index_stride + cell[1] * middle.index_stride
             if reduction.weighs:
                 weight = b.fmul(outer.scale(u), middle.scale(v))
@@ -87,7 +90,7 @@ class RowLoop(NamedTuple):
         dilation = 1 if reduction.form.stride else axis.dilation
         w = axis.start[k] + t * dilation
         if not reduction.backward:
-            cell_index = w - axis.start[k] * self.tile.plan.local
+            cell_index = w - axis.start[k] * self.tile.plan.winners_are_offsets
             return Column(w * self.tile.channels, Tap(cell_index, real=real))
         cell_index = k - axis.origin[w]
         weight = reduction.scales(axis.scale(w)) if reduction.weighs else None

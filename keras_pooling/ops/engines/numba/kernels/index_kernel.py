@@ -55,7 +55,7 @@ def _follow(
     windows.
     """
     (outer, middle, inner), channels = tile.axes, tile.channels
-    winners, local = tile.buffer("indices", variant.winners), variant.winners == "uint8"
+    winners, are_offsets = tile.buffer("indices", variant.winners), variant.winners == "uint8"
     offsets = Ints(tile.call.tables + tile.plan.offsets)
     cells = outer.sources * middle.sources * inner.sources
     for i in code.loop(*ranges[0]):
@@ -63,11 +63,11 @@ def _follow(
             row = ((plane * outer.targets + i) * middle.targets + j) * inner.targets
             corner = (outer.origin[i] * middle.sources + middle.origin[j]) * inner.sources
             for k in code.loop(*ranges[2]):
-                first_cell = (corner + inner.origin[k]) * channels if local else 0
+                first_cell = (corner + inner.origin[k]) * channels if are_offsets else 0
                 for channel in [0] if variant.one_channel else code.loop(0, channels):
                     index = (row + k) * channels + channel
                     winner = Int(vectors.first(winners.load(index, [0], "int64")))
-                    if local:
+                    if are_offsets:
                         yield index, first_cell + offsets[winner] + channel
                     else:
                         # The index may come from the user. It is checked first, because its

@@ -24,7 +24,7 @@ class Memory(NamedTuple):
         if numba.config.BOUNDSCHECK:
             room = self.size // dtypes.itemsize(self.dtype) - count
             with code.when((room < 0) | (code.below(Int(code.raw(index)), room + 1) == 0)):
-                code.leave(Status.OVERRUN)
+                code.return_(Status.OVERRUN)
 
     def load(self, index: Word, order: Sequence[int], dtype: str) -> Value:
         self.check(index, max(order) + 1)

@@ -141,7 +141,7 @@ class PlanRecord(Structure):
     axes: Axes
     samples: int
     channels: int
-    local: int
+    winners_are_offsets: int
     """Whether winners are offsets from each window's first cell, and not flat positions."""
     tables: int
     known_bytes: int

@@ -199,12 +199,12 @@ class Extremum(Reduction):
         super().__init__(form)
         smallest = form.op.endswith("min")
         self.better = "<" if smallest else ">"
-        self.loser = dtypes.loser(form.values, smallest)
+        self.identity = dtypes.identity(form.values, smallest)
 
     def empty(self, cell_index: Word = 0) -> Partial:
-        """The result for no cells. Its index stays `cell_index` until a cell beats `loser`."""
+        """The result for no cells. Its index stays `cell_index` until a cell beats `identity`."""
         indices = self.indices(cell_index) if self.form.indices else None
-        return Partial(self.constant(self.loser), indices)
+        return Partial(self.constant(self.identity), indices)
 
     def read(self, source: View, index: Word, tap: Tap) -> Partial:
         x = self.term(source, index, tap)
@@ -234,7 +234,7 @@ class NanSkippingExtremum(Extremum):
 
     def __init__(self, form: Format) -> None:
         super().__init__(form)
-        self.loser = math.nan
+        self.identity = math.nan
 
     def beats(self, new: Value, old: Value) -> Value:
         b = builder()

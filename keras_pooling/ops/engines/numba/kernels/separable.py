@@ -76,7 +76,7 @@ def _slide(
                     end.set(code.maximum(end.get(), stop))
                     result.set(reduction.reread(stack, (first - base.get()) * form.lanes))
                     result.append(ahead.get())
-            corner = first * axis.index_stride * tile.plan.local
+            corner = first * axis.index_stride * tile.plan.winners_are_offsets
             waits = form.divides_once and not final
             divisor = axis.scale(i) if reduction.divides and not waits else None
             if earlier_divisor is not None:

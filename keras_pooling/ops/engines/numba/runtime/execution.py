@@ -50,7 +50,7 @@ class Worker(Structure):
     finished: Semaphore
 
 
-_Workers: Any = records.array(Worker, threads.MOST)
+_Workers: Any = records.array(Worker, threads.MOST_THREADS)
 
 
 class Pool(Structure):
@@ -83,7 +83,7 @@ def start_workers(wanted: int) -> None:
     if _pool.size + 1 >= wanted:
         return
     serving = compiler.address(serve)
-    with caching.preparing:
+    with caching.compile_lock:
         while _pool.size + 1 < wanted:
             semaphores = [Semaphore(lock=python_api("PyThread_allocate_lock")) for _ in range(2)]
             for semaphore in semaphores:
@@ -124,7 +124,7 @@ def serve(address: Int) -> None:
     with code.as_long_as(lambda: 1):
         _wait(worker.offered, lambda: code.atomic_load(task) > _FINISHED, _POLLS_FOR_WORK)
         call = code.atomic_load(task)
-        with code.when(call > _FINISHED), code.when(code.replace(task, call, _RUNNING)):
+        with code.when(call > _FINISHED), code.when(code.compare_and_swap(task, call, _RUNNING)):
             code.call(Record(records.PlanRecord, Record(records.Call, call).plan).work, call)
             code.atomic("xchg", task, _FINISHED)
             _signal(worker.finished)
@@ -140,7 +140,7 @@ def _share(call: Record, plan: Record, offers: Ints) -> None:
         worker = pool.workers[number]
         with (
             code.when(offered.get() + 1 < call.threads),
-            code.when(code.replace(worker.address_of("task"), _IDLE, call.address)),
+            code.when(code.compare_and_swap(worker.address_of("task"), _IDLE, call.address)),
         ):
             _signal(worker.offered)
             offers[offered.get()] = worker.address
@@ -152,7 +152,7 @@ def _share(call: Record, plan: Record, offers: Ints) -> None:
 
 def _withdraw_or_wait(worker: Record, call: Record) -> None:
     task = worker.address_of("task")
-    with code.when(code.replace(task, call.address, _IDLE) == 0):
+    with code.when(code.compare_and_swap(task, call.address, _IDLE) == 0):
         _wait(worker.finished, lambda: code.atomic_load(task) == _FINISHED, _POLLS_FOR_COMPLETION)
         code.atomic("xchg", task, _IDLE)
 
@@ -176,7 +176,7 @@ def execute(address: Int) -> Word:
     scratch_bytes = call.threads * plan.scratch_bytes
     memory = code.call("malloc", CACHE_LINE + scratch_bytes + derived_bytes + 8 * call.threads)
     with code.when(memory == 0):
-        code.leave(Status.NO_MEMORY)
+        code.return_(Status.NO_MEMORY)
     scratch = (memory + (CACHE_LINE - 1)) & -CACHE_LINE
     call.scratch, call.tables = scratch, plan.tables
     with code.when(plan.derive):

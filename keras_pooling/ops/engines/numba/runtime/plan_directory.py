@@ -131,7 +131,7 @@ def _planned(key: Any) -> Entry:
 
 def _publish(entry: Entry) -> None:
     """Adds an entry. The array of entries is replaced, since other threads may be reading it."""
-    with caching.preparing:
+    with caching.compile_lock:
         # The only user is the call that waits for this entry, so nothing reads the retired objects.
         if _directory.users == 1:
             _retired.clear()

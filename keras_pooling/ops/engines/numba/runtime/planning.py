@@ -94,7 +94,7 @@ class Plan:
         record.jobs = sum(launch.jobs for launch in choice.launches)
         record.scratch_bytes = max(launch.stack.end for launch in choice.launches)
         record.samples, record.channels = problem.layout.samples, problem.layout.channels
-        record.local, record.pool = windows.winners_are_offsets, execution.POOL
+        record.winners_are_offsets, record.pool = windows.winners_are_offsets, execution.POOL
         plane = max(math.prod(windows.input_sizes), math.prod(windows.output_sizes))
         worth = problem.planes * plane * problem.layout.channels // loop_choice.JOB
         record.threads = max(min(record.jobs, worth), 1)
