@@ -23,7 +23,10 @@ def note_tracing_models() -> None:
     """Remembers each model on the call stack, if this code is being traced."""
     if _BACKEND != "torch" and backends.tracing_namespace([_BACKEND]):
         for frame, _ in traceback.walk_stack(sys._getframe()):
-            if issubclass(type(model := frame.f_locals.get("self")), keras.Model):
+            # Before Python 3.13, reading `f_locals` keeps a frame's variables alive until it
+            # returns. So the user's frames are left alone.
+            is_keras = str(frame.f_globals.get("__name__")).startswith("keras.")
+            if is_keras and issubclass(type(model := frame.f_locals.get("self")), keras.Model):
                 _traced[id(model)] = model
 
 

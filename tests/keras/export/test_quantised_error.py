@@ -32,14 +32,19 @@ def error(model, x, converter):
     return abs(np.array(found) - wanted).max() / np.ptp(np.append(wanted, 0))
 
 
-@pytest.mark.parametrize("call", STATED)
-def test_a_masked_layer_errs_as_the_manual_says(call):
-    keras.utils.set_random_seed(0)
+def masked_error(call, seed):
+    keras.utils.set_random_seed(seed)
     stack = keras.layers.Masking(), eval(call, vars(layers))
     model = keras.Sequential([keras.Input(ROWS.shape[1:]), *stack])
     x = abs(RAGGED) if "Generalized" in call else RAGGED
     model(x)
-    found = 100 * error(model, x, tf.lite.TFLiteConverter.from_keras_model(model))
+    return error(model, x, tf.lite.TFLiteConverter.from_keras_model(model))
+
+
+@pytest.mark.parametrize("call", STATED)
+def test_a_masked_layer_errs_as_the_manual_says(call):
+    seeds = range(4 if "Attention" in call else 1)  # its error depends on its random weights
+    found = 100 * max(masked_error(call, seed) for seed in seeds)
     assert int(STATED[call]) / 2 - 1 < found <= int(STATED[call])
 
 
