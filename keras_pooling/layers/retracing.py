@@ -32,8 +32,15 @@ def note_tracing_models() -> None:
 
 def trace_loops_again(state: keras.Variable) -> None:
     """Remakes the traced functions of each remembered model that holds the variable `state`."""
-    for model in list(_traced.values()):
-        if any(variable is state for variable in model.variables):
-            for loop in _LOOPS:
-                if vars(model).get(f"{loop}_function"):
-                    getattr(model, f"make_{loop}_function")(force=True)
+    models = [m for m in _traced.values() if any(variable is state for variable in m.variables)]
+    if models and _BACKEND == "jax":
+        from keras_pooling.ops.backends.jax import forget_traces
+
+        # A new `jax.jit` of `model.test_step` would reuse the trace of an old one that is still
+        # alive. Clearing JAX's caches serves the user's own jitted functions too.
+        forget_traces()
+        return
+    for model in models:
+        for loop in _LOOPS:
+            if vars(model).get(f"{loop}_function"):
+                getattr(model, f"make_{loop}_function")(force=True)

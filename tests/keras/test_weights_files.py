@@ -65,6 +65,7 @@ def test_loops_that_are_already_traced_follow_each_file(deterministic, tmp_path)
         saved.fit(X, Y, callbacks=[checkpoint], verbose=0)
         results(rebuilt), outer.predict(X, verbose=0)
         gc.freeze()  # which hides the models from a search among all objects
+        _held = rebuilt.test_function  # which keeps its trace in JAX's cache
         rebuilt.load_weights(path)
         assert rebuilt.layers[0].seed == seed
         assert_same_results(rebuilt, results(saved))

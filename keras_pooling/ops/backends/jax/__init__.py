@@ -21,6 +21,11 @@ from keras_pooling.ops.core.protocols import Route
 from keras_pooling.ops.core.windows import Windows
 
 
+def forget_traces() -> None:
+    """Makes every jitted function trace again at its next call."""
+    jax.clear_caches()
+
+
 def adopt(x: Any) -> Array:
     if not isinstance(x, jax.Array):
         if not hasattr(x, "__array__"):
