@@ -369,7 +369,7 @@ def check(case, adapter, gradient=True):
     floating, selects = case.x.dtype.name in FLOATS, case.op.endswith(("max_pool", "min_pool"))
     dtype = case.x.dtype if floating or selects or case.op == "max_unpool" else np.dtype("float32")
     is_mean = "average" in case.op or case.op == "blur_pool"
-    if is_mean and not floating and case.x.itemsize >= 4 and adapter.name in ("numpy", "cupy"):
+    if is_mean and not floating and case.x.itemsize >= 4 and adapter.has_arrays:
         dtype = np.dtype("float64")
     allowed = 0
     if not selects and dtype.name in FLOATS:

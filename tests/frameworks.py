@@ -22,6 +22,8 @@ def _listed(results):
 class NumPy:
     name = "numpy"
     differentiable = False
+    has_arrays = True
+    """As opposed to a framework's tensors."""
     traced = False
     engines = ("numpy", "numba")
     """The CPU engines that can serve it, less any that is the same code as another."""
@@ -92,6 +94,7 @@ class TensorFlow(NumPy):
     """`mode` is "eager", "graph" or "xla"; `device` is "cpu" or "gpu"."""
 
     name = "tensorflow"
+    has_arrays = False
     differentiable = True
 
     @property
@@ -125,6 +128,7 @@ class Jax(NumPy):
     """`mode` is "eager" or "jit"; `device` is "cpu" or "gpu"."""
 
     name = "jax"
+    has_arrays = False
     differentiable = True
     engines = CPU_ENGINES
 
@@ -157,6 +161,7 @@ class Torch(NumPy):
     """`device` is "cpu" or "cuda"."""
 
     name = "torch"
+    has_arrays = False
     differentiable = True
     engines = CPU_ENGINES
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_pooling import ops
 from keras_pooling.ops.engines import cuda
 from keras_pooling.ops.engines.cuda import planning
 from keras_pooling.ops.engines.cuda.variants import THREADS
@@ -135,7 +136,19 @@ def _check_that_the_order_of_threads_changes_no_bit(case):
     assert one.tobytes() == other.tobytes(), case
 
 
+def _check_that_integers_are_summed_exactly():
+    x = np.random.default_rng(0).integers(2**31, 2**32, (1, 40, 40, 2), "uint32")
+    for size in 2, 20:
+        blocks = 1, 40 // size, size, 40 // size, size, 2
+        sums = functools.partial(
+            ops.average_pool, pool_size=size, divisor_override=1, dtype="int64"
+        )
+        (found,) = engine().call(sums, x)
+        np.testing.assert_array_equal(found, x.reshape(blocks).sum((2, 4), "int64"), strict=True)
+
+
 def main(seed, count):
+    _check_that_integers_are_summed_exactly()
     loops = list(_loop_cases())
     for case in [*conformance.ROWS, *loops]:
         engine().check(case)

@@ -136,10 +136,10 @@ def test_a_gpu_without_cupy_gets_stock_ops_and_the_reason():
 import sys
 sys.modules["cupy"] = None
 from keras_pooling.ops import routing
-print(*routing.decide(routing.Context("torch", "cuda"), routing.Work("float32")))
+print(routing.explanation(routing.Context("torch", "cuda"), "float32"))
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert said.startswith("portable CuPy, of the extra `cuda`")
+    assert said.startswith("portable: ") and "because CuPy, of the extra `cuda`" in said
 
 
 @pytest.mark.slow
