@@ -204,7 +204,10 @@ def drawn(
     """
     axes = _axes_for(xp, goal, sizes, draw.overlapping)
     if xp.context.runtime == "LiteRT" and not all(axis.static for axis in axes):
-        rule = 'draws its regions, which LiteRT cannot at unknown sizes. Use `inference="even"`'
+        rule = (
+            "asks for drawn regions, which LiteRT cannot draw at unknown sizes. "
+            'Use `inference="even"` and no ensemble, or fix the sizes'
+        )
         raise refusal("seed", rule, seeds)
     if draw.per_sample:
         batch = math.prod(leading[1:], start=leading[0])

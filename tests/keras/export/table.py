@@ -1,5 +1,6 @@
 """Reads the table of routes in `docs/export.md`, and holds each cell to what it says."""
 
+import math
 import re
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import pytest
 from tests.keras.export import routes
 
 _PAGE = Path(__file__).parents[3] / "docs" / "export.md"
+_MOST_IN_A_MODEL = 12
+"""The converters' time grows much faster than a model's size, so the layers go in several."""
 _NO_TWIN = "Masked(?!GlobalAverage)"
 _BY_US = {
     "fractional": "Fractional",
-    "drawn regions": "^Fractional(MaxPooling[23]|AveragePooling3)",
+    "drawn regions": "^Fractional(MaxPooling[23]|AveragePooling3|Ensemble)",
     "ROI align": "ROI",
     "unpooling": "Unpooling",
     "`follow_mask`": "Following",
@@ -80,7 +83,12 @@ def check(route, form, cell, folder, pattern=""):
             cases = [case for case in cases if case not in left_out]
             for case in left_out if kind == "refused" else ():
                 _check_refused(route, form, case, error, folder)
-    assert routes.faults(route, form, cases, folder) == []
+    models, faults = math.ceil(len(cases) / _MOST_IN_A_MODEL), []
+    assert models
+    for n in range(models):
+        (folder / str(n)).mkdir()
+        faults += routes.faults(route, form, cases[n::models], folder / str(n))
+    assert faults == []
 
 
 def _check_refused(route, form, case, error, folder):

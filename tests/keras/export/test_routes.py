@@ -38,7 +38,7 @@ QUICK = {
 """Each export of the catalogue takes up to a minute. `make test` takes one layer of each kind."""
 ONE_OF_EACH_KIND = (
     "Default.*2D|Masked|Ensemble|^(ROIAlign|MaxUnpooling|AdaptiveMaxPooling|LpPooling)1D"
-    "|^(MaxPooling|FractionalMaxPooling|GeneralizedMeanPooling)2D"
+    "|^(MaxPooling|GeneralizedMeanPooling)2D"
 )
 CELLS = [
     pytest.param(route, form, cell, id=f"{route.__name__}-{form}")

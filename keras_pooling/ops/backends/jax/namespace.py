@@ -95,12 +95,29 @@ class JaxArrays(NumPyLike):
         x = x.reshape(*x.shape[:axis], blocks, _LONGEST_SUM, *x.shape[axis + 1 :])
         return self.sum(x.sum(axis + 1), axis)
 
+    # JAX cannot prove that an axis of symbolic size has a cell once a window has shortened it, and
+    # `jnp.max`, `jnp.min` and the gathers need that proof. `lax`'s reductions do not.
+    def max(self, x: Array, axis: int) -> Array:
+        if jax.export.is_symbolic_dim(x.shape[axis]):
+            return jax.lax.reduce_max(x, (axis % x.ndim,))
+        return super().max(x, axis)
+
+    def min(self, x: Array, axis: int) -> Array:
+        if jax.export.is_symbolic_dim(x.shape[axis]):
+            return jax.lax.reduce_min(x, (axis % x.ndim,))
+        return super().min(x, axis)
+
+    def _surely_not_empty(self, x: Array, axis: int) -> Array:
+        """Appends a cell to an axis of symbolic size, so that a gather can read it."""
+        return self.pad(x, axis, 0, 1, 0) if jax.export.is_symbolic_dim(x.shape[axis]) else x
+
+    def gather(self, x: Array, cells: Array) -> Array:
+        return super().gather(self._surely_not_empty(x, 1), cells)
+
     def take(self, x: Array, cells: Array, axis: int) -> Array:
         if cells.ndim == 2:
             return jax.vmap(lambda x, cells: self.take(x, cells, axis - 1))(x, self.asarray(cells))
-        # JAX must be able to prove that the axis is not empty, so one cell is appended.
-        if jax.export.is_symbolic_dim(x.shape[axis]):
-            x = self.pad(x, axis, 0, 1, 0)
+        x = self._surely_not_empty(x, axis)
         return x.at[(slice(None),) * axis + (cells,)].get(mode="promise_in_bounds")
 
     def slice(self, x: Array, axis: int, first: Size, count: Size, every: int = 1) -> Array:
