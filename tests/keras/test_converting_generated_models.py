@@ -7,6 +7,7 @@ reference wherever a mask reaches a pooling; `test_masking.py` checks it against
 import inspect
 import random
 import re
+import types
 
 import keras
 import numpy as np
@@ -139,8 +140,19 @@ def equivalent(layer):
     return None
 
 
+# `from_keras` lets only the global layers respect a mask.
+ONLY_GLOBAL_ARE_OURS = types.SimpleNamespace(
+    MaxPooling1D=keras.layers.MaxPooling1D,
+    AveragePooling1D=keras.layers.AveragePooling1D,
+    GlobalMaxPooling1D=layers.GlobalMaxPooling1D,
+    GlobalAveragePooling1D=layers.GlobalAveragePooling1D,
+)
 CONVERTERS = {
-    "from_keras": (keras.layers, layers, lambda m, **k: from_keras(m, include_global=True, **k)),
+    "from_keras": (
+        keras.layers,
+        ONLY_GLOBAL_ARE_OURS,
+        lambda m, **k: from_keras(m, include_global=True, **k),
+    ),
     "to_keras": (layers, layers, to_keras),
     "replace_layers": (
         keras.layers,

@@ -72,7 +72,8 @@ def test_functions_of_the_users_are_saved_after_predict_has_used_the_kernels(tmp
 @pytest.mark.slow
 def test_onnx_draws_the_regions_of_every_seed_at_an_unknown_size(tmp_path):
     x = keras.Input((None, 1))
-    model = keras.Model(x, [layers.FractionalMaxPooling1D(1.6, seed=seed)(x) for seed in range(4)])
+    pools = [layers.FractionalMaxPooling1D(1.6, seed=seed, inference="drawn") for seed in range(4)]
+    model = keras.Model(x, [pool(x) for pool in pools])
     ramps = [np.arange(size, dtype="float32").reshape(1, size, 1) for size in (13, 5000)]
     model(ramps[0])
     run = Onnx(tmp_path, model)
