@@ -27,7 +27,7 @@ from keras_pooling.ops.engines.cuda import driver
 from tests import conformance, frameworks
 from tests.conformance import Case, agree, check, data
 from tests.engines.adapter import Engine
-from tests.ops.test_route_table import FRACTIONAL
+from tests.ops import test_route_table
 
 state = device.state
 X = data(np.random.default_rng(0), (2, 9, 8, 4), "float32")
@@ -151,7 +151,7 @@ def test_a_jax_program_is_tried_on_the_gpus_that_jax_has(monkeypatch):
     program = jax_backend.unstable.Program("cuda", False, False, [X], [])
     cuda.trial.cache_clear()
     context = jax_backend.context.of_program(program)
-    route = routing.decide(context, FRACTIONAL, "cuda")
+    route = routing.decide(context, test_route_table.MAX, "cuda")
     assert (route.engine, places()) == ("cuda", {(1, 0)})
 
 
