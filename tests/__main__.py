@@ -50,6 +50,8 @@ NEED_NEWER_VERSIONS = {
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.4.0",
         "test_fixtures.py::test_saved_model_predicts_what_it_did[0.5.0",
         "test_fixtures.py::test_a_rebuilt_model_with_weights_predicts_what_it_did[0.1.0]",
+        # Its metrics ignore a mask unless there are sample weights.
+        "test_pooled_masks.py::test_a_causal_tagger_is_not_scored_on_its_padding",
         # It cannot load TF-IDF weights, and refuses a model with an input that nothing reads.
         "test_copying.py::test_the_vocabulary_of_a_text_vectorizer_is_copied",
         "test_converting.py::test_indices_find_their_way_into_a_nested_model",
@@ -62,6 +64,8 @@ NEED_NEWER_VERSIONS = {
     "jax": [
         # JAX 0.6's own mean over two long axes is off by 1.2e-5.
         "test_global_pooling.py::test_a_long_mean_does_not_drift[shape0]",
+        # In `fit`, an old Keras does not pass a subclass's `training` on to its layers.
+        "test_pooled_masks.py::test_in_training_a_handed_mask_is_that_of_the_draw[Subclassed]",
     ],
     "torch": [
         # torch 2.7 exports no Keras layer.
@@ -163,7 +167,7 @@ SUITES = {
         ),
         **on_each_backend(
             "tests/keras",
-            "--ignore=tests/keras/export",
+            *ignored("tests/keras/export", "tests/keras/test_porting.py"),
             left_out=NEED_NEWER_VERSIONS,
             settings=QUICK_XLA,
         ),

@@ -18,6 +18,9 @@ from keras_pooling.ops.inputs.masks import Pool
 
 _PLACEHOLDER = keras.KerasTensor((), "bool", name="placeholder")
 """A temporary mask for a symbolic output. `_add_to_graph` replaces it with a `CarriedMask`."""
+_KERAS_FORGETS_A_GIVEN_MASK = keras.__version__.startswith("3.10.")
+"""That version does not give `compute_mask` a mask that was passed as `mask=`, so the layer has to
+pool it itself: https://github.com/keras-team/keras/pull/21449"""
 
 
 class _SymbolicCall(NamedTuple):
@@ -97,8 +100,8 @@ class WindowPooling(masking.PoolingWithMaskRule):
             outputs = self._masked(pool, inputs, masking.spatial_mask(mask))
             if self._windows_vary:
                 calls.latest_inputs, calls.latest_pool = weakref.ref(inputs), pool
-            if training:
-                # The mask is pooled here so that its ops also run inside `step(training)`. Keras
+            if training or _KERAS_FORGETS_A_GIVEN_MASK:
+                # In training, the mask is pooled here so that its ops also run inside `step`. Keras
                 # does not overwrite a mask that is already attached to an output.
                 pooled = self._pooled_mask(pool, inputs, mask)
                 masking.with_mask(keras.tree.flatten(outputs)[0], pooled)
@@ -167,9 +170,12 @@ class WindowPooling(masking.PoolingWithMaskRule):
         finally:
             calls.masks_from_keras = None
         mask, values = masks[0] if masks else None, keras.tree.flatten(outputs)[0]
+        replaced = _PLACEHOLDER
+        if _KERAS_FORGETS_A_GIVEN_MASK and self._reads(kwargs.get("mask")):
+            mask, replaced = kwargs["mask"], unstable.symbolic_mask(values)
         if mask is not None:
             carried = masking.CarriedMask(self._mask_axes(mask), is_required=False)(values)
-            unstable.replace_symbolic_mask(values, _PLACEHOLDER, carried)
+            unstable.replace_symbolic_mask(values, replaced, carried)
         calls.symbolic.append(_SymbolicCall(inputs, mask, outputs))
         return outputs
 

@@ -100,8 +100,9 @@ def test_every_rank_reads_a_mask_unless_the_rule_is_none(case, layout):
     y = values(hidden, "unpadded", mask=kept)
     assert np.isfinite(y).all()
     np.testing.assert_array_equal(y, values(x, "any", mask=kept))
+    np.testing.assert_array_equal(values(x, None, mask=kept), values(x, None))
     with pytest.warns(UserWarning, match="does not support masking"):
-        np.testing.assert_array_equal(values(x, None, mask=kept), values(x, None))
+        np.testing.assert_array_equal(values(keras.layers.Masking()(x), None), values(x, None))
 
 
 def test_a_mask_in_2d_gives_the_result_of_the_op():

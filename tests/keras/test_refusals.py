@@ -200,10 +200,14 @@ def test_op_on_a_symbolic_tensor_names_the_layer():
         ops.fractional_max_pool(keras.Input((4, 4, 4, 1)), 2, seed=0)
 
 
-def test_an_op_without_a_layer_is_sent_to_a_lambda_which_then_works():
+def test_an_op_without_a_layer_is_sent_to_the_users_own_which_then_works():
+    class Modes(keras.Layer):
+        def call(self, x):
+            return ops.mode_pool(x, 3)
+
     labels = keras.Input((6, 1), dtype="int32")
-    with pytest.raises(TypeError, match=r"is symbolic.*use `keras.layers.Lambda`"):
+    with pytest.raises(TypeError, match=r"is symbolic.*use a layer of your own"):
         ops.mode_pool(labels, 3)
-    model = keras.Model(labels, keras.layers.Lambda(lambda x: ops.mode_pool(x, 3))(labels))
+    model = keras.Model(labels, Modes()(labels))
     x = np.array([7, 2, 7, 9, 4, 5], "int32").reshape(1, 6, 1)
     assert model.predict(x, verbose=0).ravel().tolist() == [7, 4]

@@ -74,7 +74,7 @@ def read(inputs: Any, layer: str | None, name: str = "inputs") -> tuple[Backend,
     elif tracer := backends.of_symbolic.get():
         backend, x = tracer, inputs
     else:
-        remedy = f"{layer} from `keras_pooling.layers`" if layer else "`keras.layers.Lambda`"
+        remedy = f"{layer} from `keras_pooling.layers`" if layer else "a layer of your own"
         raise refusal(name, f"is symbolic. To build a model, use {remedy}", inputs, TypeError)
     xp = backend.arrays(x)
     if xp.dtype(x) not in dtypes.SUPPORTED:
