@@ -34,7 +34,7 @@ UV := $(BIN)/uv --quiet
 .venv-oldest/floors: pyproject.toml tests/floors.py | .venv/dev
 	$(UV) venv --allow-existing --python $(BIN)/python .venv-oldest
 	$(BIN)/python -m tests.floors > $@.txt
-	$(UV) pip install --python .venv-oldest --requirement $@.txt --editable . hypothesis pytest pytest-xdist scikit-image
+	$(UV) pip install --python .venv-oldest --requirement $@.txt --editable . dask hypothesis pytest pytest-xdist scikit-image
 	touch $@
 
 .venv-exports/tools: pyproject.toml | .venv/dev

@@ -146,7 +146,7 @@ SUITES = {
             {"KERAS_BACKEND": BACKEND, **QUICK_XLA},
         ),
     },
-    # What needs only the package's own requirements: no NVRTC, Dask, export runtime or notebook.
+    # What needs only the package's own requirements: no NVRTC, export runtime or notebook.
     "oldest": {
         # An old torch compiles adaptive pooling anew for each size.
         "ops": (

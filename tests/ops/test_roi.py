@@ -81,8 +81,9 @@ def test_nan_and_infinity_reach_only_their_own_bins(adapter, ratio):
 
 @pytest.mark.each_value(1)
 @pytest.mark.parametrize("adapter", [NUMPY, TENSORFLOW, GRAPH, JIT, TORCH], ids=repr)
-@pytest.mark.parametrize(("rank", "ratio"), [(1, None), (1, 40), (2, None), (3, 3)])
+@pytest.mark.parametrize(("rank", "ratio"), [(1, None), (1, 64), (2, None), (3, 3)])
 def test_a_large_input_that_is_read_in_tiles(adapter, rank, ratio):
+    """With 64 samples a bin, float32 holds their positions exactly, even near cell 700."""
     sizes, rng = {1: (700,), 2: (41, 30), 3: (12, 9, 11)}[rank], np.random.default_rng(rank)
     x, boxes = data(rng, (2, *sizes, 2), "float32"), example(rank)[1]
     boxes[1] *= np.tile(np.float32(sizes) // 8, 2)

@@ -161,7 +161,8 @@ class NumPyLike(Arrays):
 
     def searchsorted(self, ordered: Array, values: Array) -> Array:
         if ordered.ndim == 2:
-            return self.stack([self.searchsorted(row, values) for row in ordered], 0)
+            rows = [self.searchsorted(row, values) for row in ordered]
+            return self.stack(rows, 0) if rows else self.module.zeros((0, len(values)), "int64")
         return self.module.searchsorted(ordered, values, "right")
 
     def gather(self, x: Array, cells: Array) -> Array:
