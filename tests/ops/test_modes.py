@@ -35,7 +35,7 @@ def test_it_agrees_with_the_reference(adapter, dtype, options):
 def test_a_volume_of_many_slabs_agrees_with_scipy():
     x = np.random.default_rng(0).integers(2**32 - 4, 2**32, (96, 80, 70), "uint32")
     blocks = x.reshape(48, 2, 40, 2, 35, 2).transpose(0, 2, 4, 1, 3, 5).reshape(48, 40, 35, 8)
-    wanted = scipy.stats.mode(blocks, -1).mode
+    wanted = scipy.stats.mode(blocks, -1).mode.astype("uint32")  # an old SciPy gives int64
     np.testing.assert_array_equal(ops.mode_pool(x, 2, axes=(0, 1, 2)), wanted, strict=True)
     lazy = ops.mode_pool(da.from_array(x, 33), 2, axes=(0, 1, 2))
     assert isinstance(lazy, da.Array)

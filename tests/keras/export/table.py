@@ -62,9 +62,8 @@ def _matching(patterns, cases):
     return [case for case in cases if any(re.search(each, case.name) for each in patterns)]
 
 
-def check(route, form, cell, folder, pattern=""):
-    """`pattern` picks some of the layers, by their names."""
-    cases = [case for case in _matching([pattern], routes.LAYERS) if routes.has_form(case, form)]
+def check(route, form, cell, folder):
+    cases = [case for case in routes.LAYERS if routes.has_form(case, form)]
     if form == routes.TWIN:
         cases = [case for case in cases if not re.match(_NO_TWIN, case.name)]
     if cell == "no":

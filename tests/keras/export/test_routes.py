@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 from keras_pooling import layers
-from tests.keras.catalogue import quick_on
 from tests.keras.export import routes, runtimes, table, zoo
-from tests.keras.export.routes import FIXED, UNKNOWN
 
 BACKEND = keras.backend.backend()
 ROUTES = {
@@ -30,16 +28,6 @@ ROUTES = {
         "`torch.export`": routes.torch_export,
     },
 }
-QUICK = {
-    "tensorflow": ((routes.litert, UNKNOWN), (routes.int8, FIXED)),
-    "jax": ((routes.jax_export, UNKNOWN),),
-    "torch": ((routes.onnx, UNKNOWN),),
-}
-"""Each export of the catalogue takes up to a minute. `make test` takes one layer of each kind."""
-ONE_OF_EACH_KIND = (
-    "Default.*2D|Masked|Ensemble|^(ROIAlign|MaxUnpooling|AdaptiveMaxPooling|LpPooling)1D"
-    "|^(MaxPooling|GeneralizedMeanPooling)2D"
-)
 CELLS = [
     pytest.param(route, form, cell, id=f"{route.__name__}-{form}")
     for name, route in ROUTES[BACKEND].items()
@@ -51,14 +39,6 @@ CELLS = [
 @pytest.mark.parametrize(("route", "form", "cell"), CELLS)
 def test_the_catalogue_exports_as_the_manual_says(route, form, cell, tmp_path):
     table.check(route, form, cell, tmp_path)
-
-
-@quick_on("tensorflow", "torch")  # JAX has `test_jax_export.py`
-@pytest.mark.parametrize(
-    ("route", "form", "cell"), [each for each in CELLS if each.values[:2] in QUICK[BACKEND]]
-)
-def test_each_kind_exports_as_the_manual_says(route, form, cell, tmp_path):
-    table.check(route, form, cell, tmp_path, ONE_OF_EACH_KIND)
 
 
 def exported(runtime, folder, shape, *stack):

@@ -7,6 +7,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from keras_pooling.ops.core import dtypes
 from keras_pooling.ops.core.arrays import Array, Size
@@ -23,6 +24,10 @@ XLA turns a sum of products into a dot product. On the CPU, a longer one builds 
 
 def _available(dtype: str) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtypes.numpy_dtype(dtype))
+
+
+def _is_symbolic(x: Array, axes: Sequence[int]) -> bool:
+    return any(jax.export.is_symbolic_dim(x.shape[axis]) for axis in axes)
 
 
 class JaxArrays(NumPyLike):
@@ -97,19 +102,17 @@ class JaxArrays(NumPyLike):
 
     # JAX cannot prove that an axis of symbolic size has a cell once a window has shortened it, and
     # `jnp.max`, `jnp.min` and the gathers need that proof. `lax`'s reductions do not.
-    def max(self, x: Array, axis: int) -> Array:
-        if jax.export.is_symbolic_dim(x.shape[axis]):
-            return jax.lax.reduce_max(x, (axis % x.ndim,))
-        return super().max(x, axis)
+    def max(self, x: Array, axis: int | tuple[int, ...]) -> Array:
+        axes = normalize_axis_tuple(axis, x.ndim)
+        return jax.lax.reduce_max(x, axes) if _is_symbolic(x, axes) else jnp.max(x, axis)
 
-    def min(self, x: Array, axis: int) -> Array:
-        if jax.export.is_symbolic_dim(x.shape[axis]):
-            return jax.lax.reduce_min(x, (axis % x.ndim,))
-        return super().min(x, axis)
+    def min(self, x: Array, axis: int | tuple[int, ...]) -> Array:
+        axes = normalize_axis_tuple(axis, x.ndim)
+        return jax.lax.reduce_min(x, axes) if _is_symbolic(x, axes) else jnp.min(x, axis)
 
     def _surely_not_empty(self, x: Array, axis: int) -> Array:
         """Appends a cell to an axis of symbolic size, so that a gather can read it."""
-        return self.pad(x, axis, 0, 1, 0) if jax.export.is_symbolic_dim(x.shape[axis]) else x
+        return self.pad(x, axis, 0, 1, 0) if _is_symbolic(x, (axis,)) else x
 
     def gather(self, x: Array, cells: Array) -> Array:
         return super().gather(self._surely_not_empty(x, 1), cells)
