@@ -69,7 +69,8 @@ POOLS = {
     "multiscale_roi_align": (IMAGE, _pyramid),
 }
 """Each op's input, and a function of it whose keyword is what can be made ten times as large."""
-assert {name.partition(",")[0] for name in POOLS} == set(ops.__all__) - {"fractional_boundaries"}
+_WITHOUT_A_GRADIENT = {"fractional_boundaries", "mode_pool"}
+assert {name.partition(",")[0] for name in POOLS} == set(ops.__all__) - _WITHOUT_A_GRADIENT
 
 
 def _run(pool, shape, backward, **options):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+import warnings
 
 import keras
 import numpy as np
@@ -143,7 +144,8 @@ def _skipping_nans(layer):
 
 def runs(builder, shape, batch, step, scope):
     """A run of the step for each contestant, whose predictions agree. `scope` is the models'."""
-    with scope():
+    with scope(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`replace_layers` has replaced nothing")  # it only copies
         inputs = keras.Input(shape)
         theirs = keras.Model(inputs, keras.layers.Dense(_CLASSES)(builder(inputs)))
         models = {OURS: from_keras(theirs)}
