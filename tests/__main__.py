@@ -146,7 +146,7 @@ SUITES = {
             {"KERAS_BACKEND": BACKEND, **QUICK_XLA},
         ),
     },
-    # What needs only the package's own requirements: no NVRTC, export runtime or notebook.
+    # What needs only the package's own requirements and Dask: no NVRTC, xarray, export or notebook.
     "oldest": {
         # An old torch compiles adaptive pooling anew for each size.
         "ops": (
@@ -167,6 +167,7 @@ SUITES = {
         ),
         **on_each_backend(
             "tests/keras",
+            # The port from torch trains on the demo's digits, and the demo needs Matplotlib.
             *ignored("tests/keras/export", "tests/keras/test_porting.py"),
             left_out=NEED_NEWER_VERSIONS,
             settings=QUICK_XLA,

@@ -138,7 +138,7 @@ class JaxArrays(NumPyLike):
         return jax.lax.pad(x, np.array(value, x.dtype), amounts)
 
     def reflected(self, x: Array, first: int, margins: Sequence[int]) -> Array:
-        if not any(map(jax.export.is_symbolic_dim, x.shape[first : first + len(margins)])):
+        if not _is_symbolic(x, range(first, first + len(margins))):
             return super().reflected(x, first, margins)
         # JAX cannot prove that the margin fits in an axis of symbolic size, so this gathers.
         for axis, margin in enumerate(margins, first):
