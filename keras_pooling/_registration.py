@@ -1,5 +1,6 @@
 """Registers the layers with `keras.saving`, whether Keras or this package is imported first."""
 
+import copy
 import importlib
 import importlib.util
 import sys
@@ -24,11 +25,13 @@ class _KerasImportHook:
         finally:
             self.searching = False
         if spec is not None and spec.loader is not None:
+            # The loader of a zip file also serves the other modules in it, so it is not changed.
+            spec.loader = copy.copy(spec.loader)
             load_keras = spec.loader.exec_module
 
             def load_keras_and_layers(module: ModuleType) -> None:
                 load_keras(module)
-                sys.meta_path.remove(self)
+                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
                 importlib.import_module(_LAYERS)
 
             spec.loader.exec_module = load_keras_and_layers  # type: ignore[method-assign]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -36,3 +37,21 @@ def test_no_other_framework_is_imported(setup):
     script = SCRIPT.format(setup=setup)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["done"], done.stdout + done.stderr
+
+
+def test_the_layers_follow_a_keras_that_shares_its_loader_with_other_modules(tmp_path):
+    """As when a cluster is sent its packages in one zip file."""
+    with zipfile.ZipFile(tmp_path / "packages.zip", "w") as packages:
+        packages.writestr("keras/__init__.py", "import needed_by_keras; print('keras')")
+        packages.writestr("needed_by_keras.py", "")
+        packages.writestr("our_layers.py", "print('layers')")
+    script = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import keras_pooling
+keras_pooling._registration._LAYERS = "our_layers"
+import keras
+"""
+    command = [sys.executable, "-c", script, tmp_path / "packages.zip"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["keras", "layers"], "")
