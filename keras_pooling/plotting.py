@@ -76,7 +76,7 @@ def _pixels(image: Array) -> np.ndarray:
     _, xp, x = entry.read(image, "a layer", "image")
     pixels = xp.host(x, wait=True)
     if pixels is None:
-        raise arguments.refusal("image", "must have values, not be traced", image, TypeError)
+        raise arguments.argument_error("image", "must have values, not be traced", image, TypeError)
     if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise ValueError(
             "`image` must have a height, a width and, optionally, 1, 3 or 4 channels. "

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Size
 from keras_pooling.ops.inputs import seeds
 
@@ -31,7 +31,7 @@ def seed(xp: Any) -> Array:
     if xp.module.__name__ in ("tensorflow", "torch"):
         return seeds.pair(xp, xp.random_seed())
     if xp.tracing():
-        raise refusal("seed", f"other than 0 {_NEEDED_UNDER_JAX_TRACING}", 0)
+        raise argument_error("seed", f"other than 0 {_NEEDED_UNDER_JAX_TRACING}", 0)
     return seeds.pair(xp, after_global_seed())
 
 
@@ -43,5 +43,5 @@ def uniform(xp: Any, shape: Sequence[Size], dtype: str) -> Array:
     if module.__name__ == "tensorflow":
         return module.random.uniform([xp.asarray(size, "int32") for size in shape], dtype=dtype)
     if xp.tracing():
-        raise refusal("_random_samples", _NEEDED_UNDER_JAX_TRACING, None)
+        raise argument_error("_random_samples", _NEEDED_UNDER_JAX_TRACING, None)
     return np.random.default_rng(seeds.fresh()).random(shape)

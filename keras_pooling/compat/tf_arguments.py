@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_pooling.compat import draws
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Pads, refusal
+from keras_pooling.ops.core.arguments import Pads, argument_error
 from keras_pooling.ops.inputs import seeds
 
 VECTORISED = "NCHW_VECT_C"
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
     if isinstance(value, str) and (read := value.strip().upper()) in options:
         return read
-    raise refusal(name, f"must be one of {', '.join(map(repr, options))}", value)
+    raise argument_error(name, f"must be one of {', '.join(map(repr, options))}", value)
 
 
 def layout(data_format: Any, rank: int | None, ndim: int) -> Layout:
@@ -56,17 +56,17 @@ def window(name: str, value: Any, layout: Layout) -> tuple[tuple[int, ...], int]
             f"must have one entry, one for each of {layout.rank} spatial axes, "
             "or one for every axis"
         )
-        raise refusal(name, rule, value)
+        raise argument_error(name, rule, value)
     read: tuple[Any, ...] = tuple(map(arguments.as_int, entries))
     if None in read:
-        raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
+        raise argument_error(name, "must hold whole numbers from 1 to 2**24", value)
     if len(read) <= layout.rank:
         return read * (layout.rank // len(read)), 1
     batch, spatial, channel = layout.split(read)
     if batch != 1:
-        raise refusal(name, "must be 1 on the batch axis", value)
+        raise argument_error(name, "must be 1 on the batch axis", value)
     if channel != 1 and layout.name == VECTORISED:
-        raise refusal(name, f"must be 1 on the channel axis under {VECTORISED!r}", value)
+        raise argument_error(name, f"must be 1 on the channel axis under {VECTORISED!r}", value)
     return spatial, channel
 
 
@@ -82,10 +82,10 @@ def padding(value: Any, layout: Layout) -> str | Pads:
         rule = (
             f"must be 'VALID', 'SAME' or {layout.rank + 2} pairs of whole numbers from 0 to 2**24"
         )
-        raise refusal("padding", rule, value)
+        raise argument_error("padding", rule, value)
     batch, spatial, channel = layout.split(pairs)
     if any(batch + channel):
-        raise refusal("padding", "must be 0 on the batch and channel axes", value)
+        raise argument_error("padding", "must be 0 on the batch and channel axes", value)
     return spatial
 
 
@@ -96,10 +96,10 @@ def ratios(value: Any) -> tuple[float, ...]:
         return arguments.ratios(value if entries is None else entries[0], 2)
     if len(entries) == 4:
         if arguments.real(entries[0]) != 1 or arguments.real(entries[3]) != 1:
-            raise refusal("pooling_ratio", "must be 1 on the batch and channel axes", value)
+            raise argument_error("pooling_ratio", "must be 1 on the batch and channel axes", value)
         return arguments.ratios(entries[1:3], 2)
     if len(entries) != 2:
-        raise refusal("pooling_ratio", "must have 1, 2 or 4 entries", value)
+        raise argument_error("pooling_ratio", "must have 1, 2 or 4 entries", value)
     return arguments.ratios(value, 2)
 
 
@@ -108,14 +108,14 @@ def index_type(value: Any) -> str:
     name = np.dtype(value).name if isinstance(value, type) else getattr(value, "name", value)
     name = str(name).removeprefix("torch.")
     if name not in ("int32", "int64"):
-        raise refusal("output_dtype", "must be int32 or int64", value)
+        raise argument_error("output_dtype", "must be int32 or int64", value)
     return name
 
 
 def _seed(name: str, value: Any) -> int:
     read = 0 if value is None else arguments.as_python(value)
     if type(read) is not int or not -(2**63) <= read < 2**63:
-        raise refusal(name, "must be an int of 64 bits", value)
+        raise argument_error(name, "must be an int of 64 bits", value)
     return read
 
 
@@ -131,5 +131,7 @@ def seed_pair(seed: Any, seed2: Any, deterministic: Any) -> tuple[int, int] | No
             pair if any(pair) else draws.after_global_seed() or (seeds.fresh() + 1, seeds.fresh())
         )
     if any(pair):
-        raise refusal("deterministic", "must be True if `seed` or `seed2` is not 0", deterministic)
+        raise argument_error(
+            "deterministic", "must be True if `seed` or `seed2` is not 0", deterministic
+        )
     return None

@@ -15,7 +15,7 @@ from keras_pooling.compat.tf_arguments import VECTORISED, Layout
 from keras_pooling.compat.tf_reductions import Stage, reduce
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Padding, Sizes, refusal, renamed
+from keras_pooling.ops.core.arguments import Padding, Sizes, argument_error, renamed
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Draw
 from keras_pooling.ops.geometry import fractional, sliding
@@ -280,14 +280,14 @@ def max_pool_with_argmax(
         for argument_name, value in (("ksize", ksize), ("strides", strides)):
             spatial, channel = tf_arguments.window(argument_name, value, layout)
             if channel != 1:
-                raise refusal(argument_name, "must be 1 on the channel axis", value)
+                raise argument_error(argument_name, "must be 1 on the channel axis", value)
             windows.append(spatial)
         rules = sliding.rules(2, windows[0], windows[1], tf_arguments.padding(padding, layout))
         axes = sliding.axes(xp, rules, source.sizes)
     cell_count = math.prod(size for size in source.shape[not batched :] if type(size) is int)
     if cell_count > 2**31 and xp.dtype(xp.asarray(0, dtype)) == "int32":
         rule = f"must be int64, with `jax_enable_x64` on JAX, to index {cell_count} cells"
-        raise refusal("output_dtype", rule, output_dtype)
+        raise argument_error("output_dtype", rule, output_dtype)
     y, cells = source.maximum(axes, return_indices=True)
     batch, height, width, channels = source.shape
     cells = xp.cast(cells, dtype)
@@ -303,7 +303,7 @@ def _size_as_int(size: Any) -> int:
     torch then compiles once for each size. JAX cannot do that, so a symbolic size raises.
     """
     if (number := arguments.as_int(size, 1, arguments.AXIS_LIMIT)) is None:
-        raise refusal("value", "needs fixed spatial sizes for this pooling on JAX", size)
+        raise argument_error("value", "needs fixed spatial sizes for this pooling on JAX", size)
     return number
 
 

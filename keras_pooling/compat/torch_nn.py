@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_pooling.compat import draws
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis
@@ -29,11 +29,11 @@ def _output_sizes(
     if output_size is not None:
         return entry.dynamic_sizes(xp, "output_size", output_size, len(sizes))
     if output_ratio is None:
-        raise refusal("output_size", "or `output_ratio` must be given", output_size)
+        raise argument_error("output_size", "or `output_ratio` must be given", output_size)
 
     def error() -> Exception:
         rule = "must hold numbers up to 1 that leave at least one output cell"
-        return refusal("output_ratio", rule, output_ratio)
+        return argument_error("output_ratio", rule, output_ratio)
 
     output_sizes = []
     for n, given in zip(sizes, arguments.per_axis("output_ratio", output_ratio, len(sizes))):
@@ -68,12 +68,12 @@ def _samples(xp: Arrays, given: Any, shape: tuple[Size, Size, int], dtype: str) 
     known = samples_xp.host(samples, wait=is_other_framework)
     if known is None and is_other_framework:
         rule = "must be of the input's framework when traced"
-        raise refusal("_random_samples", rule, given, TypeError)
+        raise argument_error("_random_samples", rule, given, TypeError)
     if known is not None:
         known = known.astype(np.float64)
         outside = known[~((known >= 0) & (known <= 1))]
         if outside.size:
-            raise refusal("_random_samples", "must lie in [0, 1]", outside[0].item())
+            raise argument_error("_random_samples", "must lie in [0, 1]", outside[0].item())
     ip = HOST if known is not None and type(batch) is type(channels) is int else xp
     rows = xp.stop_gradient(samples) if known is None else ip.asarray(known)
     # A trace may drop the checks above. This reshape then still fails on a wrong number of rows.
@@ -158,7 +158,7 @@ def _pool(
 
     def too_large() -> Exception:
         rule = "plus the output size must not exceed the input size plus 1"
-        return refusal(
+        return argument_error(
             "kernel_size", f"{rule} on any axis of {tuple(x.shape[-rank:])}", kernel_size
         )
 

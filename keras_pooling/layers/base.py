@@ -132,7 +132,7 @@ class SpatialPooling(Pooling):
         channels = self._checked(input_shape)[self._channel_axis]
         if not channels:
             rule = "must have a known number of channels, above 0"
-            raise arguments.refusal("input_shape", rule, input_shape)
+            raise arguments.argument_error("input_shape", rule, input_shape)
         axes = {self._channel_axis: channels}
         self.input_spec = keras.layers.InputSpec(ndim=self.rank + 2, axes=axes)
         return channels
@@ -148,7 +148,7 @@ class SpatialPooling(Pooling):
         input_shape = tuple(input_shape)
         if len(input_shape) != self.rank + 2 or 0 in input_shape[self._spatial]:
             rule = f"must have {self.rank + 2} axes, with at least one cell on each spatial axis"
-            raise arguments.refusal("input_shape", rule, input_shape)
+            raise arguments.argument_error("input_shape", rule, input_shape)
         return input_shape
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Any:

@@ -260,7 +260,9 @@ class LpPooling(RegularPooling):
             **kwargs,
         )
         if getattr(p, "trainable", False) or getattr(p, "requires_grad", False):
-            raise arguments.refusal("p", "is not trained, so it must be a number", p, TypeError)
+            raise arguments.argument_error(
+                "p", "is not trained, so it must be a number", p, TypeError
+            )
         self.p = arguments.exponent(p)
 
     def get_config(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arguments import Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.geometry import roi
 from keras_pooling.ops.inputs import entry, masks
@@ -40,10 +40,14 @@ class BoxPooling(SpatialPooling):
         wanted = [*[self.rank + 2] * self._maps, 3]
         if ranks != wanted or input_shape[-1][2] not in (None, 2 * self.rank):
             rule = f"must be that of {self._input_names}, with {self.rank + 2} axes and with "
-            raise refusal("input_shape", f"{rule}(batch, count, {2 * self.rank})", input_shape)
+            raise argument_error(
+                "input_shape", f"{rule}(batch, count, {2 * self.rank})", input_shape
+            )
         shapes = [self._resized(self._checked(each), self.output_size) for each in input_shape[:-1]]
         if any(entry.sizes_differ(shapes[0], shape) for shape in shapes):
-            raise refusal("input_shape", "must give the levels one batch and channels", input_shape)
+            raise argument_error(
+                "input_shape", "must give the levels one batch and channels", input_shape
+            )
         return shapes[0][0], input_shape[-1][1], *shapes[0][1:]
 
     def _shape(self, inputs: Any) -> Shape:
@@ -51,7 +55,7 @@ class BoxPooling(SpatialPooling):
         if listed and not all(hasattr(x, "shape") for x in inputs):
             rule = f"must be the tensors {self._input_names}. "
             rule += "Pad each sample's boxes to one count with NaN"
-            raise refusal("inputs", rule, inputs, TypeError)
+            raise argument_error("inputs", rule, inputs, TypeError)
         return self.compute_output_shape([x.shape for x in inputs] if listed else inputs.shape)
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

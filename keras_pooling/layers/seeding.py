@@ -182,4 +182,4 @@ class SeededPooling(WindowPooling):
 
 def _check_drawn_has_a_seed(inference: str | None, seed: int | None) -> None:
     if inference == "drawn" and seed is None:
-        raise arguments.refusal("seed", 'is needed with `inference="drawn"`', seed)
+        raise arguments.argument_error("seed", 'is needed with `inference="drawn"`', seed)

@@ -9,7 +9,7 @@ from keras_pooling import ops
 from keras_pooling.layers import masking
 from keras_pooling.layers.base import Shape, SpatialPooling, saveable, step
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arguments import Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.inputs import masks
 
@@ -54,10 +54,12 @@ class MaxUnpooling(SpatialPooling):
         ):
             rule = f"must be that of [{', '.join(names)}], each with {self.rank + 2} axes, "
             rule += f"when `output_size` is {self.output_size}"
-            raise refusal("input_shape", rule, input_shape)
+            raise argument_error("input_shape", rule, input_shape)
         values, indices, *like = map(tuple, shapes)
         if any(a != b for a, b in zip(values, indices) if type(a) is int and type(b) is int):
-            raise refusal("input_shape", "must be the same for values and indices", input_shape)
+            raise argument_error(
+                "input_shape", "must be the same for values and indices", input_shape
+            )
         return self._resized(values, self.output_size or like[0][self._spatial])
 
     def _shape(self, inputs: Any) -> Shape:

@@ -20,13 +20,13 @@ _CACHE_ATTRIBUTE = "_keras_pooling_ensemble"
 
 def _check(model: Any) -> None:
     if not isinstance(model, keras.Layer):
-        raise arguments.refusal("model", "must be a Keras model", model, TypeError)
+        raise arguments.argument_error("model", "must be a Keras model", model, TypeError)
     if own := overridden_predict_methods(model):
         rule = (
             f"has a `{own[0]}` of its own, which an ensemble would skip. Do that work yourself, "
             "and pass `keras.Model(x, model(x))` with a `keras.Input` as `x`"
         )
-        raise arguments.refusal("model", rule, model, TypeError)
+        raise arguments.argument_error("model", rule, model, TypeError)
 
 
 def _warn_unless_it_draws(model: keras.Layer) -> None:

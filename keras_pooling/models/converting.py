@@ -55,7 +55,7 @@ def replace_layers(
     """
     rebuilding.check_model(model)
     if not callable(replacement) or isinstance(replacement, keras.Layer):
-        raise arguments.refusal(
+        raise arguments.argument_error(
             "replacement", "must be a function of a layer", replacement, TypeError
         )
     replacer = _ByFunction(model, replacement)
@@ -184,7 +184,7 @@ class _ByFunction:
             return None
         if not isinstance(new, keras.Layer):
             rule = f"must return a layer or None, but did not for {layer.name!r}"
-            raise arguments.refusal("replacement", rule, new, TypeError)
+            raise arguments.argument_error("replacement", rule, new, TypeError)
         if id(new) not in self._old and id(new) not in self._named:
             self._named.add(id(new))
             new.name = layer.name

@@ -37,7 +37,7 @@ def check_model(model: Any) -> None:
             "must be a Sequential or Functional model with no `call` of its own. For any other, "
             "pass `keras.Model(x, model.call(x))` with a `keras.Input` as `x`"
         )
-        raise arguments.refusal("model", rule, model, TypeError)
+        raise arguments.argument_error("model", rule, model, TypeError)
 
 
 class Replacer(Protocol):

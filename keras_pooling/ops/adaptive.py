@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast, overload
 
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import OptionalSizes, Sizes, refusal
+from keras_pooling.ops.core.arguments import OptionalSizes, Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.geometry import adaptive
@@ -111,11 +111,11 @@ def read_follow_mask(rank: int, follow_mask: Any, output_sizes: Sequence[int | N
     if not arguments.flag("follow_mask", follow_mask):
         return False
     if rank > 1:
-        raise refusal("follow_mask", "is for 1-D pooling alone", follow_mask)
+        raise argument_error("follow_mask", "is for 1-D pooling alone", follow_mask)
     most = adaptive.MOST_IN_INT32
     if not all(length and length <= most for length in output_sizes):
         rule = f"needs a fixed number of windows up to {most}, not {tuple(output_sizes)}"
-        raise refusal("follow_mask", rule, follow_mask)
+        raise argument_error("follow_mask", rule, follow_mask)
     return True
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arguments import Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Draw, NextDraw
@@ -30,7 +30,9 @@ def _windows(
     fractional.check_compatible(goal, overlapping, draw.per_sample)
     leading = source.arrangement.leading if source.arrangement else source.shape[:1]
     if draw.per_sample and not leading:
-        raise refusal("per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample)
+        raise argument_error(
+            "per_sample", "needs axis 0 for the samples, but `axes` has it", per_sample
+        )
     if training := _is_training(training):
         unused = goal.boundaries is not None and seed is None
         seed = 0 if unused else seeds.next_draw(seed)
@@ -231,7 +233,7 @@ def fractional_boundaries(
     """
     rank = len(arguments.items(input_size) or (input_size,))
     if not 1 <= rank <= 3:
-        raise refusal("input_size", "must have 1 to 3 entries", input_size)
+        raise argument_error("input_size", "must have 1 to 3 entries", input_size)
     training = _is_training(training)
     seed = seeds.next_draw(seed) if training else None
     given = [

@@ -154,7 +154,7 @@ def generalized_mean_pool(
     y = xp.cast(
         exported.zeroed(xp, unit * xp.where(share > 0, mean, 1) ** (1 / p), share > 0), dtype
     )
-    return masked.restored(_shaped(source, y, keepdims), _shaped(source, share > 0, keepdims))
+    return masked.for_caller(_shaped(source, y, keepdims), _shaped(source, share > 0, keepdims))
 
 
 def _exponent(source: entry.Input, p: Any, dtype: str) -> Array:

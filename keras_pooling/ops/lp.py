@@ -27,7 +27,7 @@ def _exponent(p: Any) -> float:
         backend, tensor = backends.adopt(p)
         if backend.arrays(tensor).needs_gradient(tensor):
             rule = "gets no gradient, so it must be a number while one is being recorded"
-            raise arguments.refusal("p", rule, p, TypeError)
+            raise arguments.argument_error("p", rule, p, TypeError)
     return arguments.exponent(p)
 
 
@@ -101,4 +101,4 @@ def lp_pool(
                 if p == 1
                 else magnitudes.maximum(windows.axes)
             )
-        return source.restored(xp.cast(y, dtype))
+        return source.with_callers_axes(xp.cast(y, dtype))

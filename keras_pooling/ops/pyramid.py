@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_pooling.ops import adaptive
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arguments import Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.inputs import entry
@@ -18,7 +18,7 @@ Levels = tuple[tuple[int, ...], ...]
 def read_levels(levels: Any, rank: int) -> Levels:
     entries = arguments.items(levels)
     if not entries:
-        raise refusal("levels", "must be a sequence with at least one size", levels)
+        raise argument_error("levels", "must be a sequence with at least one size", levels)
     return tuple(arguments.sizes("levels", level, rank) for level in entries)
 
 

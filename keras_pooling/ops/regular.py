@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, SupportsIndex, overload
 
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import Padding, Sizes, refusal
+from keras_pooling.ops.core.arguments import Padding, Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, ArrayT
 from keras_pooling.ops.core.windows import Axis
 from keras_pooling.ops.engines.portable import modes
@@ -307,9 +307,11 @@ def mode_pool(
         if (dtype := source.xp.dtype(source.x)) in dtypes.FLOATS:
             raise TypeError(f"`inputs` must hold integers or bools. Received: inputs.dtype={dtype}")
         if math.prod(arguments.sizes("pool_size", pool_size, source.rank)) > modes.MOST_CELLS:
-            raise refusal("pool_size", f"must hold at most {modes.MOST_CELLS} cells", pool_size)
+            raise argument_error(
+                "pool_size", f"must hold at most {modes.MOST_CELLS} cells", pool_size
+            )
         found = modes.modes(source.xp, source.x, masked.kept, source.first, pooled)
-        return masked.restored(*found)
+        return masked.for_caller(*found)
 
     windows = pool_size, strides, padding, 1, ceil_mode
     return _pool(None, reduce, inputs, data_format, axes, mask, *windows)

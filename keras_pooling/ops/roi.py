@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, refusal
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
 from keras_pooling.ops.core.sampling import SamplingArrays
 from keras_pooling.ops.engines.portable import onnx_nodes, sampling
@@ -61,7 +61,7 @@ def roi_align(
     parts = _read_boxes(source, boxes)
     source.check_fits("output_size", output_size, (source.xp.shape(parts[0])[1], *bins.output_size))
     _check_cells("inputs", [source])
-    return _restored(
+    return _in_callers_format(
         source,
         source.backend.sampling_arrays(source.xp).fused(
             _on_one_map, bins, _channels_last(source), *parts
@@ -118,7 +118,7 @@ def multiscale_roi_align(
     finest.check_fits("output_size", output_size, (xp.shape(parts[0])[1], *bins.output_size))
     _check_cells("levels", sources)
     maps = [_channels_last(source) for source in sources]
-    return _restored(
+    return _in_callers_format(
         finest,
         finest.backend.sampling_arrays(xp).fused(_on_a_pyramid, (bins, pyramid), *maps, *parts),
     )
@@ -127,7 +127,7 @@ def multiscale_roi_align(
 def _read_levels(levels: Any, data_format: Any, count: int) -> list[entry.Input]:
     if not isinstance(levels, list | tuple) or len(levels) != count:
         rule = f"must be a list with an array for each of the {count} `strides`"
-        raise refusal(
+        raise argument_error(
             "levels", rule, levels, ValueError if isinstance(levels, list | tuple) else TypeError
         )
     with arguments.renamed(inputs="levels"):
@@ -136,7 +136,7 @@ def _read_levels(levels: Any, data_format: Any, count: int) -> list[entry.Input]
     shared = [(each.shape[0], each.channels) for each in sources]
     if len(kinds) > 1 or any(entry.sizes_differ(shared[0], each) for each in shared):
         rule = "must share their framework, type, rank, batch and channels"
-        raise refusal(
+        raise argument_error(
             "levels", rule, [(each.xp.dtype(each.x), tuple(each.x.shape)) for each in sources]
         )
     return sources
@@ -146,7 +146,7 @@ def _check_cells(name: str, sources: Sequence[entry.Input]) -> None:
     cells = sum(math.prod(source.sizes) for source in sources)
     onnx_nodes.check_sizes(sources[0].xp, sources[0].x, is_fixed=type(cells) is int)
     if type(cells) is int and cells >= AXIS_LIMIT:
-        raise refusal(name, "must have fewer than 2**31 cells a sample", sources[0].shape)
+        raise argument_error(name, "must have fewer than 2**31 cells a sample", sources[0].shape)
 
 
 def _channels_last(source: entry.Input) -> Array:
@@ -154,7 +154,7 @@ def _channels_last(source: entry.Input) -> Array:
     return x if source.first == 1 else source.xp.transpose(x, (0, *range(2, source.rank + 2), 1))
 
 
-def _restored(source: entry.Input, y: Array) -> Array:
+def _in_callers_format(source: entry.Input, y: Array) -> Array:
     """Gives a result the input's layout and type."""
     xp, rank = source.xp, source.rank
     y = y if source.first == 1 else xp.transpose(y, (0, 1, rank + 2, *range(2, rank + 2)))

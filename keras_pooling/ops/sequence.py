@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_pooling.ops import global_pooling
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, ArrayT
 from keras_pooling.ops.engines.portable import exported
 from keras_pooling.ops.geometry.tables import along
@@ -61,7 +61,7 @@ def sequence_pool(
     """
     source, modes = entry.spatial(inputs, data_format, "SequencePooling", rank=1), read_modes(mode)
     if weights is not None and not set(modes) <= set(WEIGHTED):
-        raise refusal("mode", f"must be among {WEIGHTED} if there are `weights`", mode)
+        raise argument_error("mode", f"must be among {WEIGHTED} if there are `weights`", mode)
     xp, dtype = source.xp, source.xp.dtype(source.x)
     dtype = dtype if set(modes) <= set(SELECTING) else source.mean_dtype
     kept, weights = masks.read(source, mask), _read_weights(source, weights)

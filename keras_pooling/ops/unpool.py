@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arguments import Sizes, refusal
+from keras_pooling.ops.core.arguments import Sizes, argument_error
 from keras_pooling.ops.core.arrays import Array, ArrayT, Size
 from keras_pooling.ops.core.context import Context
 from keras_pooling.ops.core.host import HOST
@@ -40,9 +40,11 @@ def _indices(source: entry.Input, indices: Array, cells: Size) -> Array:
         largest = known.view(f"u{known.itemsize}").max()
         index = int(largest.view(known.dtype))
         if not 0 <= index < cells:
-            raise refusal("indices", f"must lie in [0, {cells}), the output's cells", index)
+            raise argument_error("indices", f"must lie in [0, {cells}), the output's cells", index)
     if foreign and known is None:
-        raise refusal("indices", "must be of the input's framework when traced", indices, TypeError)
+        raise argument_error(
+            "indices", "must be of the input's framework when traced", indices, TypeError
+        )
     wide = "int64" if dtype in ("uint32", "int64", "uint64") else "int32"
     indices = xp.asarray(HOST.cast(known, wide) if foreign else indices, wide)
     # The indices are made to depend on the checks, or a graph would drop the checks.
@@ -101,4 +103,4 @@ def max_unpool(
     )
     windows = Windows(source.first, unpooled, indexed=True)
     (y,) = source.run(Primitive.SCATTER_ADD, windows, operands)
-    return source.restored(xp.cast(y, dtype))
+    return source.with_callers_axes(xp.cast(y, dtype))

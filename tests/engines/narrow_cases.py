@@ -65,5 +65,5 @@ def check_that_every_loop_ran(variants):
     assert {v.along for v in tiled} == {PLANES, 0, 1, 2}
     assert {v.groups for v in tiled} >= {1, 2, 3}
     assert {v.rank for v in tiled if v.run > 1} == {1, 2, 3}
-    for flag in "overlaps", "local", "per_sample":
+    for flag in "overlaps", "winners_are_offsets", "per_sample":
         assert {getattr(v, flag) for v in tiled} == {False, True}

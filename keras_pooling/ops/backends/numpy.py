@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_pooling.ops import engines, routing
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.primitives import Primitive
@@ -29,7 +29,7 @@ def read(x: Any) -> np.ndarray:
             "is lazy, and only `max_pool`, `min_pool`, `average_pool` and `mode_pool` take a Dask "
             "array (an xarray's `.data`). Call `.compute()`, or pool its chunks with `map_blocks`"
         )
-        raise refusal("inputs", rule, type(x), TypeError)
+        raise argument_error("inputs", rule, type(x), TypeError)
     is_nested = isinstance(x, list | tuple) and any(hasattr(part, "__len__") for part in x)
     parts = [read(part) for part in x] if is_nested else []
     try:
@@ -37,7 +37,7 @@ def read(x: Any) -> np.ndarray:
             return np.ma.stack(parts)
         x = np.asanyarray(parts or x)
     except ValueError as error:
-        raise refusal("inputs", "must be a rectangular array of numbers", x) from error
+        raise argument_error("inputs", "must be a rectangular array of numbers", x) from error
     if np.ma.isMaskedArray(x):
         return x
     mask = getattr(x, "mask", None)  # astropy's `Masked` arrays have this attribute
@@ -47,7 +47,9 @@ def read(x: Any) -> np.ndarray:
 def adopt(x: Any) -> np.ndarray:
     if type(x) is not np.ndarray:
         if np.ma.is_masked(x := read(x)):
-            raise refusal("inputs", "must have no masked cells: fill them first", x, TypeError)
+            raise argument_error(
+                "inputs", "must have no masked cells: fill them first", x, TypeError
+            )
         x = np.asarray(x)
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 

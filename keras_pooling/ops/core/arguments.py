@@ -24,7 +24,9 @@ _SMALLEST_POSITIVE = 1e-37
 """Near the least normal float32. Some devices read a smaller number as 0."""
 
 
-def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError) -> Exception:
+def argument_error(
+    name: str, rule: str, value: Any, kind: type[Exception] = ValueError
+) -> Exception:
     """Builds the error for an argument that breaks `rule`. The caller raises it."""
     shown = repr(value)
     shown = shown if len(shown) <= 200 else shown[:200] + "..."
@@ -33,7 +35,9 @@ def refusal(name: str, rule: str, value: Any, kind: type[Exception] = ValueError
 
 def needs_fixed_sizes(shape: Any, where: str = "") -> Exception:
     rule = f"needs fixed spatial sizes for this export{where}"
-    return refusal("inputs", f"{rule}. Fix them in the `Input`, or export from TensorFlow", shape)
+    return argument_error(
+        "inputs", f"{rule}. Fix them in the `Input`, or export from TensorFlow", shape
+    )
 
 
 @contextlib.contextmanager
@@ -99,7 +103,9 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     if entries is None:
         return (value,) * rank
     if len(entries) != rank:
-        raise refusal(name, f"must be one value, or one for each of {rank} pooled axes", value)
+        raise argument_error(
+            name, f"must be one value, or one for each of {rank} pooled axes", value
+        )
     return entries
 
 
@@ -118,7 +124,7 @@ def sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
         return value
     read: tuple[Any, ...] = tuple(map(as_int, per_axis(name, value, rank)))
     if None in read:
-        raise refusal(name, "must hold whole numbers from 1 to 2**24", value)
+        raise argument_error(name, "must hold whole numbers from 1 to 2**24", value)
     return read
 
 
@@ -128,7 +134,7 @@ def optional_sizes(name: str, value: Any, rank: int) -> tuple[int | None, ...]:
     if not any(entry is None for entry in entries):
         return sizes(name, value, rank)
     if not all(entry is None or as_int(entry) for entry in per_axis(name, value, rank)):
-        raise refusal(name, "must hold whole numbers from 1 to 2**24, or None", value)
+        raise argument_error(name, "must hold whole numbers from 1 to 2**24, or None", value)
     return tuple(map(as_int, entries))
 
 
@@ -137,14 +143,14 @@ def flag(name: str, value: Any) -> bool:
         return value
     if isinstance(read := as_python(value), int) and read in (0, 1):
         return bool(read)
-    raise refusal(name, "must be True or False", value)
+    raise argument_error(name, "must be True or False", value)
 
 
 def option(name: str, value: Any, options: Sequence[str]) -> str:
     read = value.strip().lower() if isinstance(value, str) else ""
     if read in options:
         return read
-    raise refusal(name, f"must be one of {', '.join(map(repr, options))}", value)
+    raise argument_error(name, f"must be one of {', '.join(map(repr, options))}", value)
 
 
 def dtype(value: Any) -> str:
@@ -154,7 +160,9 @@ def dtype(value: Any) -> str:
         with contextlib.suppress(TypeError, ValueError, SyntaxError):
             name = np.dtype(value).name
     if name not in dtypes.SUPPORTED:
-        raise refusal("dtype", "must be a float type of 16 to 64 bits, or an integer type", value)
+        raise argument_error(
+            "dtype", "must be a float type of 16 to 64 bits, or an integer type", value
+        )
     return name
 
 
@@ -177,7 +185,7 @@ def padding(value: Any, rank: int) -> str | Pads:
         amounts = tuple(as_int(amount, 0) for amount in ((entry, entry) if pair is None else pair))
         if len(amounts) != 2 or None in amounts:
             rule = "must be a name, or for each axis a whole number from 0 to 2**24 or two of them"
-            raise refusal("padding", rule, value)
+            raise argument_error("padding", rule, value)
         pads.append(amounts)
     return tuple(pads)
 
@@ -187,19 +195,21 @@ def ratios(value: Any, rank: int) -> tuple[float, ...]:
         return (value,) * rank
     read: tuple[Any, ...] = tuple(map(real, per_axis("pooling_ratio", value, rank)))
     if not all(ratio is not None and 1 <= ratio < AXIS_LIMIT for ratio in read):
-        raise refusal("pooling_ratio", "must hold numbers from 1 to the axis's length", value)
+        raise argument_error(
+            "pooling_ratio", "must hold numbers from 1 to the axis's length", value
+        )
     return read
 
 
 def positive(name: str, value: Any) -> float:
     number = real(value)
     if number is None or not _SMALLEST_POSITIVE <= number <= 1 / _SMALLEST_POSITIVE:
-        raise refusal(name, "must be a number from 1e-37 to 1e37", value)
+        raise argument_error(name, "must be a number from 1e-37 to 1e37", value)
     return number
 
 
 def exponent(value: Any) -> float:
     p = math.inf if isinstance(value, str) and value.strip().lower() == "inf" else real(value)
     if p is None or not p > 0:
-        raise refusal("p", "must be a number above 0, or infinity", value)
+        raise argument_error("p", "must be a number above 0, or infinity", value)
     return p

@@ -99,7 +99,7 @@ class Arrays(Protocol):
     def ordered(self, x: Array) -> Array:
         """`x` in a type that can be compared and gathered, with its order intact."""
 
-    def restored(self, x: Array, dtype: str) -> Array:
+    def from_ordered(self, x: Array, dtype: str) -> Array:
         """The inverse of `ordered`."""
 
     def arange(self, stop: Size) -> Array: ...

@@ -75,7 +75,7 @@ class NumPyLike(Arrays):
     def ordered(self, x: Array) -> Array:
         return self.cast(x, dtypes.widened(self.dtype(x)))
 
-    def restored(self, x: Array, dtype: str) -> Array:
+    def from_ordered(self, x: Array, dtype: str) -> Array:
         return self.cast(x, dtype)
 
     def arange(self, stop: Size) -> Array:

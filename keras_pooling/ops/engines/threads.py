@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import joblib
 
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 
 _VARIABLE = "KERAS_POOLING_NUM_THREADS"
 MOST_THREADS = 4096
@@ -31,7 +31,7 @@ def count() -> int:
         shared = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         return min(_cores(os.getpid()), (shared.isdecimal() and int(shared)) or MOST_THREADS)
     if not (value.isascii() and value.isdigit() and 1 <= int(value) <= MOST_THREADS):
-        raise refusal(_VARIABLE, f"must be a whole number from 1 to {MOST_THREADS}", value)
+        raise argument_error(_VARIABLE, f"must be a whole number from 1 to {MOST_THREADS}", value)
     return int(value)
 
 

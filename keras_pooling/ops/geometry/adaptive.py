@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.geometry import sliding
@@ -26,7 +26,9 @@ def axis(xp: Arrays, size: Size, output_size: int | None) -> Axis:
         quotient, rest = divmod(size, output_size)
         window_size = min(size, quotient + 2) if rest else quotient
         return Axis(Adaptive(), size, output_size, window_size)
-    size = xp.require_size(size, lambda: refusal("inputs", "must have a cell on each axis", 0))
+    size = xp.require_size(
+        size, lambda: argument_error("inputs", "must have a cell on each axis", 0)
+    )
     return Axis(Adaptive(), size, output_size, None)
 
 
@@ -41,7 +43,9 @@ def over_stretches(xp: Arrays, kept: Array, output_size: int) -> Array:
     no true step, its stretch is only the last step.
     """
     if xp.context.for_onnx and xp.context.framework == "JAX":
-        raise refusal("follow_mask", "cannot go to ONNX from JAX. Export from TensorFlow", True)
+        raise argument_error(
+            "follow_mask", "cannot go to ONNX from JAX. Export from TensorFlow", True
+        )
     _, n = xp.shape(kept)
     steps, i = xp.cast(xp.arange(n), "int32"), xp.cast(xp.arange(output_size + 1), "int32")
     flags, last = xp.cast(kept, "int32"), xp.asarray(n - 1, "int32")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from keras_pooling.ops.core.arguments import option, refusal
+from keras_pooling.ops.core.arguments import argument_error, option
 from keras_pooling.ops.core.arrays import Arrays, Size
 from keras_pooling.ops.core.windows import Axis, Table
 from keras_pooling.ops.geometry import sliding
@@ -105,6 +105,6 @@ def checked(xp: Arrays, rules: tuple[Blur, ...], a: int, n: Size) -> Size:
     def error() -> Exception:
         cells = f", not {n}" if type(n) is int else ""
         text = f"needs {least} cells on pooled axis {a} at a stride of {rule.stride}{cells}"
-        return refusal("pool_size", text, tuple(r.window_size for r in rules))
+        return argument_error("pool_size", text, tuple(r.window_size for r in rules))
 
     return xp.require(xp.at_most(least, n), n, error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Draw, Table
@@ -56,10 +56,12 @@ def target(
 def check_compatible(goal: Target, overlapping: bool, per_sample: bool) -> None:
     """Refuses arguments that exclude each other."""
     if per_sample and goal.boundaries is not None:
-        raise refusal("per_sample", "needs drawn regions, not given `boundaries`", per_sample)
+        raise argument_error(
+            "per_sample", "needs drawn regions, not given `boundaries`", per_sample
+        )
     if goal.pool_size and (overlapping or goal.boundaries is not None):
         other = "overlapping" if overlapping else "boundaries"
-        raise refusal(
+        raise argument_error(
             "pool_size", f"fixes each window's width, and so excludes `{other}`", goal.pool_size
         )
 
@@ -69,7 +71,9 @@ def _boundaries(value: Any, rank: int) -> tuple[Array, ...]:
     if rank == 1 and len(rows) > 1 and np.ndim(rows[0]) == 0:
         rows = (value,)
     if len(rows) != rank:
-        raise refusal("boundaries", f"must hold one sequence for each of {rank} pooled axes", value)
+        raise argument_error(
+            "boundaries", f"must hold one sequence for each of {rank} pooled axes", value
+        )
     read = []
     for row in map(arguments.as_python, rows):
         if hasattr(row, "dtype") and len(row.shape) == 1 and row.shape[0] not in (0, 1):
@@ -79,7 +83,9 @@ def _boundaries(value: Any, rank: int) -> tuple[Array, ...]:
             arguments.as_int(edge, 0, arguments.AXIS_LIMIT) for edge in arguments.items(row) or ()
         ]
         if len(edges) < 2 or None in edges or edges[0] != 0 or np.diff(edges).min() < 1:
-            raise refusal("boundaries", "must be whole numbers that rise strictly from 0", value)
+            raise argument_error(
+                "boundaries", "must be whole numbers that rise strictly from 0", value
+            )
         read.append(np.array(edges))
     return tuple(read)
 
@@ -95,7 +101,7 @@ def output_size(xp: Arrays, goal: Target, a: int, n: Size) -> Size:
     windows = f"{m} windows" if type(m) is int else "the windows"
     rule = f"is too wide for {windows} to start at different cells within {cells}"
     fits = xp.at_most(m + (goal.pool_size[a] - 1), n)
-    return xp.require(fits, m, lambda: refusal("pool_size", rule, goal.pool_size))
+    return xp.require(fits, m, lambda: argument_error("pool_size", rule, goal.pool_size))
 
 
 def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size:
@@ -103,7 +109,7 @@ def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size
         ip, ratio = HOST if type(n) is int else xp, goal.pooling_ratio[a]
         m = ip.require_size(
             _quotient(ip, n, ratio),
-            lambda: refusal("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
+            lambda: argument_error("pooling_ratio", f"must not exceed {cells}", goal.pooling_ratio),
         )
         if goal.rounding == "nearest":
             # Round up if `floor(2 * n / ratio)` is odd, which means that the fractional part of
@@ -115,7 +121,7 @@ def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size
         return xp.require(
             xp.at_most(m, n),
             m,
-            lambda: refusal("output_size", f"must not exceed {cells}", goal.output_size),
+            lambda: argument_error("output_size", f"must not exceed {cells}", goal.output_size),
         )
     assert goal.boundaries is not None
     edges = goal.boundaries[a]
@@ -123,7 +129,7 @@ def _window_count(xp: Arrays, goal: Target, a: int, n: Size, cells: str) -> Size
     shown = edges.tolist() if ip is HOST else edges
 
     def error() -> Exception:
-        return refusal("boundaries", f"must rise strictly from 0 to {cells}", shown)
+        return argument_error("boundaries", f"must rise strictly from 0 to {cells}", shown)
 
     m = ip.shape(edges)[0] - 1
     if ip is HOST:
@@ -208,7 +214,7 @@ def drawn(
             "asks for drawn regions, which LiteRT cannot draw at unknown sizes. "
             'Use `inference="even"` and no ensemble, or fix the sizes'
         )
-        raise refusal("seed", rule, seeds)
+        raise argument_error("seed", rule, seeds)
     if draw.per_sample:
         batch = math.prod(leading[1:], start=leading[0])
         ip = namespace(xp, seeds) if type(batch) is int else xp

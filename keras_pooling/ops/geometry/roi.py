@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 
 _OUT_OF_RANGE = -8.0
@@ -39,7 +39,7 @@ def bins(rank: int, output_size: Any, spatial_scale: Any, ratio: Any, aligned: A
     samples = 0 if ratio is None else arguments.as_int(ratio, -1)
     if samples is None:
         rule = "must be a whole number from 1 to 2**24, or None, 0 or -1 to follow each box's size"
-        raise refusal("sampling_ratio", rule, ratio)
+        raise argument_error("sampling_ratio", rule, ratio)
     return Bins(
         arguments.sizes("output_size", output_size, rank),
         _scales(spatial_scale, rank),
@@ -74,7 +74,7 @@ class Pyramid(NamedTuple):
 def pyramid(strides: Any, canonical_size: Any, canonical_stride: Any) -> Pyramid:
     read = tuple(arguments.positive("strides", each) for each in arguments.items(strides) or ())
     if not read or any(a >= b for a, b in itertools.pairwise(read)):
-        raise refusal("strides", "must be a sequence of rising numbers", strides)
+        raise argument_error("strides", "must be a sequence of rising numbers", strides)
     return Pyramid(
         read,
         arguments.positive("canonical_size", canonical_size),

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from keras_pooling.ops.core import arguments
-from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, argument_error
 from keras_pooling.ops.core.arrays import Arrays, Size
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.core.windows import Axis, Table
@@ -104,7 +104,7 @@ def _rules(
         pads = named[padding] if isinstance(padding, str) else padding[a]
         if pads is not None and max(pads) > reach:
             rule = f"must be less than the window's extent, here {reach + 1}"
-            raise refusal("padding", rule, padding)
+            raise argument_error("padding", rule, padding)
         dilation = dilation if size > 1 else 1
         made.append(Sliding(size, stride, dilation, pads, ceil_mode, count_include_pad))
     return tuple(made)
@@ -129,15 +129,15 @@ def _axis(xp: Arrays, made: tuple[Sliding, ...], a: int, n: Size) -> Axis:
 
     def too_large() -> Exception:
         text = f"leaves no output: a window that spans {rule.dilated_size} does not fit {cells}"
-        return refusal("pool_size", text, tuple(r.window_size for r in made))
+        return argument_error("pool_size", text, tuple(r.window_size for r in made))
 
     def too_sparse() -> Exception:
         text = f"makes a window that holds no cell: it steps over {cells}"
-        return refusal("dilation_rate", text, tuple(r.dilation for r in made))
+        return argument_error("dilation_rate", text, tuple(r.dilation for r in made))
 
     output_size = rule.output_size(n)
     if static and output_size >= AXIS_LIMIT:
-        raise refusal("padding", "must leave an output axis shorter than 2**31", rule.pads)
+        raise argument_error("padding", "must leave an output axis shorter than 2**31", rule.pads)
     output_size = xp.require_size(output_size, too_large)
     dilation = rule.dilation
     window_size = min(rule.window_size, -(-n // dilation)) if static else rule.window_size

@@ -16,7 +16,7 @@ def read_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     read = [axis % ndim for axis in given if axis is not None]
     if not 1 <= len(given) == len(read) <= 3 or read != sorted(set(read)):
         rule = f"must be 1 to 3 of the input's {ndim} axes, in rising order"
-        raise arguments.refusal("axes", rule, axes)
+        raise arguments.argument_error("axes", rule, axes)
     return tuple(read)
 
 
@@ -48,7 +48,7 @@ class Arrangement(NamedTuple):
         channels = math.prod(self.shape[axis] for axis in self._channel_axes)
         return xp.reshape(x, (math.prod(self.leading), *sizes, channels))
 
-    def restored(self, xp: Arrays, y: Array) -> Array:
+    def unbatched(self, xp: Arrays, y: Array) -> Array:
         """The inverse of `batched`, for a result whose pooled axes may have other sizes."""
         order, channels = self._order, [self.shape[axis] for axis in self._channel_axes]
         y = xp.reshape(y, (*self.leading, *xp.shape(y)[1:-1], *channels))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from keras_pooling.ops import routing
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.host import HOST
 from keras_pooling.ops.geometry import sliding
 from keras_pooling.ops.geometry.sliding import Sliding
@@ -45,7 +45,7 @@ def pool(
     import dask.array
 
     if np.isnan(x.size):
-        raise refusal("inputs", "must have known chunks: call `compute_chunk_sizes()`", x)
+        raise argument_error("inputs", "must have known chunks: call `compute_chunk_sizes()`", x)
     cell = np.zeros([1] * x.ndim, x.dtype)
     source = entry.spatial(cell, data_format, "Pooling", axes)
     dims = (
@@ -55,11 +55,13 @@ def pool(
     # This call only validates: it raises if the windows do not fit.
     sliding.axes(HOST, rules, tuple(min(x.shape[dim], _MAX_CHECKED_LENGTH) for dim in dims))
     if 0 in [x.shape[dim] for dim in dims]:
-        raise refusal("inputs", "must have at least one cell on each spatial axis", x)
+        raise argument_error("inputs", "must have at least one cell on each spatial axis", x)
     run = functools.partial(_pool_block, reduce, routing.requested(), tuple(dims))
     meta = run([Sliding(1, 1)] * source.rank, np.ma.array(cell) if np.ma.isMA(x._meta) else cell)
     if isinstance(meta, tuple):
-        raise refusal("return_indices", "is not for Dask arrays: compute the input first", True)
+        raise argument_error(
+            "return_indices", "is not for Dask arrays: compute the input first", True
+        )
 
     operands, chunks, pooled, depth = [x], list(x.chunks), list(x.chunks), {}
     if mask is not None:

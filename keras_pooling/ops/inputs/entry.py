@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_pooling.ops import backends, routing
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays, Size
 from keras_pooling.ops.core.context import Context, Mode
 from keras_pooling.ops.core.host import HOST
@@ -68,14 +68,16 @@ def read(inputs: Any, layer: str | None, name: str = "inputs") -> tuple[Backend,
     """Returns the backend, the namespace and the array of an argument."""
     if type(inputs).__name__ == "OpenVINOKerasTensor":
         rule = "is of Keras's OpenVINO backend. There, run `keras_pooling.to_keras(model)` instead"
-        raise refusal(name, rule, inputs, TypeError)
+        raise argument_error(name, rule, inputs, TypeError)
     if type(inputs).__name__ != "KerasTensor":
         backend, x = backends.adopt(inputs)
     elif tracer := backends.of_symbolic.get():
         backend, x = tracer, inputs
     else:
         remedy = f"{layer} from `keras_pooling.layers`" if layer else "a layer of your own"
-        raise refusal(name, f"is symbolic. To build a model, use {remedy}", inputs, TypeError)
+        raise argument_error(
+            name, f"is symbolic. To build a model, use {remedy}", inputs, TypeError
+        )
     xp = backend.arrays(x)
     if xp.dtype(x) not in dtypes.SUPPORTED:
         raise TypeError(
@@ -95,7 +97,7 @@ class Input(NamedTuple):
     first: int
     sizes: tuple[Size, ...]
     arrangement: Arrangement | None = None
-    """Set if `x` is the caller's array rearranged, so that results need `restored`."""
+    """Set if `x` is the caller's array rearranged, so that results need `with_callers_axes`."""
 
     @property
     def rank(self) -> int:
@@ -113,13 +115,13 @@ class Input(NamedTuple):
         is_array = self.xp.context.framework in ("NumPy", "CuPy")
         return "float64" if is_wide and is_array else dtypes.averaged(dtype)
 
-    def restored(self, results: Any) -> Any:
+    def with_callers_axes(self, results: Any) -> Any:
         """Gives a result, or each of a pair, the axes of the caller's array."""
         if self.arrangement is None:
             return results
         if isinstance(results, tuple):
-            return tuple(map(self.restored, results))
-        return self.arrangement.restored(self.xp, results)
+            return tuple(map(self.with_callers_axes, results))
+        return self.arrangement.unbatched(self.xp, results)
 
     def array_argument(self, name: str, value: Any, dtype: str | None = None) -> Array:
         """Converts another array argument, such as a mask, to the input's framework and device."""
@@ -129,7 +131,7 @@ class Input(NamedTuple):
             known = None if own.needs_gradient(value) else own.host(value, wait=True)
             if known is None:
                 rule = "must be of the input's framework if it is traced or needs a gradient"
-                raise refusal(name, rule, value, TypeError)
+                raise argument_error(name, rule, value, TypeError)
             value = HOST.cast(known, dtype or HOST.dtype(known))
         return self.xp.asarray_uncached(value, dtype)
 
@@ -152,7 +154,7 @@ class Input(NamedTuple):
         nbytes *= math.prod([size for size in shape if type(size) is int])
         if nbytes > _ALWAYS_FITS and not _may_fit(self.xp.context, nbytes):
             rule = f"asks for a result of {nbytes / 2**30:,.0f} GiB, which does not fit in memory"
-            raise refusal(name, rule, value)
+            raise argument_error(name, rule, value)
 
     def sliding_axes(self, rules: tuple[sliding.Sliding, ...], padding: Any) -> tuple[Axis, ...]:
         """Builds the axes of regular windows over the input.
@@ -254,7 +256,7 @@ def spatial(
     backend, xp, x, shape = _checked(inputs, layer)
     if axes is not None:
         if first == 2 and data_format is not None:
-            raise refusal("data_format", "has no meaning beside `axes`", data_format)
+            raise argument_error("data_format", "has no meaning beside `axes`", data_format)
         pooled = read_axes(axes, len(shape))
         first, sizes = pooled[0], tuple(shape[axis] for axis in pooled)
     elif len(shape) - 2 in ((rank,) if rank else (1, 2, 3)):
@@ -293,7 +295,7 @@ def dynamic_sizes(
         size = arguments.as_int(given, 1, most) if size is None else size
         if size is None:
             limit = "2**24" if most == arguments.SIZE_LIMIT else most
-            raise refusal(name, f"must hold whole numbers from 1 to {limit}", value)
+            raise argument_error(name, f"must hold whole numbers from 1 to {limit}", value)
         read.append(size)
     return tuple(read)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_pooling.ops import routing
 from keras_pooling.ops.core import dtypes
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
@@ -23,11 +23,11 @@ def check_result_type(source: entry.Input, dtype: str, is_sum: bool) -> None:
     """Refuses a `dtype` that could not hold every result."""
     own = source.xp.dtype(source.x)
     if dtype == "bool" or (dtype in dtypes.INTEGERS and own not in dtypes.INTEGERS):
-        raise refusal("dtype", f"must be a float type for an input of {own}", dtype)
+        raise argument_error("dtype", f"must be a float type for an input of {own}", dtype)
     if dtype in dtypes.INTEGERS and not np.can_cast(own, dtype):
-        raise refusal("dtype", f"must hold the whole range of the input's {own}", dtype)
+        raise argument_error("dtype", f"must hold the whole range of the input's {own}", dtype)
     if dtype in dtypes.INTEGERS and is_sum and dtypes.itemsize(dtype) < 8:
-        raise refusal("dtype", "must have 64 bits to hold a sum", dtype)
+        raise argument_error("dtype", "must have 64 bits to hold a sum", dtype)
     _check_available(source.xp, dtype, dtype)
 
 
@@ -42,7 +42,7 @@ def _check_available(xp: Arrays, needed: str, dtype: str) -> None:
     if not _is_available(xp, needed):
         remedy = ". Set `jax_enable_x64`" if xp.context.framework == "JAX" else ""
         rule = f"needs {needed} here, which {xp.context.description} cannot have{remedy}"
-        raise refusal("dtype", rule, dtype)
+        raise argument_error("dtype", rule, dtype)
 
 
 class Means:
@@ -143,6 +143,6 @@ def _as_integers(xp: Arrays, y: Array, dtype: str) -> Array:
         and known.size
         and not float(least) <= known.min() <= known.max() <= float(most)
     ):
-        raise refusal("dtype", 'cannot hold these sums. Use "float64"', dtype)
+        raise argument_error("dtype", 'cannot hold these sums. Use "float64"', dtype)
     inside = xp.minimum(xp.maximum(y, float(least)), float(np.nextafter(float(most), 0)))
     return xp.where(y < float(most), xp.cast(inside, dtype), xp.asarray(most, dtype))

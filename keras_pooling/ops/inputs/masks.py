@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import AXIS_LIMIT, refusal
+from keras_pooling.ops.core.arguments import AXIS_LIMIT, argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.windows import Axis, Draw, Windows
@@ -44,7 +44,7 @@ class Masked(NamedTuple):
         """As `Input.maximum`, with the axes of the caller's array."""
         source, kept = self.source, self.kept
         if kept is None:
-            return source.restored(source.maximum(axes, tables, draw, **options))
+            return source.with_callers_axes(source.maximum(axes, tables, draw, **options))
 
         def pool(x: Array, **options: Any) -> Any:
             if not options and is_global(Windows(source.first, axes)):
@@ -58,7 +58,7 @@ class Masked(NamedTuple):
             else _extrema
         )
         (y, *indices), reached = extrema(source, kept, pool, options)
-        return self.restored((y, *indices) if indices else y, reached)
+        return self.for_caller((y, *indices) if indices else y, reached)
 
     def _skips_nans(self, propagate_nans: Any) -> bool:
         """Whether NaN has to be skipped. Integers and quantised graphs hold no NaN."""
@@ -85,7 +85,7 @@ class Masked(NamedTuple):
             windows = Windows(source.first, axes, divisor=divisor, draw=draw)
             means = integers.Means(source, windows, tables, dtype)
             if means.are_exact:
-                return self.restored(*means.of(self.kept, counts_padding))
+                return self.for_caller(*means.of(self.kept, counts_padding))
 
         def pool(x: Array) -> Array:
             return source._replace(x=x).average(axes, tables, draw, divisor=divisor)
@@ -109,7 +109,7 @@ class Masked(NamedTuple):
         dtype, wide = dtype or own, "float64" if "float64" in (dtype, own) else "float32"
         if kept is None and not skips:
             y = pool(x) if dtype == own else xp.cast(pool(xp.cast(x, wide)), dtype)
-            return self.source.restored(y)
+            return self.source.with_callers_axes(y)
 
         def share_of(flags: Array) -> Array:
             # Bools pool to float32, so an eager call can skip the cast and save a copy.
@@ -131,19 +131,19 @@ class Masked(NamedTuple):
             reached = share_of(kept) > 0
             is_number = xp.either(is_number, ~reached)
         y = exported.or_nan(xp, y, is_number) if skips else y
-        return self.restored(xp.cast(y, dtype), reached)
+        return self.for_caller(xp.cast(y, dtype), reached)
 
-    def restored(self, results: Any, reached: Array) -> Any:
+    def for_caller(self, results: Any, reached: Array) -> Any:
         """Gives the results the axes of the caller's array.
 
         If that was a `MaskedArray`, the values become one too, masked where `reached` is false.
         `reached` flags the windows that have an unmasked cell.
         """
         if not self.is_masked_array:
-            return self.source.restored(results)
+            return self.source.with_callers_axes(results)
         y, *indices = results if isinstance(results, tuple) else (results,)
-        y = self.source.restored(np.ma.array(y, mask=~np.broadcast_to(reached, y.shape)))
-        return (y, self.source.restored(indices[0])) if indices else y
+        y = self.source.with_callers_axes(np.ma.array(y, mask=~np.broadcast_to(reached, y.shape)))
+        return (y, self.source.with_callers_axes(indices[0])) if indices else y
 
 
 def spatial(inputs: Any, data_format: Any, layer: str | None, axes: Any, mask: Any) -> Masked:
@@ -188,7 +188,7 @@ def _as_bools(mask: Any) -> Array:
         return mask
     known = xp.host(mask)
     if known is not None and ((known != 0) & (known != 1)).any():
-        raise refusal("mask", "must hold bools, or zeros and ones", known)
+        raise argument_error("mask", "must hold bools, or zeros and ones", known)
     return xp.cast(mask, "bool")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_pooling.ops import backends
 from keras_pooling.ops.core import arguments, dtypes
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.windows import SEED_LIMIT, NextDraw
 
@@ -24,7 +24,7 @@ def number(seed: Any) -> int:
     """A seed that has to be a plain int."""
     read = arguments.as_int(seed, 0, SEED_LIMIT - 1)
     if read is None:
-        raise refusal("seed", "must be an int in [0, 2**31)", seed)
+        raise argument_error("seed", "must be an int in [0, 2**31)", seed)
     return read
 
 
@@ -54,7 +54,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
                 "constant repeats one draw for good. Pass a JAX key or `(seed, step)` with the "
                 "step as an argument, or use a fractional layer from `keras_pooling.layers`"
             )
-            raise refusal("seed", rule, seed)
+            raise argument_error("seed", rule, seed)
         seed = xp.random_seed()
     if type(seed) is NextDraw:
         return np.array(seed, np.int32)
@@ -66,7 +66,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
     if not isinstance(parts, tuple | list):
         parts = parts, 0
     if len(parts) != 2:
-        raise refusal("seed", _RULE, seed)
+        raise argument_error("seed", _RULE, seed)
     read = []
     for part in parts:
         if not hasattr(part, "dtype") and (size := xp.dynamic_size(part)) is not None:
@@ -76,7 +76,7 @@ def pair(xp: Arrays, seed: Any) -> Array:
         if not hasattr(part, "dtype"):
             part = arguments.as_int(part, 0, SEED_LIMIT - 1)
         if part is None or tuple(getattr(part, "shape", ())) != ():
-            raise refusal("seed", _RULE, seed)
+            raise argument_error("seed", _RULE, seed)
         read.append(part)
     if all(type(part) is int for part in read):
         return np.array(read, np.int32)
@@ -92,9 +92,11 @@ def _as_python_if_known(xp: Arrays, value: Any, seed: Any) -> Any:
     own = backend.arrays(value)
     value = own.key_words(value)
     if own.dtype(value) not in dtypes.INTEGERS:
-        raise refusal("seed", _RULE, seed)
+        raise argument_error("seed", _RULE, seed)
     foreign = own.module is not xp.module
     known = own.host(value, wait=foreign)
     if known is None and foreign:
-        raise refusal("seed", "must be of the input's framework when it is traced", seed, TypeError)
+        raise argument_error(
+            "seed", "must be of the input's framework when it is traced", seed, TypeError
+        )
     return value if known is None else known.tolist()

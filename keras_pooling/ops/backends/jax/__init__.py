@@ -14,7 +14,7 @@ import jax
 from keras_pooling.ops.backends.jax import context, derivatives, forms, unstable
 from keras_pooling.ops.backends.jax.namespace import JaxArrays
 from keras_pooling.ops.backends.jax.sampling import JaxSampling
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.primitives import Primitive
 from keras_pooling.ops.core.protocols import Route
@@ -29,7 +29,7 @@ def forget_traces() -> None:
 def adopt(x: Any) -> Array:
     if not isinstance(x, jax.Array):
         if not hasattr(x, "__array__"):
-            raise refusal("inputs", "must be a dense array", x, TypeError)
+            raise argument_error("inputs", "must be a dense array", x, TypeError)
         return jax.numpy.asarray(x)
     return x
 

@@ -16,7 +16,7 @@ from keras_pooling.ops.backends import batching
 from keras_pooling.ops.backends.jax import buffers, context, forms, unstable
 from keras_pooling.ops.backends.jax.namespace import JAX
 from keras_pooling.ops.core import dtypes, primitives
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
@@ -91,7 +91,9 @@ def _eager(*args: Array, requested: str, kind: Primitive, windows: Windows) -> S
 def _abstract(x: Any, *_: Any, requested: str, kind: Primitive, windows: Windows) -> list[Any]:
     shape, types = primitives.results(kind, windows, x.shape, x.dtype.name)
     if "int64" in types[1:] and not jax.config.jax_enable_x64:
-        raise refusal("inputs", "needs `jax_enable_x64` for over 2**31 cells a channel", x.shape)
+        raise argument_error(
+            "inputs", "needs `jax_enable_x64` for over 2**31 cells a channel", x.shape
+        )
     return [x.update(shape=shape, dtype=dtypes.numpy_dtype(t), weak_type=False) for t in types]
 
 

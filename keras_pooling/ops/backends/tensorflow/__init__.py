@@ -10,7 +10,7 @@ from keras_pooling.ops.backends.tensorflow.forms import FORMS
 from keras_pooling.ops.backends.tensorflow.namespace import TensorFlowArrays, with_shape
 from keras_pooling.ops.backends.tensorflow.sampling import TensorFlowSampling
 from keras_pooling.ops.core import primitives
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array, Arrays
 from keras_pooling.ops.core.context import Mode
 from keras_pooling.ops.core.primitives import Primitive
@@ -22,10 +22,10 @@ from keras_pooling.ops.routing.forms import plan
 
 def adopt(x: Any) -> tf.Tensor:
     if isinstance(x, tf.RaggedTensor | tf.SparseTensor):
-        raise refusal("inputs", "must be a dense tensor", x, TypeError)
+        raise argument_error("inputs", "must be a dense tensor", x, TypeError)
     x = x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x)
     if x.shape.rank is None:
-        raise refusal("inputs", "must have a known number of axes: use `tf.ensure_shape`", x)
+        raise argument_error("inputs", "must have a known number of axes: use `tf.ensure_shape`", x)
     return x
 
 

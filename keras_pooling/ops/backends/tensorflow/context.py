@@ -41,7 +41,7 @@ def of_call(x: tf.Tensor | None) -> Context:
     context = Context(
         "TensorFlow",
         sees_accelerator=bool(visible("GPU") or visible("TPU")),
-        wants_gradient=bool(obstacle) or unstable.recording(),
+        wants_gradient=bool(obstacle) or unstable.has_active_tape(),
         obstacle=obstacle,
     )
     if not tf.executing_eagerly():

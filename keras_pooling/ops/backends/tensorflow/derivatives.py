@@ -16,11 +16,11 @@ def apply(
     engine: str, primitive: Primitive, windows: Windows, x: tf.Tensor, others: Sequence[Array]
 ) -> Sequence[tf.Tensor]:
     """Runs a primitive on the kernels. `others` are any winners, and then the runtime tables."""
-    if not x.dtype.is_floating or (tf.executing_eagerly() and not unstable.recording()):
+    if not x.dtype.is_floating or (tf.executing_eagerly() and not unstable.has_active_tape()):
         return buffers.run(engine, primitive, windows, x, others)
     # Without a tape a gradient is unlikely, so the forward pass keeps no winners. If a gradient is
     # taken after all, it runs `ARGMAX` to find them.
-    forward = primitive.differentiated if unstable.recording() else primitive
+    forward = primitive.differentiated if unstable.has_active_tape() else primitive
     winners: list[tf.Tensor] = []
 
     @tapes.custom_gradient

@@ -30,7 +30,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: tf.Tensor) -> Any:
         if not tf.compat.v1.executing_eagerly_outside_functions():
             return tf.custom_gradient(in_a_v1_graph)(*args)
-        if tf.executing_eagerly() or unstable.obstacle() or not unstable.recording():
+        if tf.executing_eagerly() or unstable.obstacle() or not unstable.has_active_tape():
             return tf.custom_gradient(function)(*args)
         gradients = []
 
@@ -39,7 +39,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
             gradients.append(gradient)
             return y, gradient
 
-        with unstable.not_recording():
+        with unstable.hidden_from_tapes():
             y = tf.custom_gradient(saving_gradient)(*args)
         unstable.record(args, tf.nest.flatten(y), lambda *dy: tf.nest.flatten(gradients[0](*dy)))
         return y

@@ -26,14 +26,14 @@ def under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def recording() -> bool:
+def has_active_tape() -> bool:
     """Whether a tape or a forward accumulator is active."""
     from tensorflow.python.eager import record
 
     return record.could_possibly_record()
 
 
-def not_recording() -> contextlib.AbstractContextManager[None]:
+def hidden_from_tapes() -> contextlib.AbstractContextManager[None]:
     """Hides ops from every tape and forward accumulator."""
     from tensorflow.python.eager import record
 
@@ -82,7 +82,7 @@ def _probe() -> object:
         record.stop_recording,
         op_def_library.apply_op,
         under_xla(),
-        recording(),
+        has_active_tape(),
         tf.__internal__.FuncGraph.mark_as_unsaveable,
         tf.experimental.dlpack.from_dlpack,
         tf.experimental.dlpack.to_dlpack,

@@ -14,7 +14,7 @@ from keras_pooling.ops.backends.torch.namespace import TorchArrays, with_fixed_s
 from keras_pooling.ops.backends.torch.namespace import arrays as arrays
 from keras_pooling.ops.backends.torch.sampling import TorchSampling
 from keras_pooling.ops.core import caching
-from keras_pooling.ops.core.arguments import refusal
+from keras_pooling.ops.core.arguments import argument_error
 from keras_pooling.ops.core.arrays import Array
 from keras_pooling.ops.core.context import Export, Mode
 from keras_pooling.ops.core.primitives import Primitive
@@ -28,7 +28,7 @@ from keras_pooling.ops.routing import forms as shared
 
 def adopt(x: Any) -> torch.Tensor:
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
-        raise refusal("inputs", "must be a dense tensor", x, TypeError)
+        raise argument_error("inputs", "must be a dense tensor", x, TypeError)
     return x
 
 

@@ -76,7 +76,9 @@ def _on_gpu(primitive: Primitive, windows: Windows, args: Sequence[Array]) -> Se
 
     stream = torch.cuda.current_stream(device)
     queue = cuda.Queue(stream.device_index, stream.cuda_stream, allocate)
-    windows, operands, restored = as_stored(windows, _with_memory(args[: primitive.operands]))
+    windows, operands, in_callers_layout = as_stored(
+        windows, _with_memory(args[: primitive.operands])
+    )
     runtime_tables = [describe(t) if torch.is_tensor(t) else t for t in args[primitive.operands :]]
     made = cuda.run(primitive, windows, [describe(x) for x in operands], runtime_tables)
-    return [restored(buffer.owner) for buffer in made]
+    return [in_callers_layout(buffer.owner) for buffer in made]

@@ -48,7 +48,7 @@ def of_call(x: torch.Tensor | None) -> Context:
     holds_values = not x.is_meta and (bool(obstacle) or not unstable.is_batched_gradient(x))
     compiler = _compiler()
     facts = x.device, x.requires_grad, torch.are_deterministic_algorithms_enabled(), transformed
-    if not (compiler or (not obstacle and unstable.recording())):
+    if not (compiler or (not obstacle and unstable.ops_are_intercepted())):
         if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             obstacle = obstacle or "it has no memory of its own"
         return _eager(*facts, holds_values, obstacle)

@@ -115,7 +115,7 @@ class TorchArrays(NumPyLike):
         wider = {"bool": "uint8", "uint16": "int32", "uint32": "int64"}
         return self.cast(x, wider.get(dtype, dtypes.widened(dtype)))
 
-    def restored(self, x: Array, dtype: str) -> Array:
+    def from_ordered(self, x: Array, dtype: str) -> Array:
         return (x ^ _SIGN).view(torch.uint64) if dtype == "uint64" else self.cast(x, dtype)
 
     def arange(self, stop: Size) -> Array:

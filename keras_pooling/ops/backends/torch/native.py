@@ -29,14 +29,14 @@ def call(
     xp: Arrays, engine: str, primitive: Primitive, windows: Windows, args: Sequence[Array]
 ) -> Sequence[torch.Tensor]:
     operands, runtime_tables = primitive.split([xp.asarray(a) for a in args])
-    windows, operands, restored = buffers.as_stored(windows, operands)
+    windows, operands, in_callers_layout = buffers.as_stored(windows, operands)
     key = windows.without_dynamic_sizes()
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     _windows_by_hash[name] = key
     sizes = [] if windows.static else windows.all_sizes
     args = [*operands, *runtime_tables]
     made = torch.ops.keras_pooling.pool(args, engine, primitive.name, name, sizes)
-    return [restored(y) for y in made]
+    return [in_callers_layout(y) for y in made]
 
 
 def _windows(name: str, sizes: Sequence[int]) -> Windows:

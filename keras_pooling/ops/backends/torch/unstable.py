@@ -19,7 +19,7 @@ def _functionalized() -> bool:
     return functorch.TransformType.Functionalize in kinds
 
 
-def recording() -> bool:
+def ops_are_intercepted() -> bool:
     """Whether ops are being faked, recorded or rewritten, as by `make_fx` or `functionalize`."""
     if torch._C._len_torch_dispatch_stack() and _faked_or_recorded():
         return True
@@ -60,7 +60,7 @@ def _probe() -> object:
     return (
         _faked_or_recorded(),
         _functionalized(),
-        recording(),
+        ops_are_intercepted(),
         torch.Tensor._version,
         torch._C._functorch.is_legacy_batchedtensor,
         torch.autograd.forward_ad._set_fwd_grad_enabled,

@@ -5,8 +5,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) entry(const WindowArgument
   const Position at = locate(p, thread_number());
   const Offset window = target_offset(p, at);
   int64 cell = p.source_winners[window];
-  if (LOCAL) {
-    const Position inside = local_position(p, uint32(cell));
+  if (WINNERS_ARE_OFFSETS) {
+    const Position inside = position_in_window(p, uint32(cell));
     cell = 0;
     EACH(axis, 3) {
       cell = cell * p.axes[axis].sources + origin_of(p, at, axis, at.on[axis]) + inside.on[axis];

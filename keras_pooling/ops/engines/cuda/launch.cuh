@@ -99,8 +99,8 @@ DEVICE Work divisor_of(const WindowArguments& p, Position at, int axis, uint32 w
   return Work(map.divisors[at.sample * Offset(map.window_pitch) + window]);
 }
 
-// Splits a LOCAL winner, which is an offset in its window, into its coordinates in the window.
-DEVICE Position local_position(const WindowArguments& p, uint32 winner) {
+// Splits a winner that is an offset in its window into its coordinates in the window.
+DEVICE Position position_in_window(const WindowArguments& p, uint32 winner) {
   Position at = {};
   EACH(axis, 2) if (is_pooled(axis)) {
     at.on[axis] = winner;

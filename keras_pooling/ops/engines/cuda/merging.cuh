@@ -6,7 +6,7 @@ constexpr bool SKIPS_NANS = OP == Op::nanmax || OP == Op::nanmin;
 constexpr bool SELECTS = OP == Op::max || OP == Op::min || SKIPS_NANS;
 constexpr bool BACKWARD = OP == Op::sum_transpose || OP == Op::scatter_add;
 // Whether one-byte winners are read, and compared, four at a time.
-constexpr bool IN_WORDS = OP == Op::scatter_add && LOCAL && LANES >= 4;
+constexpr bool IN_WORDS = OP == Op::scatter_add && WINNERS_ARE_OFFSETS && LANES >= 4;
 
 // One source of a target, on one axis.
 struct Tap {
@@ -22,8 +22,9 @@ DEVICE Tap tap_of(const WindowArguments& p, Position at, int axis, Sources all, 
   const bool real = number < all.count || (!BACKWARD && number == 0);
   const uint32 distance = number * (DILATED ? uint32(map.dilation) : 1);
   const uint32 source = all.first + (real ? distance : 0);
-  const uint32 cell = BACKWARD ? at.on[axis] - (LOCAL ? origin_of(p, at, axis, source) : 0)
-                               : distance + (LOCAL ? 0 : all.first);
+  const uint32 cell =
+      BACKWARD ? at.on[axis] - (WINNERS_ARE_OFFSETS ? origin_of(p, at, axis, source) : 0)
+               : distance + (WINNERS_ARE_OFFSETS ? 0 : all.first);
   const Work weight = OP == Op::sum_transpose ? Work(1) / divisor_of(p, at, axis, source) : 1;
   return {source, real, Index(cell) * Index(map.index_stride.divisor), weight};
 }

@@ -271,7 +271,7 @@ class Planner:
         return variant._replace(
             rank=len(axes),
             offset="uint32" if elements < UINT32_OFFSET_LIMIT else "uint64",
-            local=self.windows.winners_are_offsets,
+            winners_are_offsets=self.windows.winners_are_offsets,
             per_sample=layout.samples > 1,
             dilated=any(axis.dilation > 1 for axis in self.windows.axes),
         )

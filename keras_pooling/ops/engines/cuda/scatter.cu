@@ -85,7 +85,7 @@ DEVICE Group group_of(const TileArguments& p, Position tile, uint32 start, uint3
       const uint32 window = ranges[axis].first + numbers[axis];
       exists &= window < ranges[axis].stop;
       windows[axis] = window < ranges[axis].stop ? window : 0;
-      at.on[axis] = LOCAL ? origin_of(p, at, axis, windows[axis]) : 0;
+      at.on[axis] = WINNERS_ARE_OFFSETS ? origin_of(p, at, axis, windows[axis]) : 0;
     }
     made.sources[s][t][u] = opaque(source_offset(p, at, windows[0], windows[1], windows[2]));
     made.cells[s][t][u] = opaque(exists ? target_offset(p, at) - start : OUTSIDE);
@@ -121,10 +121,10 @@ DEVICE void flush(Pack<Work, PACK>* packs, Target* target, uint32 first, uint32 
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const TileArguments p) {
   __shared__ Pack<Work, PACK> packs[TILE / PACK];
-  __shared__ uint32 winner_offsets[256];  // from a window's first cell, for each LOCAL winner
+  __shared__ uint32 winner_offsets[256];  // from a window's first cell, for each value of a winner
   EACH(n, PACKS) packs[n * THREADS + threadIdx.x] = {};
-  EACH(n, 256 / THREADS) if (const uint32 winner = n * THREADS + threadIdx.x; LOCAL) {
-    winner_offsets[winner] = target_offset(p, local_position(p, winner));
+  EACH(n, 256 / THREADS) if (const uint32 winner = n * THREADS + threadIdx.x; WINNERS_ARE_OFFSETS) {
+    winner_offsets[winner] = target_offset(p, position_in_window(p, winner));
   }
 
   Position tile = locate(p, blockIdx.x);
@@ -163,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) entry(const TileAr
     uint32 cells[GROUPS][DEPTH][ROWS][COLUMNS];
     EACH(g, GROUPS) EACH_WINDOW {
       const uint32 winner = loaded[r][g].winners[s][t][u];
-      const uint32 offset = LOCAL ? winner_offsets[winner] : winner * uint32(p.channels);
+      const uint32 offset =
+          WINNERS_ARE_OFFSETS ? winner_offsets[winner] : winner * uint32(p.channels);
       cells[g][s][t][u] = groups[g].cells[s][t][u] + offset;
     }
     EACH_WINDOW {

@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     winner: str = "uint8"
     reads_winners: bool = False
     writes_winners: bool = False
-    local: bool = False
+    winners_are_offsets: bool = False
     """Whether winners are offsets from each window's first cell, and not flat positions."""
     per_sample: bool = False
     dilated: bool = False

@@ -35,7 +35,7 @@ def run(
     if windows.smallest and primitive in (Primitive.MAX, Primitive.ARGMAX):
         x, windows = _order_reversed(xp, xp.ordered(x)), windows._replace(smallest=False)
         y, *winners = run(xp, primitive, windows, [x], runtime_tables)
-        return xp.restored(_order_reversed(xp, y), dtype), *winners
+        return xp.from_ordered(_order_reversed(xp, y), dtype), *winners
     if primitive is Primitive.NORM:
         return (norms(xp, x, windows, 2, lambda x, axis: run(xp, Primitive.MAX, axis, [x], ())[0]),)
     tables = tables_of(xp, windows, runtime_tables)
@@ -50,7 +50,7 @@ def run(
         return (xp.cast(averages(xp, x, windows, tables), result),)
     if primitive is Primitive.MAX or primitive is Primitive.ARGMAX:
         y, *winners = maxima(xp, xp.ordered(x), windows, tables, primitive is Primitive.ARGMAX)
-        return (xp.restored(y, dtype), *winners)
+        return (xp.from_ordered(y, dtype), *winners)
     x = xp.cast(x, dtypes.widened(dtype))
     if primitive is Primitive.SUM_TRANSPOSE:
         return (xp.cast(sum_transpose(xp, x, windows, tables), dtype),)

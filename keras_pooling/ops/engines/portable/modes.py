@@ -29,7 +29,7 @@ def modes(
     x, kept, placed = _padded(xp, x, kept, first, axes)
     slabs = [_of_slab(xp, x, kept, first, placed, *rows) for rows in _rows(xp, x, first, placed)]
     y, counts = (xp.concatenate(parts, first) if parts[1:] else parts[0] for parts in zip(*slabs))
-    y = xp.restored(y, dtype)
+    y = xp.from_ordered(y, dtype)
     return (xp.where(counts > 0, y, xp.asarray(0, dtype)), counts > 0) if is_masked else (y, None)
 
 

@@ -85,17 +85,17 @@ class RowLoop(NamedTuple):
     """The most sources that a target has on the last axis, or 0 if their loop is not unrolled."""
     prefetches: bool = False
 
-    def column(self, k: Int, t: Word, real: Word = 1) -> Column:
+    def column(self, k: Int, t: Word, is_real: Word = 1) -> Column:
         reduction, axis = self.reduction, self.tile.axes[2]
         dilation = 1 if reduction.form.stride else axis.dilation
         w = axis.start[k] + t * dilation
         if not reduction.backward:
             cell_index = w - axis.start[k] * self.tile.plan.winners_are_offsets
-            return Column(w * self.tile.channels, Tap(cell_index, real=real))
+            return Column(w * self.tile.channels, Tap(cell_index, is_real=is_real))
         cell_index = k - axis.origin[w]
         weight = reduction.scales(axis.scale(w)) if reduction.weighs else None
-        room = self.tile.launch.window - cell_index
-        return Column(w * self.tile.channels, Tap(cell_index, weight, real, room))
+        cells_to_end = self.tile.launch.window - cell_index
+        return Column(w * self.tile.channels, Tap(cell_index, weight, is_real, cells_to_end))
 
     def _unrolled(self, k: Int) -> list[Column]:
         """Returns the sources of target `k` on the last axis, for an unrolled loop.
@@ -147,12 +147,14 @@ class RowLoop(NamedTuple):
             index = out + k * self.tile.channels + channel
             if self.prefetches:
                 self._prefetch(index)
-            own = reduction.own(self.tile.buffer("cells", self.target.values.dtype), index)
+            target_input = reduction.target_input(
+                self.tile.buffer("cells", self.target.values.dtype), index
+            )
             total = Accumulator(reduction, reduction.empty(first_index))
             for offset, cell_index, weight in rows.each():
                 for column in unrolled or (self.column(k, t) for t in code.loop(0, count)):
                     tap = column.tap._replace(
-                        cell_index=cell_index + column.tap.cell_index, own=own
+                        cell_index=cell_index + column.tap.cell_index, target_input=target_input
                     )
                     if reduction.weighs:
                         tap = tap._replace(weight=b.fmul(reduction.scales(weight), tap.weight))

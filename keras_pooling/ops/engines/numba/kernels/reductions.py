@@ -46,13 +46,13 @@ class Tap(NamedTuple):
     cell_index: Word = 0
     weight: Value | None = None
     """A vector that `SumTranspose` multiplies by."""
-    real: Word = 1
+    is_real: Word = 1
     """0 if the source is a repeat that only pads an unrolled loop, and otherwise 1."""
-    room: Word | None = None
+    cells_to_end: Word | None = None
     """For a backward pass with vectors along a row: the number of cells from the first lane's cell
     to the end of the window."""
-    own: Value | None = None
-    """What `Reduction.own` has loaded for the target."""
+    target_input: Value | None = None
+    """What `Reduction.target_input` has loaded for the target."""
 
 
 class Reduction:
@@ -97,7 +97,7 @@ class Reduction:
         assert memory and dtype
         return memory.load(index, self.order(), dtype)
 
-    def own(self, cells: Memory, index: Word) -> Value | None:
+    def target_input(self, cells: Memory, index: Word) -> Value | None:
         """Loads the forward input at the target's own position. Only `NormGradient` needs it."""
         return None
 
@@ -113,14 +113,14 @@ class Reduction:
 
     def read(self, source: View, index: Word, tap: Tap) -> Partial:
         b, x = builder(), self.term(source, index, tap)
-        if tap.room is not None and self.form.stride > 1:
+        if tap.cells_to_end is not None and self.form.stride > 1:
             phases = vectors.literal("int32", [place % self.form.stride for place in self.places])
-            room = vectors.splat(code.raw(tap.room), "int64", "int32", self.width)
-            x = b.select(b.icmp_signed("<", phases, room), x, self.constant(0))
+            cells_to_end = vectors.splat(code.raw(tap.cells_to_end), "int64", "int32", self.width)
+            x = b.select(b.icmp_signed("<", phases, cells_to_end), x, self.constant(0))
         # A repeated source is zeroed with a bit mask, because LLVM compiles a `select` to a branch.
-        if isinstance(tap.real, code.Int):
+        if isinstance(tap.is_real, code.Int):
             bits = f"int{8 * dtypes.itemsize(self.form.values)}"
-            mask = vectors.splat(code.raw(0 - tap.real), "int64", bits, self.width)
+            mask = vectors.splat(code.raw(0 - tap.is_real), "int64", bits, self.width)
             x = b.bitcast(b.and_(b.bitcast(x, mask.type), mask), x.type)
         return Partial(x)
 
@@ -182,7 +182,7 @@ class ScatterAdd(Reduction):
         b, nobody = builder(), -1
         winners = self.load(source.indices, index, self.form.indices)
         won = b.icmp_signed(
-            "==", winners, self.indices(code.select(tap.real, tap.cell_index, nobody))
+            "==", winners, self.indices(code.select(tap.is_real, tap.cell_index, nobody))
         )
         return Partial(b.select(won, self.term(source, index, tap), self.constant(0)))
 
@@ -262,7 +262,7 @@ class NormGradient(Reduction):
 
     backward = True
 
-    def own(self, cells: Memory, index: Word) -> Value:
+    def target_input(self, cells: Memory, index: Word) -> Value:
         return cells.load(index, range(self.width), self.form.values)
 
     def term(self, source: View, index: Word, tap: Tap) -> Value:
@@ -270,7 +270,7 @@ class NormGradient(Reduction):
         norms = self.load(source.indices, index, self.form.values)
         finite = b.fcmp_ordered("<", norms, self.constant(math.inf))
         usable = b.and_(b.fcmp_ordered(">", norms, zero), finite)
-        slope = b.fmul(b.fdiv(tap.own, norms), super().term(source, index, tap))
+        slope = b.fmul(b.fdiv(tap.target_input, norms), super().term(source, index, tap))
         return b.select(usable, slope, zero)
 
 
@@ -292,15 +292,15 @@ class Accumulator:
 
     def __init__(self, reduction: Reduction, initial: Partial) -> None:
         self._reduction = reduction
-        self._rooms = [code.reserve(part.type) for part in initial if part is not None]
+        self._slots = [code.reserve(part.type) for part in initial if part is not None]
         self.set(initial)
 
     def get(self) -> Partial:
-        return Partial(*map(builder().load, self._rooms))
+        return Partial(*map(builder().load, self._slots))
 
     def set(self, result: Partial) -> None:
-        for part, room in zip(result, self._rooms):
-            builder().store(part, room)
+        for part, slot in zip(result, self._slots):
+            builder().store(part, slot)
 
     def append(self, later: Partial) -> None:
         self.set(self._reduction.merge(self.get(), later))
