@@ -14,7 +14,7 @@ import pytest
 
 from keras_pooling import ops, use_engine
 from keras_pooling.ops.engines import numba, threads
-from keras_pooling.ops.engines.numba.kernels import window_kernel
+from keras_pooling.ops.engines.numba.kernels import large_windows, window_kernel
 from keras_pooling.ops.engines.numba.runtime import loop_choice, planning, tiles
 from tests import conformance
 from tests.conformance import Case
@@ -92,6 +92,42 @@ def test_slabs_that_windows_share_are_reduced_once(variants):
         NUMBA.check(case)
     buffered = {(v.form.op, v.interleaved) for v in variants if v.buffered}
     assert buffered == set(itertools.product(("max", "sum"), (False, True)))
+
+
+LARGE_WINDOWS = {
+    "global": ("max_pool", (2, 7, 7, 70), {"pool_size": 7}),
+    "skipping NaN": ("min_pool", (2, 103, 129), {"pool_size": 51, "propagate_nans": False}),
+    "padded and dilated": (
+        "max_pool",
+        (1, 23, 37, 130),
+        {"pool_size": (6, 9), "strides": (11, 17), "dilation_rate": 2, "padding": "same"},
+    ),
+    "adaptive": ("adaptive_max_pool", (1, 4, 7, 19, 131), {"output_size": (2, 2, 2)}),
+    "mean": ("average_pool", (2, 13, 20, 130), {"pool_size": (6, 9), "padding": "same"}),
+    "two blocks": ("average_pool", (1, 49, large_windows.BLOCK + 5), {"pool_size": 49}),
+}
+
+
+@pytest.mark.each_value(1)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int32"])
+@pytest.mark.parametrize("name", LARGE_WINDOWS)
+def test_large_windows_are_read_in_runs(variants, name, dtype):
+    op, shape, options = LARGE_WINDOWS[name]
+    x = conformance.data(np.random.default_rng(0), shape, dtype, "special")
+    NUMBA.check(Case(op, x, options))
+    if op != "average_pool":
+        NUMBA.check(Case(op, x, {**options, "return_indices": True}))
+    assert any(variant.large_windows for variant in variants)
+
+
+@pytest.mark.parametrize("op", [ops.average_pool, ops.lp_pool])
+def test_reading_in_runs_changes_no_bit_of_a_sum(variants, monkeypatch, op):
+    x = np.random.default_rng(0).standard_normal((2, 14, 20, 70), "float32")
+    in_runs = op(x, (7, 20))
+    monkeypatch.setattr(loop_choice, "_LARGE_WINDOW", math.inf)
+    planning.plan.cache_clear()
+    np.testing.assert_array_equal(op(x, (7, 20)), in_runs)
+    assert {variant.large_windows for variant in variants} == {False, True}
 
 
 def test_random_cases_on_every_loop(variants):

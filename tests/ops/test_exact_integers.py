@@ -37,6 +37,7 @@ SHAPES = {
     "plain": ((2, 12, 12, 3), {"pool_size": (2, 3)}),
     "buffered": ((1, 30, 30, 24), {"pool_size": (7, 3), "strides": 1, "padding": "same"}),
     "separable": ((1, 40, 40, 8), {"pool_size": 19, "strides": 1, "padding": "same"}),
+    "large windows": ((2, 12, 18, 130), {"pool_size": (6, 9)}),
     "across planes": ((40, 20, 20, 1), {"pool_size": (5, 7), "strides": (1, 5)}),
     "axis by axis": ((1, 40, 44, 1), {"pool_size": (23, 21), "strides": 1}),
     "volume": ((1, 14, 14, 14, 8), {"pool_size": 7, "strides": 1}),

@@ -9,6 +9,7 @@ from keras_pooling.ops.engines.numba.kernels.buffered import buffered
 from keras_pooling.ops.engines.numba.kernels.direct import RowLoop, direct
 from keras_pooling.ops.engines.numba.kernels.interleaving import Interleaver
 from keras_pooling.ops.engines.numba.kernels.jobs import Tile, tile_of
+from keras_pooling.ops.engines.numba.kernels.large_windows import large_windows
 from keras_pooling.ops.engines.numba.kernels.memory import View, scratch_view
 from keras_pooling.ops.engines.numba.kernels.reductions import REDUCTIONS, Format, Reduction
 from keras_pooling.ops.engines.numba.kernels.separable import separable
@@ -27,6 +28,7 @@ class Variant(NamedTuple):
     separable: int = 0
     """The number of axes, if they are taken one at a time."""
     buffered: bool = False
+    large_windows: bool = False
     interleaved: bool = False
     prefetches: bool = False
     short_tables: bool = False
@@ -66,7 +68,8 @@ def _reduce(variant: Variant, reduction: Reduction, source: View, target: View, 
         separable(reduction, source, target, tile, variant.separable)
     else:
         row_loop = RowLoop(reduction, source, target, tile, variant.columns, variant.prefetches)
-        (buffered if variant.buffered else direct)(row_loop)
+        loop = buffered if variant.buffered else large_windows if variant.large_windows else direct
+        loop(row_loop)
 
 
 def _interleaved(

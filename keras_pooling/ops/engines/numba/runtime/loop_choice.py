@@ -17,6 +17,7 @@ from keras_pooling.ops.engines.numba.kernels import (
     direct,
     index_kernel,
     interleaving,
+    large_windows,
     window_kernel,
 )
 from keras_pooling.ops.engines.numba.kernels.records import Cut, Launch, Region
@@ -45,6 +46,8 @@ _FEW_CHANNELS = 8
 """Fewer channels do not fill a register, so the vectors run along a row or across planes."""
 _MOST_COLUMNS = 5
 """Wider windows are not unrolled."""
+_LARGE_WINDOW, _MANY_VECTORS = 48, 2
+"""The loop for large windows needs this many cells in a window, and vectors in a cell."""
 _MOST_STRIDE = 4
 """At a larger stride, a vector along a row would discard most of what it loads."""
 _SHORTEST_RUN = 256
@@ -200,8 +203,18 @@ def _across_channels(problem: Problem, axes: list[AxisMap], separable: bool) -> 
     if written >= STREAMED and not separable and cell % vector == vector % CACHE_LINE == 0:
         variant = variant._replace(form=variant.form._replace(streams=True))
     if not (separable or variant.buffered):
-        variant = variant._replace(prefetches=_prefetches(problem, axes))
+        if _has_large_windows(problem, axes, variant.form.lanes):
+            variant = variant._replace(large_windows=True)
+        else:
+            variant = variant._replace(prefetches=_prefetches(problem, axes))
     return Choice(variant, axes, [_launch(problem, variant, axes)])
+
+
+def _has_large_windows(problem: Problem, axes: Sequence[AxisMap], lanes: int) -> bool:
+    if problem.small or problem.primitive.backward or axes[2].window_size <= _MOST_COLUMNS:
+        return False
+    cells = math.prod(axis.window_size for axis in axes)
+    return cells >= _LARGE_WINDOW and problem.layout.channels >= _MANY_VECTORS * lanes
 
 
 def _prefetches(problem: Problem, axes: Sequence[AxisMap]) -> bool:
@@ -344,6 +357,9 @@ def _scratch(
         channels = problem.layout.channels * (form.lanes if variant.interleaved else 1)
         ring = axes[0].dilated_size * targets[1] * targets[2] * channels
         needs["partials"] = vectors(math.ceil(ring / form.lanes), True)
+    if variant.large_windows:
+        channels = min(problem.layout.channels, large_windows.BLOCK)
+        needs["partials"] = vectors(math.ceil(channels / form.lanes), True)
     if not (variant.interleaved or variant.separable):
         return needs
     sources = [
