@@ -6,7 +6,8 @@ BACKENDS := tensorflow jax torch
 export KERAS_BACKEND ?= jax
 
 .PHONY: demo test test-quick test-slow test-bare test-oldest test-platforms test-exports
-.PHONY: test-applications lint docs reference bench test-counts counts gpu-packages test-gpu bench-gpu
+.PHONY: test-cuda test-applications lint docs reference bench test-counts counts
+.PHONY: gpu-packages test-gpu bench-gpu
 
 $(BIN)/python:
 	@echo "Making .venv"
@@ -78,6 +79,9 @@ test-platforms: .venv/dev
 
 test-exports: .venv-exports/tools
 	$(BIN)/python -m tests exports
+
+test-cuda: .venv/dev
+	$(BIN)/python -m tests cuda
 
 test-applications: .venv/dev
 	$(BIN)/python -m tests.applications

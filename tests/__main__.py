@@ -29,9 +29,10 @@ def on_each_backend(*arguments, left_out=None, settings=None):
 # so each backend needs a run of its own.
 PROPERTIES = "tests/ops/test_properties.py"
 OPS = ["tests/ops", "tests/compat", f"--ignore={PROPERTIES}"]
-ENGINES = ["tests/engines", PROPERTIES]
+ENGINES = ["tests/engines/test_numba.py", PROPERTIES]
 NOTEBOOKS = "tests/project/test_notebooks.py"
-EXPORT_TABLE = "tests/keras/export/test_routes.py::test_the_catalogue_exports_as_the_manual_says"
+EXPORTS = "tests/keras/export"
+CUDA = "tests/engines/test_cuda.py"
 # The faults of fusion and of vector code show only where the compilers optimise.
 LAYERS_CHECKLIST = "tests/keras/test_every_layer.py"
 OPS_AS_USERS_RUN_THEM = [
@@ -88,7 +89,7 @@ SUITES = {
             [*OPS, "tests/project", *ignored(NOTEBOOKS, *OPS_AS_USERS_RUN_THEM)],
             QUICK_XLA,
         ),
-        **on_each_backend("tests/keras", *ignored(LAYERS_CHECKLIST), settings=QUICK_XLA),
+        **on_each_backend("tests/keras", *ignored(LAYERS_CHECKLIST, EXPORTS), settings=QUICK_XLA),
         "ops and the engine's loops, on default settings": (OPS_AS_USERS_RUN_THEM, {}),
         **{
             f"the checklist of {name}, on default settings": run
@@ -96,20 +97,21 @@ SUITES = {
         },
         "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
     },
-    # The other combinations of the first suite's parameters, and its long relatives.
+    # The combinations of parameters, and the long tests, that the other suites leave out.
     "slow": {
         "all but Keras": (["tests", "--ignore=tests/keras", "-m=slow"], {}),
-        **on_each_backend("tests/keras", "-m=slow", f"--deselect={EXPORT_TABLE}"),
+        **on_each_backend("tests/keras", "-m=slow"),
         "notebooks": ([NOTEBOOKS], {}),
     },
     "exports": {
-        **on_each_backend(EXPORT_TABLE, "-m=slow"),
+        **on_each_backend(EXPORTS),
         "LiteRT and Core ML from torch": (
             ["tests/keras/export/third_party.py"],
             {"KERAS_BACKEND": "torch", "JAX_ENABLE_X64": "1"},
             [".venv-exports/bin/python"],
         ),
     },
+    "cuda": {"CUDA without a GPU": ([CUDA], BOUNDS_CHECKED)},
     "counts": {
         f"XLA from {backend}": (["tests/keras", "-m=xla_gpu"], {"KERAS_BACKEND": backend})
         for backend in ("tensorflow", "jax")
@@ -161,14 +163,11 @@ SUITES = {
             ],
             QUICK_XLA,
         ),
-        "engines, bounds checked": (
-            [*ENGINES, "--ignore=tests/engines/test_cuda.py"],
-            BOUNDS_CHECKED,
-        ),
+        "engines, bounds checked": (ENGINES, BOUNDS_CHECKED),
         **on_each_backend(
             "tests/keras",
             # The port from torch trains on the demo's digits, and the demo needs Matplotlib.
-            *ignored("tests/keras/export", "tests/keras/test_porting.py"),
+            *ignored(EXPORTS, "tests/keras/test_porting.py"),
             left_out=NEED_NEWER_VERSIONS,
             settings=QUICK_XLA,
         ),

@@ -22,4 +22,4 @@ jobs:
           python-version: "3.13"
       - run: make .venv/dev
       - run: .venv/bin/pip install --upgrade keras tensorflow jax jaxlib torch numba
-      - run: make test
+      - run: make --keep-going test test-exports

@@ -86,6 +86,7 @@ def test_a_causal_tagger_is_not_scored_on_its_padding():
     assert model.evaluate(np.array([[3, 1, 4, 0, 0, 0, 0]]), targets, verbose=0) == [0, 0]
 
 
+@quick_on("tensorflow", "torch")
 @pytest.mark.each_value(1)
 @pytest.mark.parametrize("case", WINDOWED, ids=lambda case: case.name)
 @pytest.mark.parametrize("layout", LAYOUTS)

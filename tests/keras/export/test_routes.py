@@ -35,7 +35,6 @@ CELLS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("route", "form", "cell"), CELLS)
 def test_the_catalogue_exports_as_the_manual_says(route, form, cell, tmp_path):
     table.check(route, form, cell, tmp_path)
