@@ -1,7 +1,7 @@
 """Tests whether fractional max pooling overfits less than 2x2 max pooling.
 
 This is the experiment of B. Graham, "Fractional Max-Pooling" (arXiv 1412.6071), cut down to about
-90 minutes on one core. docs/experiment.md has the protocol and the results.
+an hour on one core. docs/experiment.md has the protocol and the results.
 """
 
 import argparse
